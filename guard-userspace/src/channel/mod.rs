@@ -1,0 +1,5 @@
+//! How calls reach the daemon: wire formats in, protocol messages out.
+
+#![forbid(unsafe_code)]
+
+pub mod protocol;

@@ -1,0 +1,12 @@
+//! What the kernel saw, and the rules that are learned from it.
+
+mod effect;
+mod escape;
+mod footprint;
+mod rule;
+mod widen;
+
+pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
+pub use escape::{escape, unescape};
+pub use footprint::{Argument, Footprint};
+pub use rule::{Access, Leaf, MAX_DEPTH, Pattern, Place, Rule, RuleError};

@@ -1,0 +1,105 @@
+//! Which folders mean one thing, and which must never be granted whole.
+
+use super::{Access, Place};
+
+/// Folders of installed code and public system data. Reading one file there is precedent for all.
+const SHARED_READS: [&str; 11] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib64",
+    "/nix/store",
+    "/etc/ssl/certs",
+    "/etc/fonts",
+    "/etc/profile.d",
+    "/sys/devices/system",
+    "/sys/fs/cgroup",
+];
+const PACKAGE_FOLDERS: [&str; 3] = ["site-packages", "dist-packages", "node_modules"];
+/// Folders of the home that hold one folder for each application.
+const APPLICATION_ROOTS: [&str; 5] =
+    ["/.cache", "/.config", "/.local/share", "/.local/state", "/.local/lib"];
+/// No wildcard ever stands for the entries of these, or of a folder below them.
+const SYSTEM_TREES: [&str; 9] =
+    ["/etc", "/usr", "/bin", "/sbin", "/lib", "/boot", "/dev", "/proc", "/sys"];
+/// Everyone keeps things here, so their entries have nothing in common.
+const COMMON_FOLDERS: [&str; 7] =
+    ["/var/tmp", "/var/lib", "/var/log", "/var/cache", "/var/spool", "/run/lock", "/run/user"];
+
+/// The folder that the path stands for, if one file in it is precedent for the rest.
+pub fn whole_tree(access: Access, place: Place, path: &str) -> Option<&str> {
+    match (place, access) {
+        (Place::Filesystem | Place::Home, Access::Exec | Access::Connect) => None,
+        (Place::Filesystem, Access::Read) => {
+            let shared = SHARED_READS.iter().find(|folder| is_within(path, folder));
+            shared.copied().or_else(|| child_folder(path, "/opt")).or_else(|| package_folder(path))
+        }
+        (Place::Filesystem, _) => package_folder(path).filter(|folder| may_widen(place, folder)),
+        (Place::Home, _) => application_folder(path).or_else(|| package_folder(path)),
+        _ => Some(""),
+    }
+}
+
+/// Whether several entries of this folder can be precedent for the others.
+pub fn may_widen(place: Place, folder: &str) -> bool {
+    let depth = folder.matches('/').count();
+    match place {
+        Place::Filesystem => {
+            let someones_home = depth == 2 && is_within(folder, "/home");
+            let top_level = depth == 0 || (depth == 1 && is_standard_top_level(folder));
+            let system = SYSTEM_TREES.iter().any(|tree| is_within(folder, tree));
+            !(someones_home || top_level || system || COMMON_FOLDERS.contains(&folder))
+        }
+        _ => depth > 0 && !APPLICATION_ROOTS.iter().any(|root| is_within(root, folder)),
+    }
+}
+
+fn is_standard_top_level(folder: &str) -> bool {
+    matches!(
+        folder,
+        "/home" | "/root" | "/tmp" | "/var" | "/run" | "/opt" | "/srv" | "/mnt" | "/media"
+    )
+}
+
+fn is_within(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// The folder directly in `root` that holds the path.
+fn child_folder<'a>(path: &'a str, root: &str) -> Option<&'a str> {
+    let name = path.strip_prefix(root)?.strip_prefix('/')?.split_once('/')?.0;
+    Some(&path[..root.len() + 1 + name.len()])
+}
+
+fn package_folder(path: &str) -> Option<&str> {
+    let mut ends = path.match_indices('/').map(|(at, _)| at);
+    let names_packages = |end: &usize| {
+        path[..*end].rsplit('/').next().is_some_and(|name| PACKAGE_FOLDERS.contains(&name))
+    };
+    ends.find(names_packages).map(|end| &path[..end])
+}
+
+/// An application's own folder in the home, such as `/.cache/pip` or `/.npm`.
+fn application_folder(path: &str) -> Option<&str> {
+    let nested = APPLICATION_ROOTS.iter().find_map(|root| child_folder(path, root));
+    nested.or_else(|| {
+        child_folder(path, "")
+            .filter(|folder| folder.starts_with("/.") && may_widen(Place::Home, folder))
+    })
+}
+
+/// The name with `#` for each run of digits, if it has any. The digits of a `\xNN` escape do not count.
+pub fn numbered(name: &str) -> Option<String> {
+    let mut shape = String::with_capacity(name.len());
+    let mut rest = name.chars();
+    while let Some(c) = rest.next() {
+        match c {
+            '\\' => shape.extend([c].into_iter().chain(rest.by_ref().take(3))),
+            '0'..='9' if shape.ends_with('#') => {}
+            '0'..='9' => shape.push('#'),
+            _ => shape.push(c),
+        }
+    }
+    shape.contains('#').then_some(shape)
+}

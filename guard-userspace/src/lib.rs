@@ -1,0 +1,7 @@
+//! The parts of the `turnguard` binary. Dependencies point inward, to `engine`.
+
+pub mod channel;
+pub mod cli;
+pub mod engine;
+pub mod kernel;
+pub mod paths;

@@ -1,0 +1,34 @@
+//! Where turnguard keeps its files on a host.
+
+use std::env;
+use std::path::PathBuf;
+
+/// `TURNGUARD_ROOT` moves every path below one folder, for a private instance.
+fn rooted(path: &str) -> PathBuf {
+    env::var_os("TURNGUARD_ROOT").map_or_else(|| PathBuf::from("/"), PathBuf::from).join(path)
+}
+
+pub fn config() -> PathBuf {
+    rooted("etc/turnguard/turnguard.toml")
+}
+
+pub fn state_folder() -> PathBuf {
+    rooted("var/lib/turnguard")
+}
+
+pub fn run_folder() -> PathBuf {
+    rooted("run/turnguard")
+}
+
+pub fn agent_socket() -> PathBuf {
+    run_folder().join("agent.sock")
+}
+
+pub fn admin_socket() -> PathBuf {
+    run_folder().join("admin.sock")
+}
+
+/// Exists while the host enforces. It mirrors the kernel's mode for channels that cannot reach the daemon.
+pub fn enforce_flag() -> PathBuf {
+    run_folder().join("enforce")
+}
