@@ -1,0 +1,291 @@
+//! The channels' end of the agents' socket. It blocks, so async callers use `spawn_blocking`.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+
+use super::protocol::{
+    Call, CallReply, MAX_LINE, Message, Request, ResultReply, ToolResult, VERSION,
+};
+use crate::paths;
+
+/// How long one request may take, reconnection included.
+pub const DEADLINE: Duration = Duration::from_secs(5);
+/// Under enforce, a request waits this long for a daemon that is restarting.
+const RESTART_GRACE: Duration = Duration::from_secs(1);
+/// In audit, a daemon that missed a deadline is left alone this long, so that it does not slow every call.
+const REST: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot reach the turnguard daemon at {}: {cause}\n  fix: see `systemctl status turnguard`",
+        socket.display()
+    )]
+    Unreachable { socket: PathBuf, cause: io::Error },
+    /// The daemon's own words.
+    #[error("{0}")]
+    Refused(String),
+    #[error("it is larger than the {} MiB that can be judged", MAX_LINE >> 20)]
+    TooLarge,
+}
+
+/// What a channel does with a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Proceed,
+    /// The reason is for the model.
+    Refuse {
+        reason: String,
+        story: Option<String>,
+    },
+}
+
+/// What a channel does with a result.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Review {
+    pub handling: Handling,
+    /// Tells the model which of the call's effects the kernel denied.
+    pub denied_effects: Option<String>,
+    pub story: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Handling {
+    #[default]
+    Pass,
+    /// The content that was sent, with its echoes marked.
+    Replace(Value),
+    /// The notice that stands in for the result.
+    Withhold(String),
+}
+
+pub struct Client {
+    socket: PathBuf,
+    enforce_flag: PathBuf,
+    deadline: Duration,
+    greeting: Option<Vec<u8>>,
+    connection: Option<Connection>,
+    resting_until: Option<Instant>,
+    warned: bool,
+}
+
+impl Default for Client {
+    /// A client of this host's daemon. It connects at its first request.
+    fn default() -> Self {
+        Self::at(paths::agent_socket(), paths::enforce_flag(), DEADLINE)
+    }
+}
+
+impl Client {
+    pub fn at(socket: PathBuf, enforce_flag: PathBuf, deadline: Duration) -> Self {
+        Self {
+            socket,
+            enforce_flag,
+            deadline,
+            greeting: None,
+            connection: None,
+            resting_until: None,
+            warned: false,
+        }
+    }
+
+    /// Whether the host enforces. A flag that cannot be looked up counts as set.
+    pub fn enforcing(&self) -> bool {
+        self.enforce_flag.try_exists().unwrap_or(true)
+    }
+
+    /// Sends an `enrol` or `attach` now and, even if that fails, at the start of every later connection.
+    pub fn greet(&mut self, message: Message) -> Result<(), Error> {
+        self.greeting = Some(encode(message)?);
+        self.connection = None;
+        self.connection = Some(self.connect(Instant::now() + self.deadline)?);
+        Ok(())
+    }
+
+    /// Sends a message whose answer carries nothing.
+    pub fn send(&mut self, message: Message) -> Result<(), Error> {
+        self.request::<IgnoredAny>(message).map(drop)
+    }
+
+    pub fn request<Reply: DeserializeOwned>(&mut self, message: Message) -> Result<Reply, Error> {
+        let line = encode(message)?;
+        let now = Instant::now();
+        if self.resting_until.is_some_and(|until| now < until) && !self.enforcing() {
+            return Err(self.unreachable(ErrorKind::TimedOut.into()));
+        }
+        let reply = self.exchange(&line, now + self.deadline).and_then(|line| self.decode(&line));
+        let late = reply.is_err() && now.elapsed() >= self.deadline;
+        self.resting_until = late.then(|| Instant::now() + REST);
+        self.warned &= reply.is_err();
+        reply
+    }
+
+    /// Asks about a call. Without an answer, it proceeds in audit and is refused under enforce.
+    pub fn call(&mut self, call: Call) -> Decision {
+        match self.request::<CallReply>(Message::Call(call)) {
+            Ok(CallReply { blocked: false, .. }) => Decision::Proceed,
+            Ok(CallReply { reason, story, .. }) => Decision::Refuse {
+                reason: reason.unwrap_or_else(|| "turnguard denied this call.".into()),
+                story,
+            },
+            Err(error) => self.unjudged_call(&error),
+        }
+    }
+
+    /// Hands in a result. Without an answer, it passes in audit and is withheld under enforce.
+    pub fn result(&mut self, result: ToolResult) -> Review {
+        match self.request::<ResultReply>(Message::Result(result)) {
+            Ok(reply) => reply.into(),
+            Err(error) => self.unjudged_result(&error),
+        }
+    }
+
+    pub fn unjudged_call(&mut self, cause: &dyn std::fmt::Display) -> Decision {
+        if self.tolerates(cause) {
+            return Decision::Proceed;
+        }
+        let reason = format!("turnguard could not judge this call, so it did not run: {cause}");
+        Decision::Refuse { reason, story: None }
+    }
+
+    pub fn unjudged_result(&mut self, cause: &dyn std::fmt::Display) -> Review {
+        if self.tolerates(cause) {
+            return Review::default();
+        }
+        let notice = format!(
+            "The tool ran, but turnguard could not inspect its result and withheld it: {cause}"
+        );
+        Review { handling: Handling::Withhold(notice), ..Review::default() }
+    }
+
+    /// Whether something unjudged may pass, as it may in audit. Warns once for each run of failures.
+    pub fn tolerates(&mut self, cause: &dyn std::fmt::Display) -> bool {
+        let audit = !self.enforcing();
+        if audit && !self.warned {
+            self.warned = true;
+            _ = writeln!(io::stderr(), "warning: turnguard lets this pass unjudged: {cause}");
+        }
+        audit
+    }
+
+    fn exchange(&mut self, line: &[u8], deadline: Instant) -> Result<Vec<u8>, Error> {
+        // The daemon may have restarted since a kept connection was last used, so its failure earns a second try.
+        if let Some(mut kept) = self.connection.take()
+            && let Ok(reply) = kept.exchange(line, deadline)
+        {
+            self.connection = Some(kept);
+            return Ok(reply);
+        }
+        let mut fresh = self.connect(deadline)?;
+        let reply = fresh.exchange(line, deadline).map_err(|cause| self.unreachable(cause))?;
+        self.connection = Some(fresh);
+        Ok(reply)
+    }
+
+    fn connect(&self, deadline: Instant) -> Result<Connection, Error> {
+        let give_up = deadline.min(Instant::now() + RESTART_GRACE);
+        let pause = RESTART_GRACE / 20;
+        let mut connection = loop {
+            match Connection::open(&self.socket, deadline) {
+                Ok(connection) => break connection,
+                Err(_) if Instant::now() + pause < give_up && self.enforcing() => {
+                    thread::sleep(pause);
+                }
+                Err(cause) => return Err(self.unreachable(cause)),
+            }
+        };
+        if let Some(greeting) = &self.greeting {
+            let reply = connection.exchange(greeting, deadline);
+            self.decode::<IgnoredAny>(&reply.map_err(|cause| self.unreachable(cause))?)?;
+        }
+        Ok(connection)
+    }
+
+    fn decode<Reply: DeserializeOwned>(&self, line: &[u8]) -> Result<Reply, Error> {
+        #[derive(Deserialize)]
+        struct Status {
+            ok: bool,
+            #[serde(default)]
+            error: String,
+        }
+        let garbled = |cause: serde_json::Error| self.unreachable(cause.into());
+        match serde_json::from_slice(line).map_err(garbled)? {
+            Status { ok: true, .. } => serde_json::from_slice(line).map_err(garbled),
+            Status { error, .. } => Err(Error::Refused(error)),
+        }
+    }
+
+    fn unreachable(&self, cause: io::Error) -> Error {
+        let cause = match cause.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+                io::Error::new(ErrorKind::TimedOut, format!("no answer in {:?}", self.deadline))
+            }
+            _ => cause,
+        };
+        Error::Unreachable { socket: self.socket.clone(), cause }
+    }
+}
+
+impl From<ResultReply> for Review {
+    fn from(reply: ResultReply) -> Self {
+        let handling = match (reply.withheld, reply.content) {
+            (true, Some(Value::String(notice))) => Handling::Withhold(notice),
+            (true, _) => Handling::Withhold("turnguard withheld this result.".into()),
+            (false, Some(content)) => Handling::Replace(content),
+            (false, None) => Handling::Pass,
+        };
+        Self { handling, denied_effects: reply.denied_effects, story: reply.story }
+    }
+}
+
+fn encode(message: Message) -> Result<Vec<u8>, Error> {
+    let mut line = serde_json::to_vec(&Request { v: VERSION, message })
+        .map_err(|cause| Error::Refused(format!("cannot write the message as JSON: {cause}")))?;
+    line.push(b'\n');
+    if line.len() > MAX_LINE { Err(Error::TooLarge) } else { Ok(line) }
+}
+
+struct Connection(BufReader<UnixStream>);
+
+impl Connection {
+    fn open(socket: &std::path::Path, deadline: Instant) -> io::Result<Self> {
+        let family = AddressFamily::UNIX;
+        let unconnected = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        let stream = UnixStream::from(unconnected);
+        // `connect` waits while the daemon's backlog is full, for as long as the send timeout allows.
+        stream.set_write_timeout(Some(time_left(deadline)?))?;
+        net::connect(&stream, &SocketAddrUnix::new(socket)?)?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    fn exchange(&mut self, mut line: &[u8], deadline: Instant) -> io::Result<Vec<u8>> {
+        while !line.is_empty() {
+            self.0.get_ref().set_write_timeout(Some(time_left(deadline)?))?;
+            match self.0.get_mut().write(line) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                written => line = &line[written?..],
+            }
+        }
+        let mut reply = Vec::new();
+        self.0.get_ref().set_read_timeout(Some(time_left(deadline)?))?;
+        self.0.read_until(b'\n', &mut reply)?;
+        if reply.ends_with(b"\n") {
+            Ok(reply)
+        } else {
+            Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed the connection"))
+        }
+    }
+}
+
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
+}
