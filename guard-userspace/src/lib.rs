@@ -1,5 +1,6 @@
 //! The parts of the `turnguard` binary. Dependencies point inward, to `engine`.
 
+pub mod admin;
 pub mod channel;
 pub mod cli;
 pub mod engine;

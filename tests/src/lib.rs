@@ -1,1 +1,3 @@
 //! Support code for the black-box tests.
+
+pub mod host;

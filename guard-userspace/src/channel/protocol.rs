@@ -96,10 +96,23 @@ pub struct ToolResult {
     pub is_error: bool,
     #[serde(default)]
     pub channel: Channel,
+    /// With the tool and its arguments, a result is inspected even if `id` names no call that the daemon knows.
+    #[serde(default)]
+    pub tool: Option<String>,
+    #[serde(default)]
+    pub arguments: Value,
+}
+
+/// The answer to `enrol` and `attach`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub agent: String,
+    /// The host enforces, and the agent is not put into audit.
+    pub enforcing: bool,
 }
 
 /// Every answer is `{"ok":true}` with the fields of its reply type, or `{"ok":false,"error":…}`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallReply {
     pub verdict: Verdict,
     /// A `deny` was applied: the tool must not run.
@@ -109,7 +122,7 @@ pub struct CallReply {
     pub reason: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResultReply {
     /// The verdict of the reflection gates, such as `NO_REFLECTION`.
     pub reflection: String,

@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 pub mod effects;
+pub mod redact;
+pub mod story;
 
 use serde::{Deserialize, Serialize};
 

@@ -1,0 +1,76 @@
+//! What the commands ask of the daemon. One line is answered by one line: `{"Ok": …}` or `{"Err": "…"}`.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Relief;
+use crate::engine::story::{Entry, Outcome};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub v: u32,
+    pub request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered by a [`Status`](super::Status).
+    Status,
+    /// Answered by [`Headline`](crate::engine::story::Headline)s, newest first.
+    Stories(StoryFilter),
+    /// Answered by a [`Story`](crate::engine::story::Story).
+    Story { id: String },
+    /// Answered by [`SessionSummary`]s, the one last active first.
+    Sessions { agent: Option<String>, limit: u32 },
+    /// Answered by a [`Timeline`].
+    Timeline { agent: Option<String>, session: String },
+    /// Accepts a story's deviations with these numbers. Answered by an [`Approval`](crate::engine::story::Approval).
+    Approve { story: String, chosen: Vec<usize>, lasting: Option<Duration>, reason: Option<String> },
+    /// Answered by every approval, newest first.
+    Approvals { agent: Option<String> },
+    /// Answered by the approval.
+    Revoke { approval: u64 },
+    /// Starts or, without a relief, ends one agent's time in audit or learning. Answered by null.
+    Relieve { agent: String, relief: Option<(Relief, Duration)>, reason: Option<String> },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoryFilter {
+    pub agent: Option<String>,
+    pub outcome: Option<Outcome>,
+    /// Last seen at or after this time.
+    pub since: Option<Timestamp>,
+    /// First seen at or before this time.
+    pub until: Option<Timestamp>,
+    /// A denied effect had this target, or one that ends with it after a slash.
+    pub path: Option<String>,
+    /// This process had an effect denied.
+    pub pid: Option<u32>,
+    /// Only stories newer than the one with this id. If there are none, the daemon waits a while for one.
+    pub after: Option<u64>,
+    pub limit: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SessionSummary {
+    pub agent: String,
+    pub session: String,
+    pub first_seen: Timestamp,
+    pub last_seen: Timestamp,
+    pub calls: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub agent: String,
+    pub session: String,
+    pub timeline: Vec<Entry>,
+    /// How many earlier calls were left out, to bound the answer.
+    pub omitted: u64,
+}
