@@ -1,3 +1,5 @@
 //! Support code for the black-box tests.
 
+pub mod desk;
+pub mod guest;
 pub mod host;

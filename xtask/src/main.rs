@@ -1,1 +1,60 @@
-fn main() {}
+//! The project's chores. Each one first installs what it lacks.
+
+mod cache;
+mod clients;
+mod demo;
+mod guest;
+mod guest_tests;
+mod package;
+mod process;
+mod setup;
+mod test;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Show the main job on a real kernel
+    Demo(demo::Args),
+    /// Run the lints, the host tests and the guest tests
+    Test(test::Args),
+    /// Run guest tests alone
+    Guest(guest_tests::Args),
+    /// Write target/release/turnguard and target/debian/turnguard_*.deb
+    Package,
+    /// Install what `cargo build` and `cargo install` need to compile the probes
+    Setup,
+    /// Install the third-party clients of the slow suites, and print their folder
+    Clients,
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Demo(args) => demo::run(&args),
+        Task::Test(args) => test::run(&args),
+        Task::Guest(args) => guest_tests::run(&args),
+        Task::Package => package::build().map(|deb| println!("{}", deb.display())),
+        Task::Setup => setup::probe_toolchain(),
+        Task::Clients => clients::install().map(|folder| println!("{}", folder.display())),
+    }
+}
+
+/// The root of the checkout.
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}

@@ -1,0 +1,8 @@
+//! Tests of the installed package on a real kernel. `cargo xtask guest` runs them, one at a time.
+//!
+//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients` runs only with
+//! `--clients`.
+
+mod bad_input;
+mod package;
+mod support;

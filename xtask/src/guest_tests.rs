@@ -1,0 +1,126 @@
+//! Runs tests/tests/guest against the installed package, on each kernel.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::guest::{Guest, Kernel, image};
+use crate::process::{Run, build_release, step};
+use crate::{clients, package, workspace};
+
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// Use this kernel alone
+    #[arg(long)]
+    kernel: Option<Kernel>,
+    /// Include the slow module `clients`
+    #[arg(long)]
+    pub clients: bool,
+    /// Run only the tests whose names contain one of these
+    filters: Vec<String>,
+}
+
+/// One guest's share of the tests.
+struct Suite {
+    name: &'static str,
+    kernel_args: &'static [&'static str],
+    /// The tests of each boot.
+    boots: Vec<Vec<String>>,
+}
+
+struct Payload {
+    package: PathBuf,
+    programs: Vec<(String, PathBuf)>,
+    clients: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let package = image::prepare_during(package::build)?;
+    let programs = step("Building the guest tests", || programs(&["--test", "guest"]))?;
+    let tests = programs.iter().find(|(name, _)| name == TESTS).context("no guest tests")?;
+    let suites = suites(&tests.1, args)?;
+    ensure!(!suites.is_empty(), "no guest test matches\n  fix: check the filter, or add --clients");
+    let clients = args.clients.then(clients::install).transpose()?;
+    let payload = Payload { package, programs, clients };
+
+    let kernels = args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
+    let on_kernel = |kernel: Kernel| -> Vec<String> {
+        let outcomes = suites.iter().map(|suite| run_suite(suite, kernel, &payload));
+        outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
+    };
+    let failures: Vec<_> = thread::scope(|scope| {
+        let guests: Vec<_> = kernels.iter().map(|&k| scope.spawn(move || on_kernel(k))).collect();
+        guests.into_iter().flat_map(|guest| guest.join().expect("the rig does not panic")).collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\nerror: "));
+    Ok(())
+}
+
+/// The name of the test target.
+const TESTS: &str = "guest";
+
+/// Builds the tests crate's binaries, and any further targets.
+pub fn programs(targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    let mut programs = build_release(&[&["--bins"], targets].concat())?;
+    programs.retain(|(name, _)| !matches!(name.as_str(), "turnguard" | "xtask"));
+    Ok(programs)
+}
+
+fn suites(tests: &Path, args: &Args) -> Result<Vec<Suite>> {
+    let list = Command::new(tests).arg("--list").args(&args.filters).read()?;
+    let mut names: Vec<_> =
+        list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
+    let mut take =
+        |prefix| names.extract_if(.., |name| name.starts_with(prefix)).collect::<Vec<_>>();
+    if !args.clients {
+        take("clients::");
+    }
+    let without_bpf_lsm = vec![take("without_bpf_lsm::")];
+    let reboot = vec![take("reboot::before"), take("reboot::")];
+    let mut suites = vec![
+        Suite { name: "main", kernel_args: &[], boots: vec![names] },
+        Suite { name: "reboot", kernel_args: &[], boots: reboot },
+        Suite {
+            name: "without_bpf_lsm",
+            kernel_args: &["lsm=lockdown,capability,landlock,yama,apparmor"],
+            boots: without_bpf_lsm,
+        },
+    ];
+    suites.retain(|suite| suite.boots.iter().any(|tests| !tests.is_empty()));
+    ensure!(
+        suites.iter().flat_map(|suite| &suite.boots).all(|tests| !tests.is_empty()),
+        "the filter selects tests on one side of the reboot\n  fix: add the filter `reboot::`"
+    );
+    Ok(suites)
+}
+
+fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
+    let mut guest = Guest::new(kernel)?;
+    guest.kernel_args.extend(suite.kernel_args.iter().map(|&arg| arg.to_owned()));
+    // Tests read the manual, fixtures and examples from the checkout.
+    for name in ["docs", "examples", "tests"] {
+        if workspace().join(name).exists() {
+            guest.mount(name, &workspace().join(name))?;
+        }
+    }
+    std::fs::copy(workspace().join("README.md"), guest.shared().join("README.md"))?;
+    if let Some(folder) = &payload.clients {
+        guest.mount("clients", folder)?;
+    }
+    let command = |tests: &Vec<String>| {
+        // RUSTC_BOOTSTRAP lets the harness take --report-time.
+        let flags = "--test-threads=1 -Z unstable-options --report-time --exact";
+        let variables = format!("RUSTC_BOOTSTRAP=1 {}=/mnt/clients", clients::VARIABLE);
+        format!("cd /\n{variables} {TESTS} {flags} {}", tests.join(" "))
+    };
+    let mut scripts: Vec<_> = suite.boots.iter().map(command).collect();
+    scripts[0].insert_str(0, guest.stage(&payload.package, &payload.programs)?);
+    let scripts: Vec<_> = scripts.iter().map(String::as_str).collect();
+
+    eprintln!("==> Booting Linux {kernel} for the suite {}", suite.name);
+    let passed = guest.run(&scripts, &mut |line| eprintln!("[{kernel:4}] {line}"))?;
+    ensure!(passed, "the {kernel} guest booted, and tests of the suite {} failed", suite.name);
+    Ok(())
+}

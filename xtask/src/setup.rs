@@ -1,0 +1,165 @@
+//! Installs what the machine lacks. Off Debian, it names what to install.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Access;
+
+use crate::cache::{cached, lock};
+use crate::process::{Run, as_root, cargo, find, step};
+
+const BPF_LINKER: &str = "bpf-linker@0.13";
+
+/// Makes sure of each `(program or absolute path, the Debian package that holds it)`.
+pub fn system(needs: &[(&str, &str)]) -> Result<()> {
+    let missing = || {
+        let absent = |file: &str| find(file).is_none();
+        needs.iter().filter(|(file, _)| absent(file)).map(|need| need.1).collect::<Vec<_>>()
+    };
+    if missing().is_empty() {
+        return Ok(());
+    }
+    let _lock = lock("packages")?;
+    let packages = missing();
+    let names = packages.join(" ");
+    ensure!(
+        find("apt-get").is_some(),
+        "this machine lacks some programs\n  fix: install its equivalents of Debian's {names}"
+    );
+    step(&format!("Installing {names} with apt-get"), || {
+        update_package_lists()?;
+        as_root("env")?
+            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
+            .args(["--no-install-recommends", "-o", "DPkg::Lock::Timeout=300"])
+            .args(packages)
+            .read()
+            .map(drop)
+    })
+}
+
+fn update_package_lists() -> Result<()> {
+    // One unreachable third-party source fails the update, but leaves Debian's lists usable.
+    if let Err(error) = as_root("apt-get")?.args(["update", "-qq"]).run() {
+        eprintln!("warning: {error}");
+    }
+    Ok(())
+}
+
+/// Unpacks a Debian package into the cache. Installing a server's package would also start it.
+pub fn unpacked(package: &str) -> Result<PathBuf> {
+    cached(package, "unpacked", |folder| {
+        ensure!(find("apt-get").is_some(), "{package} is missing\n  fix: install it on PATH");
+        let _lock = lock("packages")?;
+        update_package_lists()?;
+        let unpack = r#"apt-get -qq download "$0" && dpkg-deb --extract ./*.deb . && rm ./*.deb"#;
+        Command::new("sh").args(["-c", unpack, package]).current_dir(folder).run()
+    })
+}
+
+/// A virtual environment with the packages of a requirements file.
+pub fn venv(name: &str, requirements: &str) -> Result<PathBuf> {
+    cached(name, requirements, |folder| {
+        if Command::new("python3")
+            .args(["-c", "import ensurepip"])
+            .output()
+            .map_or(true, |o| !o.status.success())
+        {
+            system(&[("/usr/share/doc/python3-venv/copyright", "python3-venv")])?;
+        }
+        Command::new("python3").args(["-m", "venv"]).arg(folder).run()?;
+        let file = folder.join("requirements.txt");
+        fs::write(&file, requirements)?;
+        if requirements.is_empty() {
+            return Ok(());
+        }
+        Command::new(folder.join("bin/pip")).args(PIP_QUIET).args(["install", "-r"]).arg(file).run()
+    })
+}
+
+const PIP_QUIET: [&str; 2] = ["--quiet", "--disable-pip-version-check"];
+
+/// `pip SUBCOMMAND`, choosing packages for the guests' Python whatever the host's is.
+pub fn pip_for_guests(subcommand: &str) -> Result<Command> {
+    let mut pip = Command::new(venv("pip", "")?.join("bin/pip"));
+    pip.args(PIP_QUIET).args([subcommand, "--only-binary=:all:", "--python-version=3.11"]);
+    for glibc in ["2014", "_2_17", "_2_28", "_2_34"] {
+        pip.arg(format!("--platform=manylinux{glibc}_x86_64"));
+    }
+    Ok(pip)
+}
+
+/// What compiling the probes takes beyond Rust: the standard library's source, and bpf-linker.
+pub fn probe_toolchain() -> Result<()> {
+    system(&[("cc", "build-essential")])?;
+    let _lock = lock("toolchain")?;
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    if !sysroot.join("lib/rustlib/src/rust/library/core").exists() {
+        step("Installing rust-src", || rust_src(&sysroot))?;
+    }
+    if find("bpf-linker").is_none() {
+        bpf_linker()?;
+    }
+    Ok(())
+}
+
+/// Adds rustfmt and clippy, which rustup's minimal profile leaves out.
+pub fn rust_linters() -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if !cargo().args([subcommand, "--version"]).output()?.status.success() {
+            step(&format!("Installing {component}"), || rustup_add(component))?;
+        }
+    }
+    Ok(())
+}
+
+fn rustup_add(component: &str) -> Result<()> {
+    Command::new("rustup").args(["component", "add", component]).run()
+}
+
+fn rustc_says(field: &str) -> Result<String> {
+    let version = Command::new("rustc").arg("-vV").read()?;
+    let value = version.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": "));
+    Ok(value.with_context(|| format!("`rustc -vV` gives no {field}"))?.to_owned())
+}
+
+fn rust_src(sysroot: &Path) -> Result<()> {
+    let Err(error) = rustup_add("rust-src") else { return Ok(()) };
+    let release = rustc_says("release")?;
+    let Some(micromamba) = find("micromamba") else {
+        bail!(
+            "{error}\n  fix: install rust-src {release} into {}, or install micromamba, \
+             with which it is taken from conda-forge",
+            sysroot.display()
+        );
+    };
+    eprintln!("    rustup could not add it, so it is taken from conda-forge");
+    let scratch = tempfile::tempdir()?;
+    let prefix = scratch.path().join("prefix");
+    Command::new(micromamba)
+        .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels"])
+        .args(["--channel", "conda-forge", &format!("rust-src={release}"), "--prefix"])
+        .arg(&prefix)
+        .run()?;
+    let rustlib = sysroot.join("lib/rustlib");
+    let writable = rustix::fs::access(&rustlib, Access::WRITE_OK).is_ok();
+    let mut copy = if writable { Command::new("cp") } else { as_root("cp")? };
+    copy.arg("-rL").arg(prefix.join("lib/rustlib/src")).arg(rustlib).run()
+}
+
+/// bpf-linker reads rustc's bitcode, so it must be built with the same major version of LLVM.
+fn bpf_linker() -> Result<()> {
+    let version = rustc_says("LLVM version")?;
+    let llvm = format!("llvm-{}", version.split('.').next().unwrap_or(&version));
+    let tools = format!("/usr/lib/{llvm}/bin");
+    let mut install = cargo();
+    install.args(["install", BPF_LINKER, "--no-default-features", "--features", &llvm]);
+    system(&[(&format!("/usr/lib/{llvm}/include/llvm-c/Core.h"), &format!("{llvm}-dev"))])
+        .with_context(|| format!("{BPF_LINKER}, with the feature {llvm}, is not on PATH"))?;
+    install.env("PATH", format!("{tools}:{}", env::var("PATH")?));
+    step(&format!("Installing {BPF_LINKER} with cargo"), || install.run())?;
+    ensure!(find("bpf-linker").is_some(), "bpf-linker is not on PATH\n  fix: add ~/.cargo/bin");
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Every check of the project: lints, host tests and guest tests.
+
+use std::env;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::guest::image;
+use crate::process::{Run, cargo, find, step};
+use crate::{clients, guest_tests, package, setup, workspace};
+
+const PYTHON_LINTERS: &str = "ruff==0.17.8\nmypy==2.5.0\n";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also run the slow suites, which drive real agents and servers from npm and PyPI
+    #[arg(long)]
+    clients: bool,
+    /// Run the lints alone
+    #[arg(long, conflicts_with = "clients")]
+    lints: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    setup::probe_toolchain()?;
+    if args.lints {
+        return lint();
+    }
+    image::prepare_during(|| {
+        lint()?;
+        package::build()?;
+        host_tests(args.clients)
+    })?;
+    let mut guests = guest_tests::Args::default();
+    guests.clients = args.clients;
+    guest_tests::run(&guests)?;
+    eprintln!("==> All checks passed");
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    setup::rust_linters()?;
+    setup::system(&[("shellcheck", "shellcheck")])?;
+    let python =
+        setup::venv("python-tools", &format!("{PYTHON_LINTERS}{GUEST_PYTHON}"))?.join("bin");
+    let tool = |program: &str, args: &[&str]| {
+        Command::new(python.join(program)).args(args).current_dir(workspace()).run()
+    };
+    let clippy = |targets: &[&str]| {
+        let mut command = cargo();
+        command.arg("clippy").args(targets).args(["--", "--deny", "warnings"]);
+        command
+    };
+    step("Checking formatting, shell and Python", || {
+        cargo().args(["fmt", "--all", "--check"]).run()?;
+        Command::new("sh").args(["-c", SHELLCHECK]).current_dir(workspace()).run()?;
+        tool("ruff", &["format", "--check", "--no-cache"])?;
+        tool("ruff", &["check", "--no-cache"])?;
+        tool("mypy", &["--strict", "--cache-dir=target/mypy", "examples"])
+    })?;
+    step("Running clippy", || {
+        // The release profile shares its build scripts and macros with the package's build.
+        clippy(&["--release", "--all-targets"]).run()?;
+        // `--all-targets` leaves out the targets with `test = false`.
+        clippy(&["--release", "--test", "*"]).run()?;
+        let probes =
+            "--package guard-ebpf --target bpfel-unknown-none -Z build-std=core --profile probes";
+        clippy(&probes.split(' ').collect::<Vec<_>>()).env("RUSTC_BOOTSTRAP", "1").run()
+    })
+}
+
+/// The examples import these, so mypy needs them.
+const GUEST_PYTHON: &str = include_str!("../guest/requirements.txt");
+
+const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/debian/p* \
+    $(find . -name target -prune -o -name node_modules -prune -o -name '*.sh' -print)";
+
+fn host_tests(with_clients: bool) -> Result<()> {
+    setup::system(&[("chromium", "chromium")])?;
+    let mut path = env::var("PATH")?;
+    if find("prometheus").is_none() {
+        path += &format!(":{}/usr/bin", setup::unpacked("prometheus")?.display());
+    }
+    let test = || {
+        let mut command = cargo();
+        command.args(["test", "--release", "--no-fail-fast"]).env("PATH", &path);
+        command
+    };
+    step("Running the host tests", || test().run())?;
+    if with_clients {
+        let folder = clients::install()?;
+        step("Running the host tests of real clients", || {
+            test().args(["--test", "clients"]).env(clients::VARIABLE, folder).run()
+        })?;
+    }
+    Ok(())
+}
