@@ -4,6 +4,7 @@
 
 pub mod effects;
 pub mod redact;
+pub mod reflection;
 pub mod story;
 
 use serde::{Deserialize, Serialize};

@@ -1,0 +1,39 @@
+//! The bytes that are hashed and signed.
+
+use std::collections::BTreeMap;
+
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+pub fn sha256(text: &str) -> String {
+    hex::encode(Sha256::digest(text))
+}
+
+/// The SHA-256 of a string's own bytes, or of any other value's [`json`].
+pub fn digest(value: &Value) -> String {
+    match value {
+        Value::String(text) => sha256(text),
+        other => sha256(&json(other)),
+    }
+}
+
+/// JSON with sorted keys and no spaces.
+pub fn json(value: &Value) -> String {
+    serde_json::to_string(&Sorted(value)).expect("a JSON value serialises")
+}
+
+/// Signatures must not depend on whether some crate turns on `serde_json/preserve_order`.
+struct Sorted<'a>(&'a Value);
+
+impl Serialize for Sorted<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Sorted)),
+            Value::Object(members) => (members.iter().map(|(key, value)| (key, Sorted(value))))
+                .collect::<BTreeMap<_, _>>()
+                .serialize(serializer),
+            leaf => leaf.serialize(serializer),
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Finds where a result repeats its input, in time linear in both.
+//!
+//! Only letters and digits are compared, so spacing, quoting and punctuation make no difference.
+
+use std::collections::{BTreeSet, HashSet};
+use std::hash::{BuildHasher, Hasher};
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
+use hashbrown::{DefaultHashBuilder, HashTable};
+use memchr::memmem;
+use serde_json::Value;
+
+use super::MAX_TEXT;
+use super::leaves::{self, Place};
+use super::normalise::Normalised;
+
+/// A run of this many bytes of letters and digits is an echo, wherever in an argument it starts.
+const ARGUMENT_RUN: usize = 16;
+/// Prompts are prose, which shares more with other prose by chance.
+const PROMPT_RUN: usize = 24;
+/// A shorter value is an echo only when it is repeated whole, and has this many characters...
+const MIN_CHARACTERS: usize = 6;
+/// ...or this many bytes, which is three ideographs.
+const MIN_BYTES: usize = 9;
+/// How many bytes of a session's latest prompts are always remembered.
+const PROMPT_MEMORY: usize = 1 << 20;
+/// A run that goes this far into a neighbouring word, and no further, got there by chance.
+const MAX_SPILL: usize = 3;
+/// Up to here, one search for each short value is cheaper than building an automaton.
+const FEW_VALUES: usize = 8;
+
+static COMMON_WORDS: LazyLock<HashSet<&str>> =
+    LazyLock::new(|| include_str!("common-words.txt").split_whitespace().collect());
+
+/// What the user wrote in one session, indexed once for all its results.
+#[derive(Clone, Debug, Default)]
+pub struct Prompts(Input<PROMPT_RUN>);
+
+impl Prompts {
+    pub fn push(&mut self, text: &str) {
+        let input = &mut self.0;
+        input.push(&text[text.ceil_char_boundary(text.len().saturating_sub(PROMPT_MEMORY))..]);
+        if input.letters.len() > 2 * PROMPT_MEMORY {
+            let letters = input.letters.split_off(input.letters.len() - PROMPT_MEMORY);
+            *input = Input { letters, ..Input::default() };
+        }
+        input.index();
+    }
+}
+
+pub struct Search {
+    /// Sorted and disjoint.
+    pub echoes: Vec<Range<usize>>,
+    /// False when the arguments were too long to compare in full.
+    pub complete: bool,
+}
+
+/// `text` is normalised.
+pub fn search(text: &str, arguments: &Value, prompts: &Prompts) -> Search {
+    let mut input = Input::<ARGUMENT_RUN>::default();
+    let mut size = 0;
+    leaves::visit(arguments, |_, place, leaf| {
+        // A key is a parameter's name, which results share by design, unless it reads as text.
+        if place == Place::Value || leaf.contains(char::is_whitespace) {
+            input.push(&leaf[..leaf.floor_char_boundary(MAX_TEXT.saturating_sub(size))]);
+            size += leaf.len();
+        }
+    });
+    let result = Letters::of(text);
+    if result.letters.len() >= ARGUMENT_RUN {
+        input.index();
+    }
+    let mut found = Vec::new();
+    input.find(&result, &mut found);
+    prompts.0.find(&result, &mut found);
+    found.sort_unstable_by_key(|range| range.start);
+
+    let mut echoes: Vec<Range<usize>> = Vec::new();
+    for range in found {
+        match echoes.last_mut() {
+            Some(last) if !text.bytes().take(range.start).skip(last.end).any(is_letter) => {
+                last.end = last.end.max(range.end);
+            }
+            _ => echoes.push(range),
+        }
+    }
+    Search { echoes, complete: size <= MAX_TEXT }
+}
+
+/// Text that a result may repeat.
+#[derive(Clone, Debug, Default)]
+struct Input<const RUN: usize> {
+    letters: Vec<u8>,
+    /// Where in `letters` each distinct run of `RUN` bytes starts.
+    runs: HashTable<u32>,
+    indexed: usize,
+    hasher: DefaultHashBuilder,
+    short_values: BTreeSet<Vec<u8>>,
+}
+
+impl<const RUN: usize> Input<RUN> {
+    fn push(&mut self, value: &str) {
+        let text = Normalised::new(value);
+        let start = self.letters.len();
+        append_letters(&mut self.letters, text.as_str().as_bytes());
+        let own = &self.letters[start..];
+        if own.len() < RUN && is_distinctive(own) {
+            self.short_values.insert(own.to_vec());
+        }
+    }
+
+    fn index(&mut self) {
+        let Self { letters, runs, hasher, indexed, .. } = self;
+        let end = (letters.len() + 1).saturating_sub(RUN);
+        let run = |at: &u32| &letters[*at as usize..][..RUN];
+        let rehash = |at: &u32| hash(hasher, run(at));
+        runs.reserve(end - *indexed, rehash);
+        for at in *indexed as u32..end as u32 {
+            runs.entry(rehash(&at), |other| run(other) == run(&at), rehash).or_insert(at);
+        }
+        *indexed = end;
+    }
+
+    fn find(&self, result: &Letters, found: &mut Vec<Range<usize>>) {
+        self.find_runs(result, found);
+        let mut whole = |range| found.extend(result.whole_words(range));
+        if self.short_values.len() <= FEW_VALUES {
+            for value in &self.short_values {
+                let finder = memmem::Finder::new(value);
+                let mut from = 0;
+                while let Some(at) = finder.find(&result.letters[from..]) {
+                    whole(from + at..from + at + value.len());
+                    from += at + 1;
+                }
+            }
+        } else {
+            AhoCorasick::new(&self.short_values)
+                .expect("the values are bounded far below the automaton's limits")
+                .find_overlapping_iter(&result.letters)
+                .for_each(|value| whole(value.range()));
+        }
+    }
+
+    fn find_runs(&self, result: &Letters, found: &mut Vec<Range<usize>>) {
+        if self.runs.is_empty() {
+            return;
+        }
+        let mut covered: Vec<Range<usize>> = Vec::new();
+        let mut at = 0;
+        while let Some(run) = result.letters.get(at..at + RUN) {
+            let same = |other: &u32| &self.letters[*other as usize..][..RUN] == run;
+            if let Some(&source) = self.runs.find(hash(&self.hasher, run), same) {
+                let pairs = result.letters[at..].iter().zip(&self.letters[source as usize..]);
+                let end = at + pairs.take_while(|(ours, theirs)| ours == theirs).count();
+                match covered.last_mut() {
+                    Some(last) if last.end >= at => last.end = end,
+                    _ => covered.push(at..end),
+                }
+                at = end - RUN;
+            }
+            at += 1;
+        }
+        found.extend(covered.into_iter().map(|range| result.trimmed(range)));
+    }
+}
+
+/// The hasher is seeded for each table, so no input can be made to collide.
+fn hash(hasher: &DefaultHashBuilder, run: &[u8]) -> u64 {
+    let mut state = hasher.build_hasher();
+    state.write(run);
+    state.finish()
+}
+
+fn is_distinctive(letters: &[u8]) -> bool {
+    let word = String::from_utf8_lossy(letters);
+    let stem = |suffix| word.strip_suffix(suffix).is_some_and(|stem| COMMON_WORDS.contains(stem));
+    (word.len() >= MIN_BYTES || word.chars().count() >= MIN_CHARACTERS)
+        && !["", "s", "es", "d", "ed", "ing"].into_iter().any(stem)
+}
+
+/// In normalised text, every byte outside ASCII is part of a letter or a digit.
+fn is_letter(byte: u8) -> bool {
+    byte.is_ascii_lowercase() | byte.is_ascii_digit() | !byte.is_ascii()
+}
+
+/// Has no branch on the data, which is several times faster than a filter on prose.
+fn append_letters(letters: &mut Vec<u8>, text: &[u8]) {
+    let mut end = letters.len();
+    letters.resize(end + text.len(), 0);
+    for &byte in text {
+        letters[end] = byte;
+        end += usize::from(is_letter(byte));
+    }
+    letters.truncate(end);
+}
+
+/// The letters of a result, and the way back to its text.
+struct Letters<'a> {
+    text: &'a str,
+    letters: Vec<u8>,
+    /// How many letters come before each block of the text.
+    before_block: Vec<usize>,
+}
+
+impl<'a> Letters<'a> {
+    const BLOCK: usize = 64;
+
+    fn of(text: &'a str) -> Self {
+        let mut letters = Vec::with_capacity(text.len());
+        let before_block = (text.as_bytes().chunks(Self::BLOCK))
+            .map(|block| {
+                let before = letters.len();
+                append_letters(&mut letters, block);
+                before
+            })
+            .collect();
+        Self { text, letters, before_block }
+    }
+
+    fn offset(&self, letter: usize) -> usize {
+        let block = self.before_block.partition_point(|&before| before <= letter) - 1;
+        (block * Self::BLOCK..self.text.len())
+            .filter(|&at| is_letter(self.text.as_bytes()[at]))
+            .nth(letter - self.before_block[block])
+            .unwrap_or(self.text.len())
+    }
+
+    fn in_text(&self, letters: Range<usize>) -> Range<usize> {
+        self.offset(letters.start)..self.offset(letters.end - 1) + 1
+    }
+
+    fn splits_word(&self, at: usize) -> bool {
+        let around = self.text.as_bytes().get(at.wrapping_sub(1)..at + 1);
+        around.is_some_and(|pair| pair.iter().all(u8::is_ascii_alphanumeric))
+    }
+
+    fn whole_words(&self, letters: Range<usize>) -> Option<Range<usize>> {
+        let range = self.in_text(letters);
+        (!self.splits_word(range.start) && !self.splits_word(range.end)).then_some(range)
+    }
+
+    fn trimmed(&self, Range { start, end }: Range<usize>) -> Range<usize> {
+        let starts = (start..=start + MAX_SPILL).map(|letter| self.offset(letter));
+        let ends = (end - MAX_SPILL..=end).rev().map(|letter| self.offset(letter - 1) + 1);
+        self.text.ceil_char_boundary(self.first_boundary(starts))
+            ..self.text.floor_char_boundary(self.first_boundary(ends))
+    }
+
+    /// The first offset that splits no word or, if all do, the very first.
+    fn first_boundary(&self, mut offsets: impl Iterator<Item = usize>) -> usize {
+        let first = offsets.next().unwrap_or_default();
+        [first].into_iter().chain(offsets).find(|&at| !self.splits_word(at)).unwrap_or(first)
+    }
+}
