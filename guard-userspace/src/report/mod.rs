@@ -1,0 +1,6 @@
+//! Stories and status, for people and for other systems.
+
+#![forbid(unsafe_code)]
+
+pub mod inert;
+pub mod tree;
