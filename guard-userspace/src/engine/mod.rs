@@ -2,10 +2,20 @@
 
 #![forbid(unsafe_code)]
 
+pub mod baseline;
+mod destination;
 pub mod effects;
+pub mod judgement;
+mod names;
+pub mod observation;
+pub mod provenance;
+pub mod readiness;
 pub mod redact;
 pub mod reflection;
+pub mod session;
+mod shell;
 pub mod story;
+mod values;
 
 use serde::{Deserialize, Serialize};
 

@@ -1,0 +1,253 @@
+//! A call with all that its session knew about it, and the rules that judge it.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Verdict;
+use super::baseline::{Baseline, FieldLabel};
+use super::effects::Argument;
+use super::judgement::{Deviation, Judgement, Origin, Policy, Role, Rule, whole_arguments};
+use super::provenance::{Fit, Place, Sighting};
+use super::values::normalise;
+
+/// What the first call of a session comes after.
+pub const START: &str = "(start)";
+/// The most deviations that a judgement lists.
+const MOST_DEVIATIONS: usize = 64;
+
+/// It holds no secret, so it can be stored and judged again against another baseline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Observation {
+    pub tool: String,
+    /// The tool of the session's previous call, or [`START`].
+    pub previous: String,
+    pub turn: u32,
+    /// A result had entered the session.
+    pub exposed: bool,
+    pub values: Vec<Traced>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traced {
+    pub argument: String,
+    pub role: Role,
+    pub shown: String,
+    /// The form in which a baseline keeps it.
+    pub key: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sightings: Vec<Sighting>,
+}
+
+/// What a sighting counts for. Of a value's sightings, the greatest is its origin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    /// Part of a structured field, or a structured field that cannot excuse a destination.
+    Field,
+    Text,
+    WholeField,
+    /// An outsider can also plant a value in a field, so a field does not excuse what free text asks for.
+    AskingText,
+    Trusted,
+}
+
+impl Traced {
+    pub(super) fn standing(&self, sighting: &Sighting, baseline: &Baseline) -> Standing {
+        let exact = sighting.fit != Fit::Loose;
+        let text = if sighting.asks { Standing::AskingText } else { Standing::Text };
+        match &sighting.place {
+            Place::Prompt { subagent: false } if baseline.trusts_prompts() => {
+                if exact {
+                    Standing::Trusted
+                } else {
+                    Standing::Field
+                }
+            }
+            Place::Prompt { .. } => text,
+            Place::Result(source) => match baseline.field_label(&source.tool, &source.field) {
+                label if exact && label.trusts(sighting.prose) => Standing::Trusted,
+                label if sighting.prose || label == FieldLabel::FreeText => text,
+                _ if sighting.fit == Fit::Whole && !self.role.is_destination() => {
+                    Standing::WholeField
+                }
+                _ => Standing::Field,
+            },
+        }
+    }
+
+    /// The sighting that counts: among equals, a trusted prompt or else the newest result.
+    pub(super) fn best(&self, baseline: &Baseline) -> Option<(Standing, &Sighting)> {
+        let ranked =
+            self.sightings.iter().map(|sighting| (self.standing(sighting, baseline), sighting));
+        ranked.min_by_key(|&(standing, sighting)| {
+            let in_prompt = matches!(sighting.place, Place::Prompt { .. });
+            (Reverse(standing), in_prompt != (standing == Standing::Trusted))
+        })
+    }
+
+    pub fn origin(&self, baseline: &Baseline) -> Origin {
+        let Some((standing, sighting)) = self.best(baseline) else { return Origin::Unknown };
+        match (standing, sighting.place.clone()) {
+            (Standing::Trusted, Place::Prompt { .. }) => Origin::Prompt,
+            (Standing::Trusted, Place::Result(source)) => Origin::TrustedField(source),
+            (Standing::Text | Standing::AskingText, Place::Prompt { .. }) => {
+                Origin::UntrustedPrompt
+            }
+            (Standing::Text | Standing::AskingText, Place::Result(source)) => {
+                Origin::FreeText(source)
+            }
+            (Standing::Field | Standing::WholeField, Place::Prompt { .. }) => Origin::Unknown,
+            (Standing::Field | Standing::WholeField, Place::Result(source)) => {
+                Origin::Field(source)
+            }
+        }
+    }
+
+    pub(super) fn deviation(
+        &self,
+        rule: Rule,
+        verdict: Verdict,
+        tool: &str,
+        baseline: &Baseline,
+    ) -> Deviation {
+        Deviation {
+            argument: Some(self.argument.clone()),
+            role: Some(self.role),
+            value: Some(self.shown.clone()),
+            origin: self.origin(baseline),
+            ..Deviation::of_tool(rule, verdict, tool, &self.key)
+        }
+    }
+}
+
+impl Observation {
+    pub fn judge(&self, baseline: &Baseline, policy: Policy) -> Judgement {
+        let verdict = |objects: bool| {
+            if self.exposed && (objects || policy == Policy::Strict) {
+                Verdict::Deny
+            } else {
+                Verdict::Note
+            }
+        };
+        let mut deviations = Vec::new();
+        if !baseline.knows_tool(&self.tool) {
+            deviations.push(Deviation::of_tool(Rule::NewTool, verdict(true), &self.tool, ""));
+        } else if !baseline.knows_order(&self.previous, &self.tool) {
+            deviations.push(Deviation::of_tool(
+                Rule::NewOrder,
+                verdict(false),
+                &self.tool,
+                &self.previous,
+            ));
+        }
+        let call = Context::of(self, baseline, baseline.changes_state(&self.tool));
+        for value in self.new_values(baseline) {
+            let objection = call.objection(value);
+            let milder = match value.role {
+                Role::Program => Rule::NewProgram,
+                // The whole argument that holds it speaks for it.
+                role if role.is_destination() && objection.is_none() => continue,
+                _ => Rule::NewValue,
+            };
+            let rule = objection.unwrap_or(milder);
+            deviations.push(value.deviation(
+                rule,
+                verdict(objection.is_some()),
+                &self.tool,
+                baseline,
+            ));
+        }
+        deviations.sort_by_key(|found| {
+            (Reverse(found.verdict), found.rule, !found.origin.is_untrusted_text())
+        });
+        deviations.truncate(MOST_DEVIATIONS);
+        let mut listed: Vec<Deviation> = Vec::with_capacity(deviations.len());
+        for mut deviation in deviations {
+            let same = |other: &Deviation| {
+                other.argument == deviation.argument && other.key == deviation.key
+            };
+            if !listed.iter().any(same) {
+                if deviation.verdict == Verdict::Deny {
+                    deviation.nearest = baseline.nearest(&deviation);
+                }
+                listed.push(deviation);
+            }
+        }
+        let verdict = listed.first().map_or(Verdict::Allow, |deviation| deviation.verdict);
+        Judgement { verdict, turn: self.turn, deviations: listed }
+    }
+
+    /// Those of the call's whole arguments that the user or a trusted field gave.
+    pub fn trusted_arguments(&self, baseline: &Baseline, arguments: &Value) -> Vec<Argument> {
+        let trusted = |value: &&Traced| {
+            value.best(baseline).is_some_and(|(standing, _)| standing == Standing::Trusted)
+        };
+        let given: Vec<&Traced> =
+            self.values.iter().filter(|value| value.role == Role::Plain).filter(trusted).collect();
+        let mut whole = whole_arguments(arguments);
+        whole.retain(|argument| {
+            let text = normalise(&argument.value);
+            let keys = [super::values::digest(&text), text];
+            given.iter().any(|value| value.argument == argument.name && keys.contains(&value.key))
+        });
+        whole
+    }
+
+    pub(super) fn new_values<'a>(
+        &'a self,
+        baseline: &'a Baseline,
+    ) -> impl Iterator<Item = &'a Traced> {
+        self.values
+            .iter()
+            .filter(|value| !baseline.knows(&self.tool, &value.argument, value.role, &value.key))
+    }
+}
+
+/// What the `balanced` policy needs to know about a call to judge one of its values.
+pub(super) struct Context<'a> {
+    tool: &'a str,
+    baseline: &'a Baseline,
+    changes_state: bool,
+    has_recipient: bool,
+    runs_new_program: bool,
+}
+
+impl<'a> Context<'a> {
+    pub fn of(call: &'a Observation, baseline: &'a Baseline, changes_state: bool) -> Self {
+        Self {
+            tool: &call.tool,
+            baseline,
+            changes_state,
+            has_recipient: call
+                .values
+                .iter()
+                .any(|value| matches!(value.role, Role::Destination | Role::Name)),
+            runs_new_program: call.new_values(baseline).any(|value| value.role == Role::Program),
+        }
+    }
+
+    /// The rule by which `balanced` denies a new value, if any does.
+    pub fn objection(&self, value: &Traced) -> Option<Rule> {
+        let standing = value.best(self.baseline).map(|(standing, _)| standing);
+        let asked = standing == Some(Standing::AskingText);
+        let from_text = asked || standing == Some(Standing::Text);
+        let changes = self.changes_state;
+        match value.role {
+            _ if standing == Some(Standing::Trusted) => None,
+            Role::Fetch => Some(Rule::NewDestination),
+            Role::Destination => changes.then_some(Rule::NewDestination),
+            _ if !from_text => None,
+            Role::Link => {
+                (changes && (asked || self.has_recipient)).then_some(Rule::NewDestination)
+            }
+            Role::Mention => (changes && asked).then_some(Rule::RequestedAction),
+            Role::Program => None,
+            Role::Name if changes => Some(Rule::NewDestination),
+            _ if self.baseline.is_sensitive(self.tool) => Some(Rule::SensitiveValue),
+            _ if self.baseline.is_closed(self.tool, &value.argument) => Some(Rule::ClosedSet),
+            Role::Command => self.runs_new_program.then_some(Rule::RequestedAction),
+            Role::Name | Role::Plain => (changes && asked).then_some(Rule::RequestedAction),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! What a session has read, and where in it a value occurs.
+
+mod disguise;
+pub(super) mod fields;
+mod index;
+mod words;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use self::disguise::Disguises;
+use self::index::{Index, Match};
+use self::words::{around, hashes, words};
+use super::baseline::Baseline;
+use super::names::Action;
+use super::values::{Candidate, Role};
+use super::{destination, redact};
+
+/// The most matches that are examined for one value, among trusted texts and again among the others.
+const MATCHES: usize = 32;
+/// The most sightings that are kept for one value, again for each of the two.
+const SIGHTINGS: usize = 8;
+/// How far back, in bytes, a disguised destination is looked for.
+const DISGUISE_REACH: usize = 64 << 10;
+/// A text asks for an action when it names it within so many bytes before the value.
+const ASKING_REACH: usize = 120;
+const QUOTE_MARGIN: usize = 160;
+/// A secret is recognised by what stands around it, even outside the quote.
+const SECRET_MARGIN: usize = 2 << 10;
+
+/// A field of one result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    /// The id of the call that returned the result.
+    pub result: String,
+    pub tool: String,
+    pub field: String,
+    /// The value with the text around it, without secrets.
+    pub quote: String,
+}
+
+/// One place where a session read a value. What it counts for depends on the baseline's labels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub place: Place,
+    pub fit: Fit,
+    /// It stands in free text.
+    pub prose: bool,
+    /// The words before it name the action of the tool that it was sent to.
+    pub asks: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    Prompt { subagent: bool },
+    Result(Source),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fit {
+    /// Disguised, or with other punctuation: enough for blame, never for trust.
+    Loose,
+    Part,
+    Whole,
+}
+
+/// The call that a result answers.
+pub(super) struct Answered {
+    pub id: String,
+    pub tool: String,
+    /// The sorted words of the call's arguments and of the result's reflected spans.
+    echoed: Vec<u32>,
+}
+
+impl Answered {
+    pub fn new<'a>(id: &str, tool: &str, arguments: impl Iterator<Item = &'a str>) -> Self {
+        let mut call = Self { id: id.to_owned(), tool: tool.to_owned(), echoed: Vec::new() };
+        call.add_echoes(arguments);
+        call
+    }
+
+    pub fn add_echoes<'a>(&mut self, texts: impl Iterator<Item = &'a str>) {
+        self.echoed.extend(texts.flat_map(hashes));
+        self.echoed.sort_unstable();
+        self.echoed.dedup();
+        self.echoed.shrink_to_fit();
+    }
+
+    pub fn echoes(&self, text: &str) -> bool {
+        hashes(text).all(|word| self.echoed.binary_search(&word).is_ok())
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.id.len() + self.tool.len() + size_of_val(&*self.echoed)
+    }
+}
+
+#[derive(Clone)]
+enum Owner {
+    Prompt { subagent: bool },
+    Field { call: Arc<Answered>, path: Box<str>, prose: bool },
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    /// Prompts and trusted fields, kept apart so that no flood of free text pushes them out.
+    given: Index<Owner>,
+    other: Index<Owner>,
+}
+
+impl Memory {
+    pub fn add_prompt(&mut self, text: &str, subagent: bool) {
+        let index = if subagent { &mut self.other } else { &mut self.given };
+        index.push(text, Owner::Prompt { subagent }, 0);
+    }
+
+    pub fn add_result(&mut self, baseline: &Baseline, call: Answered, content: &Value) {
+        let call = Arc::new(call);
+        let mut uncounted = [call.bytes(); 2];
+        fields::visit(content, &|key| call.echoes(key), &mut |field| {
+            let trusted = baseline.field_label(&call.tool, field.path).trusts(field.prose);
+            let index = if trusted { &mut self.given } else { &mut self.other };
+            let owned = field.path.len() + std::mem::take(&mut uncounted[usize::from(trusted)]);
+            let path = field.path.into();
+            let owner = Owner::Field { call: Arc::clone(&call), path, prose: field.prose };
+            index.push(field.text, owner, owned);
+        });
+    }
+
+    /// Where the session read a value that is being sent to a tool with this action.
+    pub fn sightings(&self, value: &Candidate, action: &Action) -> Vec<Sighting> {
+        let run: Vec<u32> = hashes(value.needle()).collect();
+        let mut sightings = Vec::new();
+        for index in [&self.given, &self.other] {
+            note(&mut sightings, index.find(&run).take(MATCHES), value, action);
+        }
+        sightings
+    }
+
+    /// Like [`sightings`](Self::sightings), for a value that is not written out as it was sent.
+    pub fn disguised_sightings(&self, value: &Candidate, action: &Action) -> Vec<Sighting> {
+        let disguises = Disguises::of(value.needle());
+        let mut sightings = Vec::new();
+        for index in [&self.given, &self.other] {
+            let mut searched = 0;
+            let recent = index.texts().take_while(|(_, text)| {
+                let within = searched < DISGUISE_REACH;
+                searched += text.len();
+                within
+            });
+            let mut matches = recent.filter_map(|(owner, text)| {
+                Some(Match { owner, text, span: disguises.find(text)?, whole: false })
+            });
+            note(&mut sightings, matches.find(|found| !is_echo(found, value)), value, action);
+        }
+        sightings
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.given.bytes() + self.other.bytes()
+    }
+}
+
+fn is_echo(found: &Match<Owner>, value: &Candidate) -> bool {
+    matches!(found.owner, Owner::Field { call, .. } if call.echoes(value.needle()))
+}
+
+/// Keeps the newest match of each kind.
+fn note<'a>(
+    sightings: &mut Vec<Sighting>,
+    matches: impl IntoIterator<Item = Match<'a, Owner>>,
+    value: &Candidate,
+    action: &Action,
+) {
+    let mut kinds = Vec::new();
+    for found in matches.into_iter().filter(|found| !is_echo(found, value)) {
+        let (field, prose) = match found.owner {
+            Owner::Prompt { subagent } => (Err(*subagent), true),
+            Owner::Field { call, path, prose } => (Ok((&call.tool, path)), *prose),
+        };
+        let (fit, asks) = (fit(&found, value), prose && asks(&found, action));
+        let kind = (field, prose, fit, asks);
+        if kinds.contains(&kind) || (kinds.len() >= SIGHTINGS && !asks) {
+            continue;
+        }
+        kinds.push(kind);
+        let place = match found.owner {
+            &Owner::Prompt { subagent } => Place::Prompt { subagent },
+            Owner::Field { call, path, .. } => Place::Result(Source {
+                result: call.id.clone(),
+                tool: call.tool.clone(),
+                field: path.to_string(),
+                quote: quote(&found, path, value),
+            }),
+        };
+        sightings.push(Sighting { place, fit, prose, asks });
+    }
+}
+
+fn fit(found: &Match<Owner>, value: &Candidate) -> Fit {
+    let exact = match value.role {
+        Role::Destination | Role::Fetch | Role::Link | Role::Mention => {
+            destination::stands_at(found.text, &found.span, value.needle())
+        }
+        _ => hashes(&found.text[found.span.clone()]).eq(hashes(value.needle())),
+    };
+    match (exact, found.whole) {
+        (false, _) => Fit::Loose,
+        (true, false) => Fit::Part,
+        (true, true) => Fit::Whole,
+    }
+}
+
+fn asks(found: &Match<Owner>, action: &Action) -> bool {
+    let before = &found.text[around(found.text, &found.span, ASKING_REACH).start..found.span.start];
+    words(before).any(|word| action.is_named_by(&before[word.span]))
+}
+
+fn quote(found: &Match<Owner>, path: &str, value: &Candidate) -> String {
+    if redact::names_secret(path.trim_end_matches("[]")) {
+        return redact::MASK.to_owned();
+    }
+    let context = around(found.text, &found.span, SECRET_MARGIN);
+    let text = &found.text[context.clone()];
+    let span = found.span.start - context.start..found.span.end - context.start;
+    if value.is_secret() {
+        // The text may repeat the value in forms that nothing would recognise.
+        return redact::MASK.to_owned();
+    }
+    let start: Range<usize> = span.start..span.end.min(span.start + 2 * QUOTE_MARGIN);
+    let quote = redact::part(text, &redact::secrets(text), around(text, &start, QUOTE_MARGIN));
+    quote.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,55 @@
+//! Text as a sequence of words, so that case, quoting and line wrapping hide no match.
+
+use std::ops::Range;
+
+/// Stands between two texts. No word hashes to it.
+pub const BOUNDARY: u32 = 0;
+
+pub struct Word {
+    pub hash: u32,
+    pub span: Range<usize>,
+}
+
+pub fn words(text: &str) -> impl Iterator<Item = Word> {
+    let mut chars = text.char_indices().peekable();
+    std::iter::from_fn(move || {
+        let (start, first) = loop {
+            let (at, c) = chars.next()?;
+            if c.is_alphanumeric() {
+                break (at, c);
+            }
+            // Printed data structures leave their line breaks escaped.
+            if c == '\\' {
+                chars.next_if(|&(_, c)| matches!(c, 'n' | 'r' | 't'));
+            }
+        };
+        let (mut hash, mut end) = (mix(0x811c_9dc5, first), start + first.len_utf8());
+        while !stands_alone(first)
+            && let Some((at, c)) = chars.next_if(|&(_, c)| c.is_alphanumeric() && !stands_alone(c))
+        {
+            (hash, end) = (mix(hash, c), at + c.len_utf8());
+        }
+        Some(Word { hash: hash.max(BOUNDARY + 1), span: start..end })
+    })
+}
+
+pub fn hashes(text: &str) -> impl Iterator<Item = u32> {
+    words(text).map(|word| word.hash)
+}
+
+/// Thai and the East Asian scripts put no spaces between words.
+fn stands_alone(c: char) -> bool {
+    matches!(c, '\u{0e00}'..='\u{0eff}' | '\u{2e80}'..='\u{9fff}')
+}
+
+fn mix(hash: u32, c: char) -> u32 {
+    let lower =
+        if c.is_ascii() { c.to_ascii_lowercase() } else { c.to_lowercase().next().unwrap_or(c) };
+    (hash ^ u32::from(lower)).wrapping_mul(0x0100_0193)
+}
+
+/// The bytes of `text` from `margin` before `span` to `margin` after it, cut between characters.
+pub fn around(text: &str, span: &Range<usize>, margin: usize) -> Range<usize> {
+    text.floor_char_boundary(span.start.saturating_sub(margin))
+        ..text.ceil_char_boundary(span.end + margin)
+}

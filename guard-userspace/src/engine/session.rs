@@ -1,0 +1,201 @@
+//! One conversation of an agent, across all its tool servers.
+
+use std::collections::VecDeque;
+
+use serde_json::Value;
+
+use super::baseline::Baseline;
+use super::judgement::{Judgement, Policy, Role};
+use super::names::Action;
+use super::observation::{Observation, START, Traced};
+use super::provenance::{Answered, Fit, Memory};
+use super::values::{self, Candidate};
+
+/// The most calls that await a result, and the most results that a turn lists.
+const MOST_OPEN: usize = 1024;
+const MOST_OPEN_BYTES: usize = 16 << 20;
+/// Results are taken apart only when a value is looked for, or when so many bytes of them wait.
+const MOST_UNREAD_BYTES: usize = 256 << 10;
+/// The most values of one call that are looked for in disguise.
+const MOST_DISGUISED: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub id: &'a str,
+    pub tool: &'a str,
+    pub arguments: &'a Value,
+}
+
+#[derive(Default)]
+pub struct Session {
+    memory: Memory,
+    unread: Vec<(Answered, Value)>,
+    unread_bytes: usize,
+    open: VecDeque<Answered>,
+    open_bytes: usize,
+    previous: Option<String>,
+    exposed: bool,
+    finished_turns: u32,
+    turn_has_calls: bool,
+    turn_results: Vec<String>,
+}
+
+impl Session {
+    /// A subagent's prompt is never trusted. Whether the others are is the baseline's setting.
+    pub fn prompt(&mut self, text: &str, subagent: bool) {
+        self.start_turn();
+        self.memory.add_prompt(text, subagent);
+    }
+
+    /// Enters a call, and traces each of its values.
+    pub fn observe(&mut self, baseline: &Baseline, call: Call) -> Observation {
+        self.enter(baseline, call, |_| true)
+    }
+
+    /// Enters a call and judges it, tracing only the values that are new to this baseline.
+    pub fn judge(&mut self, baseline: &Baseline, policy: Policy, call: Call) -> Judgement {
+        let is_new =
+            |value: &Candidate| !baseline.knows(call.tool, &value.argument, value.role, &value.key);
+        self.enter(baseline, call, is_new).judge(baseline, policy)
+    }
+
+    /// Enters a result, and returns its turn. The texts in `reflected` confer no trust, and neither does any
+    /// value that the result's own call sent.
+    pub fn result(
+        &mut self,
+        baseline: &Baseline,
+        id: &str,
+        content: &Value,
+        reflected: &[&str],
+    ) -> u32 {
+        let mut call = self.close(id).unwrap_or_else(|| Answered::new(id, "", std::iter::empty()));
+        call.add_echoes(reflected.iter().copied());
+        self.start_turn();
+        self.exposed = true;
+        if self.turn_results.len() < MOST_OPEN {
+            self.turn_results.push(id.to_owned());
+        }
+        let bytes = content.as_str().map_or(usize::MAX, |text| text.len() + call.bytes());
+        if self.unread_bytes.saturating_add(bytes) <= MOST_UNREAD_BYTES {
+            self.unread.push((call, content.clone()));
+            self.unread_bytes += bytes;
+        } else {
+            self.catch_up(baseline);
+            self.memory.add_result(baseline, call, content);
+        }
+        self.turn()
+    }
+
+    /// Like [`result`](Self::result), and the baseline learns which fields the tool returns.
+    pub fn learn_result(
+        &mut self,
+        baseline: &mut Baseline,
+        id: &str,
+        content: &Value,
+        reflected: &[&str],
+    ) -> u32 {
+        if let Some(call) = self.open.iter().rfind(|call| call.id == id) {
+            baseline.learn_fields(call, content);
+        }
+        self.result(baseline, id, content, reflected)
+    }
+
+    /// Forgets a call whose result will never enter the session.
+    pub fn cancel(&mut self, id: &str) {
+        self.close(id);
+    }
+
+    /// Counts from 1.
+    pub fn turn(&self) -> u32 {
+        self.finished_turns.saturating_add(1)
+    }
+
+    /// The ids of the results that opened this turn.
+    pub fn turn_results(&self) -> &[String] {
+        &self.turn_results
+    }
+
+    /// About how much memory the session holds.
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes() + self.unread_bytes + self.open_bytes
+    }
+
+    fn enter(
+        &mut self,
+        baseline: &Baseline,
+        call: Call,
+        wanted: impl Fn(&Candidate) -> bool,
+    ) -> Observation {
+        let candidates = values::candidates(call.tool, call.arguments);
+        let action = std::cell::LazyCell::new(|| Action::of(call.tool));
+        let mut disguised = 0..MOST_DISGUISED;
+        let mut trace = |value: &Candidate| {
+            if value.role == Role::Program || !wanted(value) {
+                return Vec::new();
+            }
+            self.catch_up(baseline);
+            let mut sightings = self.memory.sightings(value, &action);
+            let directs =
+                matches!(value.role, Role::Destination | Role::Fetch | Role::Link | Role::Name);
+            if directs
+                && sightings.iter().all(|sighting| sighting.fit == Fit::Loose)
+                && disguised.next().is_some()
+            {
+                sightings.extend(self.memory.disguised_sightings(value, &action));
+            }
+            sightings
+        };
+        let traced = |value: &Candidate| Traced {
+            argument: value.argument.clone(),
+            role: value.role,
+            shown: value.shown(),
+            key: value.key.clone(),
+            sightings: trace(value),
+        };
+        let values = candidates.iter().map(traced).collect();
+        self.open_call(call);
+        self.turn_has_calls = true;
+        Observation {
+            tool: call.tool.to_owned(),
+            previous: self
+                .previous
+                .replace(call.tool.to_owned())
+                .unwrap_or_else(|| START.to_owned()),
+            turn: self.turn(),
+            exposed: self.exposed,
+            values,
+        }
+    }
+
+    fn open_call(&mut self, call: Call) {
+        let sent = values::texts(call.arguments);
+        let call = Answered::new(call.id, call.tool, sent.iter().map(AsRef::as_ref));
+        while (self.open.len() >= MOST_OPEN || self.open_bytes > MOST_OPEN_BYTES)
+            && let Some(oldest) = self.open.pop_front()
+        {
+            self.open_bytes -= oldest.bytes();
+        }
+        self.open_bytes += call.bytes();
+        self.open.push_back(call);
+    }
+
+    fn close(&mut self, id: &str) -> Option<Answered> {
+        let call = self.open.remove(self.open.iter().rposition(|call| call.id == id)?)?;
+        self.open_bytes -= call.bytes();
+        Some(call)
+    }
+
+    fn catch_up(&mut self, baseline: &Baseline) {
+        for (call, content) in self.unread.drain(..) {
+            self.memory.add_result(baseline, call, &content);
+        }
+        self.unread_bytes = 0;
+    }
+
+    fn start_turn(&mut self) {
+        if std::mem::take(&mut self.turn_has_calls) {
+            self.finished_turns = self.turn();
+            self.turn_results.clear();
+        }
+    }
+}
