@@ -32,3 +32,8 @@ pub fn admin_socket() -> PathBuf {
 pub fn enforce_flag() -> PathBuf {
     run_folder().join("enforce")
 }
+
+/// journald's socket for entries with fields.
+pub fn journal() -> PathBuf {
+    rooted("run/systemd/journal/socket")
+}

@@ -7,6 +7,8 @@ use std::process::{Command, Output};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::host::eventually;
+
 pub const CONFIG: &str = "/etc/turnguard/turnguard.toml";
 pub const PACKAGE: &str = "/mnt/turnguard.deb";
 pub const SOCKET: &str = "/run/turnguard/agent.sock";
@@ -63,6 +65,26 @@ pub fn reset_with(config: &str) -> Result<()> {
         rm -rf /var/lib/turnguard /run/turnguard")?;
     fs::write(CONFIG, config)?;
     systemctl("start turnguard")
+}
+
+/// Puts the package back after a test has removed it.
+pub fn install() -> Result<()> {
+    sh(&format!("dpkg --force-confold --install {PACKAGE}")).map(drop)
+}
+
+/// The kernel frees programs and maps a moment after their last holder lets go.
+pub fn wait_until_nothing_is_loaded() -> Result<()> {
+    // systemd has programs of its own, on cgroups, and one LSM program.
+    let ours = r#"ls /sys/fs/bpf
+        bpftool --json prog | jq '.[] | select(.type | test("cgroup_(skb|device)") | not)
+            | select(.name != "restrict_filesystems") | .name'
+        bpftool --json map | jq '.[] | select(.type == "ringbuf") | .name'"#;
+    let mut left = String::new();
+    let emptied = eventually("nothing is loaded", || {
+        left = sh(ours)?;
+        Ok(left.is_empty().then_some(()))
+    });
+    emptied.context(left)
 }
 
 /// Runs `systemctl ARGUMENTS`. Its error has the units' last words.

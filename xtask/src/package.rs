@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
-use crate::process::{Run, build_release, step};
+use crate::process::{Run, build_release, cargo, step};
 use crate::{setup, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -31,7 +32,15 @@ pub fn build() -> Result<PathBuf> {
     setup::system(&[("dpkg-deb", "dpkg"), ("dpkg-shlibdeps", "dpkg-dev")])?;
     let built = step("Building turnguard", || build_release(&["--bins"]))?;
     let (_, binary) = built.iter().find(|(name, _)| name == "turnguard").context("no binary")?;
-    let folder = binary.ancestors().nth(2).context("no target folder")?.join("debian");
+    let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let target = Path::new(metadata["target_directory"].as_str().context("no target folder")?);
+    let promised = target.join("release/turnguard");
+    if *binary != promised {
+        // Cargo may have left a hard link to a build of its own there.
+        Command::new("cp").arg("--remove-destination").args([binary, &promised]).run()?;
+    }
+    let folder = target.join("debian");
     fs::create_dir_all(&folder)?;
     step("Packaging", || pack(binary, &folder))
 }
@@ -45,6 +54,7 @@ fn pack(binary: &Path, folder: &Path) -> Result<PathBuf> {
     for (source, place, mode) in FILES {
         install(&dist.join(source), &root.join(place), *mode)?;
     }
+    add_documentation(binary, &root.join("usr/share"))?;
     // Undoes the builder's umask.
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
 
@@ -65,6 +75,23 @@ fn pack(binary: &Path, folder: &Path) -> Result<PathBuf> {
         .args([&root, &package])
         .read()?;
     Ok(package)
+}
+
+fn add_documentation(binary: &Path, share: &Path) -> Result<()> {
+    let man = share.join("man/man1");
+    Command::new(binary).args(["generate", "man"]).arg(&man).run()?;
+    Command::new("gzip").args(["--recursive", "--no-name"]).arg(man).run()?;
+    for (shell, folder, name) in [
+        ("bash", "bash-completion/completions", "turnguard"),
+        ("zsh", "zsh/vendor-completions", "_turnguard"),
+        ("fish", "fish/vendor_completions.d", "turnguard.fish"),
+    ] {
+        let script = Command::new(binary).args(["generate", "completions", shell]).read()?;
+        fs::create_dir_all(share.join(folder))?;
+        fs::write(share.join(folder).join(name), script + "\n")?;
+    }
+    let manual = share.join("doc/turnguard");
+    Command::new("cp").args(["-r", "README.md", "docs"]).arg(manual).current_dir(workspace()).run()
 }
 
 fn install(source: &Path, place: &Path, mode: u32) -> Result<()> {

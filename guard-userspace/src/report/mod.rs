@@ -2,5 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod html;
 pub mod inert;
+pub mod metrics;
+pub mod ocsf;
 pub mod tree;

@@ -5,4 +5,5 @@
 
 mod bad_input;
 mod package;
+mod reboot;
 mod support;

@@ -1,0 +1,39 @@
+//! `turnguard generate`: man pages and shell completions, from the command line's own definition.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Subcommand};
+use clap_complete::Shell;
+
+use super::Cli;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    product: Product,
+}
+
+#[derive(Subcommand)]
+enum Product {
+    /// Write a man page for each command into a folder
+    Man { folder: PathBuf },
+    /// Print the completions for a shell
+    Completions { shell: Shell },
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args.product {
+        Product::Man { folder } => fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .with_context(|| format!("cannot write to {}", folder.display()))?,
+        Product::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "turnguard", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
