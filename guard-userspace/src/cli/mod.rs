@@ -1,5 +1,7 @@
 //! The command line: one module a command.
 
+mod generate;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -12,7 +14,10 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Generate man pages or shell completions
+    Generate(generate::Args),
+}
 
 pub fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
@@ -22,5 +27,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Generate(args) => generate::run(args),
+    }
 }
