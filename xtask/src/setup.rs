@@ -11,7 +11,7 @@ use rustix::fs::Access;
 use crate::cache::{cached, lock};
 use crate::process::{Run, as_root, cargo, find, step};
 
-const BPF_LINKER: &str = "bpf-linker@0.13";
+const BPF_LINKER: &str = "bpf-linker@^0.13";
 
 /// Makes sure of each `(program or absolute path, the Debian package that holds it)`.
 pub fn system(needs: &[(&str, &str)]) -> Result<()> {

@@ -19,6 +19,7 @@ pub fn prepare() -> Result<PathBuf> {
     cached("guest-image", recipe.collect::<Result<Vec<_>, _>>()?, |folder| {
         setup::system(&[
             ("mmdebstrap", "mmdebstrap"),
+            ("mount", "mount"),
             ("mke2fs", "e2fsprogs"),
             ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
         ])?;

@@ -1,9 +1,12 @@
 //! Self-contained pages. They hold no script and load nothing, and their policy forbids both.
 
+mod chart;
+mod overview;
 mod story;
 
 use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+pub use overview::{Overview, overview};
 pub use story::story;
 
 use super::inert;
@@ -46,6 +49,7 @@ fn time(time: Timestamp) -> Markup {
 #[derive(Clone, Copy)]
 enum Tone {
     Plain,
+    Good,
     Warning,
     Alarm,
 }
@@ -54,6 +58,7 @@ impl Tone {
     fn class(self) -> &'static str {
         match self {
             Self::Plain => "plain",
+            Self::Good => "good",
             Self::Warning => "warning",
             Self::Alarm => "alarm",
         }
