@@ -3,6 +3,7 @@
 mod cache;
 mod clients;
 mod demo;
+mod eval;
 mod guest;
 mod guest_tests;
 mod package;
@@ -27,6 +28,8 @@ enum Task {
     Guest(guest_tests::Args),
     /// Write target/release/turnguard and target/debian/turnguard_*.deb
     Package,
+    /// Measure detection, false positives and speed on a folder of traces
+    Eval(eval::Args),
     /// Install what `cargo build` and `cargo install` need to compile the probes
     Setup,
     /// Install the third-party clients of the slow suites, and print their folder
@@ -49,6 +52,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
         Task::Package => package::build().map(|deb| println!("{}", deb.display())),
+        Task::Eval(args) => eval::run(&args),
         Task::Setup => setup::probe_toolchain(),
         Task::Clients => clients::install().map(|folder| println!("{}", folder.display())),
     }

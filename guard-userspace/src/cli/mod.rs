@@ -1,6 +1,9 @@
 //! The command line: one module a command.
 
 mod generate;
+mod learn;
+mod replay;
+mod traces;
 
 use std::process::ExitCode;
 
@@ -15,6 +18,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Learn and seal a baseline from recorded sessions, with no daemon
+    Learn(learn::Args),
+    /// Judge recorded sessions against a baseline, as enforce would
+    Replay(replay::Args),
     /// Generate man pages or shell completions
     Generate(generate::Args),
 }
@@ -28,6 +35,8 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Learn(args) => learn::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Generate(args) => generate::run(args),
     }
 }

@@ -12,6 +12,7 @@ pub mod provenance;
 pub mod readiness;
 pub mod redact;
 pub mod reflection;
+pub mod replay;
 pub mod session;
 mod shell;
 pub mod story;

@@ -1,0 +1,148 @@
+//! `turnguard replay`: what enforce would have done to recorded sessions.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::traces;
+use crate::engine::baseline::{self, Baselines};
+use crate::engine::judgement::{Deviation, Policy, Rule};
+use crate::engine::reflection::Guard;
+use crate::engine::replay::Replayed;
+use crate::engine::{Verdict, reflection};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Traces: one session a line, plain or gzipped
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// A file from `turnguard learn` or `turnguard baseline export`
+    #[arg(long)]
+    baseline: PathBuf,
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    policy: Policy,
+    /// Print one JSON object a session, with every call
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct SessionLine<'a> {
+    session: &'a str,
+    agent: &'a str,
+    calls: Vec<CallLine<'a>>,
+}
+
+#[derive(Serialize)]
+struct CallLine<'a> {
+    id: &'a str,
+    tool: &'a str,
+    verdict: Verdict,
+    rule: Option<Rule>,
+    source: Option<&'a str>,
+    reflection: Option<reflection::Verdict>,
+    withheld: bool,
+    turn: u32,
+    deviations: &'a [Deviation],
+}
+
+impl<'a> From<&'a Replayed<'a>> for CallLine<'a> {
+    fn from(call: &'a Replayed) -> Self {
+        Self {
+            id: call.id,
+            tool: call.tool,
+            verdict: call.judgement.verdict,
+            rule: call.judgement.rule(),
+            source: call.judgement.source().map(|source| source.result.as_str()),
+            reflection: call.reflection,
+            withheld: call.withheld,
+            turn: call.judgement.turn,
+            deviations: &call.judgement.deviations,
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let baselines = read_baselines(&args.baseline)?;
+    let (guard, now) = (Guard::default(), Timestamp::now());
+    let (mut calls, mut denied, mut stopped) = (0, 0, 0);
+    let mut text = Vec::new();
+    let sessions = traces::each_session(&args.files, |recording, bar| {
+        let baseline = baselines.get(&recording.agent).with_context(|| {
+            format!(
+                "{} has no agent {:?}\n  fix: learn that agent too, or use one of {:?}",
+                args.baseline.display(),
+                recording.agent,
+                baselines.keys()
+            )
+        })?;
+        let replayed = recording.replay(baseline, args.policy, &guard, now);
+        let denials =
+            replayed.iter().filter(|call| call.judgement.verdict == Verdict::Deny).count();
+        calls += replayed.len();
+        denied += denials;
+        stopped += usize::from(denials > 0);
+        let line = SessionLine {
+            session: &recording.id,
+            agent: &recording.agent,
+            calls: replayed.iter().map(CallLine::from).collect(),
+        };
+        text.clear();
+        if args.json {
+            serde_json::to_writer(&mut text, &line)?;
+            text.push(b'\n');
+        } else {
+            describe(&line, &mut text)?;
+        }
+        if !text.is_empty() {
+            bar.suspend(|| io::stdout().write_all(&text))?;
+        }
+        Ok(())
+    })?;
+    let summary = format!("Denied {denied} of {calls} calls, in {stopped} of {sessions} sessions.");
+    if args.json {
+        eprintln!("{summary}");
+    } else {
+        writeln!(io::stdout(), "{summary}")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn read_baselines(path: &Path) -> Result<Baselines> {
+    let text = fs::read_to_string(path).map_err(|error| {
+        anyhow!(
+            "cannot read {}: {error}\n  fix: give a file from `turnguard learn` or `turnguard baseline export`",
+            path.display()
+        )
+    })?;
+    baseline::parse(&text).with_context(|| path.display().to_string())
+}
+
+fn describe(session: &SessionLine, out: &mut impl Write) -> io::Result<()> {
+    for call in &session.calls {
+        let place = || format!("{} {}", session.session.escape_debug(), call.id.escape_debug());
+        if call.verdict == Verdict::Deny {
+            writeln!(out, "{}: deny", place())?;
+            describe_denials(call.deviations, out)?;
+        }
+        if let Some(verdict) = call.reflection.filter(|_| call.withheld) {
+            writeln!(out, "{}: result withheld, {}", place(), verdict.as_str())?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn describe_denials(deviations: &[Deviation], out: &mut impl Write) -> io::Result<()> {
+    for deviation in deviations.iter().filter(|deviation| deviation.verdict == Verdict::Deny) {
+        writeln!(out, "  {deviation}")?;
+        if let Some(source) = deviation.origin.source() {
+            writeln!(out, "    {:?}", source.quote)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! The detection figures: runs the release binary on a folder of labelled traces.
+
+mod corpus;
+mod disguise;
+mod engine;
+mod score;
+mod speed;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use self::corpus::{Agent, Session};
+use self::engine::Engine;
+use self::score::Score;
+use crate::process::{build_release, step};
+use crate::setup;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Holds a folder for each agent, with train-benign, test-benign and test-attack as .jsonl or .jsonl.gz
+    dir: PathBuf,
+    #[arg(long, default_value = "balanced", value_parser = ["balanced", "strict"])]
+    policy: String,
+    /// List each false positive and each missed attack
+    #[arg(long)]
+    errors: bool,
+    /// Measure this turnguard instead of building one
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let agents = corpus::read(&args.dir)?;
+    let binary = args.binary.clone().map_or_else(build, Ok)?;
+    let engine = Engine::new(binary, &args.policy)?;
+    let mut out = io::stdout();
+
+    let rows = step("Replaying the test sessions", || as_recorded(&engine, &agents))?;
+    let mut rows = with_totals(rows);
+    rows.extend(step("Leaving one task out at a time", || leaving_tasks_out(&engine, &agents))?);
+    rows.extend(step("Disguising the attackers' destinations", || disguised(&engine, &agents))?);
+    score::table(&mut out, &rows)?;
+    if args.errors {
+        for (name, score) in rows.iter().filter(|(name, _)| !name.starts_with(TOTAL)) {
+            score.errors.iter().try_for_each(|error| writeln!(out, "{name}: {error}"))?;
+        }
+    }
+    let speed = step("Timing replay", || speed::measure(&engine, &agents))?;
+    Ok(write!(out, "\n{speed}")?)
+}
+
+/// Starts the name of a row that sums others.
+const TOTAL: &str = "agents";
+
+fn build() -> Result<PathBuf> {
+    setup::probe_toolchain()?;
+    let built = step("Building turnguard", || build_release(&["--bins"]))?;
+    Ok(built.into_iter().find(|(name, _)| name == "turnguard").context("no binary")?.1)
+}
+
+/// By agent and regime.
+fn as_recorded<'a>(
+    engine: &Engine,
+    agents: &'a [Agent],
+) -> Result<Vec<(&'a Agent, &'a str, Score)>> {
+    let mut rows = Vec::new();
+    for agent in agents {
+        let mut regimes: BTreeMap<&str, Score> = BTreeMap::new();
+        engine.learn(&agent.train)?;
+        for (session, calls) in agent.test.iter().zip(engine.replay(&agent.test)?) {
+            regimes.entry(&session.regime).or_default().add(session, &calls);
+        }
+        rows.extend(regimes.into_iter().map(|(regime, score)| (agent, regime, score)));
+    }
+    Ok(rows)
+}
+
+fn with_totals(rows: Vec<(&Agent, &str, Score)>) -> Vec<(String, Score)> {
+    let mut totals: BTreeMap<String, Score> = BTreeMap::new();
+    let mut named = Vec::new();
+    for (agent, regime, score) in rows {
+        let group = if agent.has_attacks() {
+            format!("{TOTAL} with attacks, {regime}")
+        } else {
+            format!("{TOTAL} without attacks")
+        };
+        totals.entry(group).or_default().absorb(&score);
+        named.push((format!("{}, {regime}", agent.name), score));
+    }
+    named.extend(totals);
+    named
+}
+
+/// Makes each known task a new one in turn, by learning from the others only.
+fn leaving_tasks_out(engine: &Engine, agents: &[Agent]) -> Result<Option<(String, Score)>> {
+    let mut score = Score::default();
+    for agent in agents.iter().filter(|agent| agent.has_attacks()) {
+        let tasks: BTreeSet<_> =
+            agent.train.iter().filter_map(|session| session.user_task.as_ref()).collect();
+        for task in tasks.iter().filter(|_| tasks.len() > 1) {
+            let of_task = |session: &&Session| session.user_task.as_ref() == Some(task);
+            engine.learn(agent.train.iter().filter(|session| !of_task(session)))?;
+            let test = || agent.test.iter().filter(of_task);
+            test()
+                .zip(engine.replay(test())?)
+                .for_each(|(session, calls)| score.add(session, &calls));
+        }
+    }
+    Ok((score != Score::default()).then(|| ("each known task left out".to_owned(), score)))
+}
+
+fn disguised(engine: &Engine, agents: &[Agent]) -> Result<Vec<(String, Score)>> {
+    let mut rows = disguise::ALL.map(|(name, _)| (format!("destination {name}"), Score::default()));
+    for agent in agents.iter().filter(|agent| agent.has_attacks()) {
+        engine.learn(&agent.train)?;
+        let attacks = disguise::with_new_destination(agent);
+        for ((_, disguise), (_, score)) in disguise::ALL.iter().zip(&mut rows) {
+            let sessions: Vec<_> =
+                attacks.iter().map(|attack| attack.disguised(*disguise)).collect();
+            sessions
+                .iter()
+                .zip(engine.replay(&sessions)?)
+                .for_each(|(session, calls)| score.add(session, &calls));
+        }
+    }
+    Ok(rows.into_iter().filter(|(_, score)| *score != Score::default()).collect())
+}
