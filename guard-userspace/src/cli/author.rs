@@ -1,0 +1,113 @@
+//! `turnguard author`: what the author of a tool needs to attest it and mark its echoes.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use jiff::{SignedDuration, Timestamp, Unit};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::input;
+use crate::engine::reflection::{self, Attestation, SecretKey};
+
+const SHAPE: &str = r#"one JSON object, {"arguments": the call's, "echo": the text to mark}"#;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Write a new secret key to a file, and print its public key
+    Key {
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Sign a promise about a tool, and print the configuration that its operators add
+    Attest {
+        #[command(flatten)]
+        signer: Signer,
+        #[arg(long)]
+        promise: Promise,
+        /// How long the promise holds
+        #[arg(long, default_value_t = 365, value_parser = clap::value_parser!(u16).range(1..=3660))]
+        days: u16,
+    },
+    /// Print an echo inside a signed marker, for the result of one call
+    #[command(after_help = format!("Standard input is {SHAPE}."))]
+    Mark(Signer),
+}
+
+#[derive(clap::Args)]
+pub struct Signer {
+    /// The file that `turnguard author key` wrote
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// The tool's name, as calls give it
+    #[arg(long, value_name = "NAME")]
+    tool: String,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Promise {
+    /// The tool wraps every echo in a marker
+    MarksEchoes,
+    /// The tool never repeats its input
+    NeverEchoes,
+}
+
+#[derive(Deserialize)]
+struct Echo {
+    arguments: Value,
+    echo: String,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let output = match args {
+        Args::Key { out } => new_key(&out)?.public().to_string(),
+        Args::Attest { signer, promise, days } => attest(&signer, promise, days)?,
+        Args::Mark(signer) => {
+            let Echo { arguments, echo } = input::document(Path::new("-"), SHAPE)?;
+            reflection::mark(&signer.secret()?, &signer.tool, &arguments, &echo)
+        }
+    };
+    writeln!(io::stdout(), "{output}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Signer {
+    fn secret(&self) -> Result<SecretKey> {
+        input::text(&self.key)?.parse().map_err(|error| {
+            let path = self.key.display();
+            anyhow!("{path} is {error}\n  fix: make one with `turnguard author key --out FILE`")
+        })
+    }
+}
+
+fn new_key(path: &Path) -> Result<SecretKey> {
+    let mut seed = [0; 32];
+    getrandom::getrandom(&mut seed).map_err(|error| anyhow!("cannot get random bytes: {error}"))?;
+    let key = SecretKey::from_seed(seed);
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path).map_err(|error| {
+        let path = path.display();
+        anyhow!("cannot create {path}: {error}\n  fix: name a new file in a folder that you can write")
+    })?;
+    writeln!(file, "{}", key.to_hex()).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(key)
+}
+
+fn attest(signer: &Signer, promise: Promise, days: u16) -> Result<String> {
+    let promise = match promise {
+        Promise::MarksEchoes => reflection::Promise::MarksEchoes,
+        Promise::NeverEchoes => reflection::Promise::NeverEchoes,
+    };
+    let expires = Timestamp::now() + SignedDuration::from_hours(24 * i64::from(days));
+    let attestation =
+        Attestation::sign(&signer.secret()?, &signer.tool, promise, expires.round(Unit::Second)?);
+    Ok(format!(
+        "[reflection.tools.{}]\nkey = \"{}\"\nattestation = {}",
+        Value::from(&*signer.tool),
+        attestation.key,
+        toml::Value::try_from(&attestation)?
+    ))
+}

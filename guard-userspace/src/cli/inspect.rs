@@ -1,0 +1,112 @@
+//! `turnguard inspect`: the reflection gates on one result, with no daemon.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::input;
+use crate::engine::reflection::{Guard, Inspection, Place, Prompts, Settings, Span, Subject};
+
+const SHAPE: &str = r#"one JSON object, {"result_id", "tool_id", "arguments", "content"}"#;
+const MAX_LISTED: usize = 20;
+
+#[derive(clap::Args)]
+#[command(after_help = format!("Standard input is {SHAPE}. It may add \"prompts\", a list of what the user wrote."))]
+pub struct Args {
+    /// Quarantine the result if it has an echo that its tool did not mark
+    #[arg(long)]
+    require_markers: bool,
+    /// Quarantine the result if it is too large to scan
+    #[arg(long)]
+    require_scan: bool,
+    /// Show the result with its echoes marked
+    #[arg(long)]
+    mark: bool,
+    /// Apply the [reflection] table of this configuration file: its rules, keys and attestations
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Deserialize)]
+struct Input {
+    result_id: String,
+    tool_id: String,
+    arguments: Value,
+    content: Value,
+    #[serde(default)]
+    prompts: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut settings = args.config.as_deref().map(settings).transpose()?.unwrap_or_default();
+    let input: Input = input::document(Path::new("-"), SHAPE)?;
+    let own = settings.tools.entry(input.tool_id.clone()).or_default();
+    own.require_markers = args.require_markers.then_some(true).or(own.require_markers);
+    own.require_scan = args.require_scan.then_some(true).or(own.require_scan);
+    own.mark = args.mark.then_some(true).or(own.mark);
+    let guard = Guard::new(&settings)?;
+    let now = Timestamp::now();
+    guard.warnings(now).iter().for_each(|warning| eprintln!("warning: {warning}"));
+
+    let mut prompts = Prompts::default();
+    input.prompts.iter().for_each(|prompt| prompts.push(prompt));
+    let Input { result_id: id, tool_id: tool, arguments, content, .. } = &input;
+    let inspection = guard.inspect(&Subject { id, tool, arguments, prompts: &prompts, content }, now);
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string(&inspection)?)?;
+    } else {
+        describe(&mut out, &inspection)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn settings(path: &Path) -> Result<Settings> {
+    #[derive(Deserialize)]
+    struct File {
+        #[serde(default)]
+        reflection: Settings,
+    }
+    let file: File = toml::from_str(&input::text(path)?)
+        .with_context(|| format!("cannot use {}", path.display()))?;
+    Ok(file.reflection)
+}
+
+fn describe(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {
+    writeln!(out, "verdict  {}", inspection.verdict)?;
+    writeln!(out, "action   {}", inspection.action)?;
+    writeln!(out, "digest   {}", inspection.manifest_digest)?;
+    for echo in inspection.echoes.iter().take(MAX_LISTED) {
+        writeln!(out, "echo     {}", position(echo))?;
+    }
+    if inspection.echoes.len() > MAX_LISTED {
+        writeln!(out, "echo     {} more: see --json", inspection.echoes.len() - MAX_LISTED)?;
+    }
+    for finding in &inspection.findings {
+        let side = if finding.reflected { "inside an echo" } else { "outside every echo" };
+        writeln!(out, "finding  {}, {side}, {}", finding.rule, position(&finding.span))?;
+    }
+    match &inspection.replacement {
+        Some(Value::String(text)) => writeln!(out, "becomes  {text:?}"),
+        Some(_) => writeln!(out, "becomes  marked JSON: see --json"),
+        None => Ok(()),
+    }
+}
+
+fn position(Span { pointer, place, start, end }: &Span) -> String {
+    let leaf = match place {
+        Place::Value => "",
+        Place::Key => "a key of ",
+        Place::Nested => "a value below ",
+    };
+    let root = if pointer.is_empty() { "the content" } else { "" };
+    format!("bytes {start}..{end} of {leaf}{root}{}", pointer.escape_debug())
+}

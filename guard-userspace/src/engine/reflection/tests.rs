@@ -1,5 +1,0 @@
-use proptest::test_runner::{Config, RngSeed};
-
-pub fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() }
-}
