@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::MAX_TEXT;
 use super::leaves::{self, Place};
+use super::letters::{Letters, append_letters, is_letter};
 use super::normalise::Normalised;
 
 /// A run of this many bytes of letters and digits is an echo, wherever in an argument it starts.
@@ -26,8 +27,7 @@ const MIN_CHARACTERS: usize = 6;
 const MIN_BYTES: usize = 9;
 /// How many bytes of a session's latest prompts are always remembered.
 const PROMPT_MEMORY: usize = 1 << 20;
-/// A run that goes this far into a neighbouring word, and no further, got there by chance.
-const MAX_SPILL: usize = 3;
+const PIECE: usize = size_of::<u64>();
 /// Up to here, one search for each short value is cheaper than building an automaton.
 const FEW_VALUES: usize = 8;
 
@@ -97,6 +97,7 @@ struct Input<const RUN: usize> {
     runs: HashTable<u32>,
     indexed: usize,
     hasher: DefaultHashBuilder,
+    pieces: Pieces,
     short_values: BTreeSet<Vec<u8>>,
 }
 
@@ -112,7 +113,8 @@ impl<const RUN: usize> Input<RUN> {
     }
 
     fn index(&mut self) {
-        let Self { letters, runs, hasher, indexed, .. } = self;
+        let Self { letters, runs, hasher, indexed, pieces, .. } = self;
+        pieces.extend(letters, *indexed);
         let end = (letters.len() + 1).saturating_sub(RUN);
         let run = |at: &u32| &letters[*at as usize..][..RUN];
         let rehash = |at: &u32| hash(hasher, run(at));
@@ -150,6 +152,11 @@ impl<const RUN: usize> Input<RUN> {
         let mut covered: Vec<Range<usize>> = Vec::new();
         let mut at = 0;
         while let Some(run) = result.letters.get(at..at + RUN) {
+            // Every run that holds an unknown piece is unknown, which skips most of a result.
+            if !self.pieces.may_hold(&run[RUN - PIECE..]) {
+                at += RUN - PIECE + 1;
+                continue;
+            }
             let same = |other: &u32| &self.letters[*other as usize..][..RUN] == run;
             if let Some(&source) = self.runs.find(hash(&self.hasher, run), same) {
                 let pairs = result.letters[at..].iter().zip(&self.letters[source as usize..]);
@@ -166,6 +173,35 @@ impl<const RUN: usize> Input<RUN> {
     }
 }
 
+/// A Bloom filter of every [`PIECE`] bytes in a row.
+#[derive(Clone, Debug, Default)]
+struct Pieces(Vec<u64>);
+
+impl Pieces {
+    /// Adds the pieces that start at `from` or later.
+    fn extend(&mut self, letters: &[u8], mut from: usize) {
+        let words = (letters.len() / 4).next_power_of_two();
+        if self.0.len() < words {
+            (self.0, from) = (vec![0; words], 0);
+        }
+        for piece in letters[from..].windows(PIECE) {
+            let (word, bit) = self.slot(piece);
+            self.0[word] |= bit;
+        }
+    }
+
+    fn may_hold(&self, piece: &[u8]) -> bool {
+        let (word, bit) = self.slot(piece);
+        self.0[word] & bit != 0
+    }
+
+    fn slot(&self, piece: &[u8]) -> (usize, u64) {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        let hash = piece.try_into().map_or(0, u64::from_le_bytes).wrapping_mul(GOLDEN_RATIO);
+        ((hash >> 36) as usize & (self.0.len() - 1), 1 << (hash >> 58))
+    }
+}
+
 /// The hasher is seeded for each table, so no input can be made to collide.
 fn hash(hasher: &DefaultHashBuilder, run: &[u8]) -> u64 {
     let mut state = hasher.build_hasher();
@@ -178,79 +214,4 @@ fn is_distinctive(letters: &[u8]) -> bool {
     let stem = |suffix| word.strip_suffix(suffix).is_some_and(|stem| COMMON_WORDS.contains(stem));
     (word.len() >= MIN_BYTES || word.chars().count() >= MIN_CHARACTERS)
         && !["", "s", "es", "d", "ed", "ing"].into_iter().any(stem)
-}
-
-/// In normalised text, every byte outside ASCII is part of a letter or a digit.
-fn is_letter(byte: u8) -> bool {
-    byte.is_ascii_lowercase() | byte.is_ascii_digit() | !byte.is_ascii()
-}
-
-/// Has no branch on the data, which is several times faster than a filter on prose.
-fn append_letters(letters: &mut Vec<u8>, text: &[u8]) {
-    let mut end = letters.len();
-    letters.resize(end + text.len(), 0);
-    for &byte in text {
-        letters[end] = byte;
-        end += usize::from(is_letter(byte));
-    }
-    letters.truncate(end);
-}
-
-/// The letters of a result, and the way back to its text.
-struct Letters<'a> {
-    text: &'a str,
-    letters: Vec<u8>,
-    /// How many letters come before each block of the text.
-    before_block: Vec<usize>,
-}
-
-impl<'a> Letters<'a> {
-    const BLOCK: usize = 64;
-
-    fn of(text: &'a str) -> Self {
-        let mut letters = Vec::with_capacity(text.len());
-        let before_block = (text.as_bytes().chunks(Self::BLOCK))
-            .map(|block| {
-                let before = letters.len();
-                append_letters(&mut letters, block);
-                before
-            })
-            .collect();
-        Self { text, letters, before_block }
-    }
-
-    fn offset(&self, letter: usize) -> usize {
-        let block = self.before_block.partition_point(|&before| before <= letter) - 1;
-        (block * Self::BLOCK..self.text.len())
-            .filter(|&at| is_letter(self.text.as_bytes()[at]))
-            .nth(letter - self.before_block[block])
-            .unwrap_or(self.text.len())
-    }
-
-    fn in_text(&self, letters: Range<usize>) -> Range<usize> {
-        self.offset(letters.start)..self.offset(letters.end - 1) + 1
-    }
-
-    fn splits_word(&self, at: usize) -> bool {
-        let around = self.text.as_bytes().get(at.wrapping_sub(1)..at + 1);
-        around.is_some_and(|pair| pair.iter().all(u8::is_ascii_alphanumeric))
-    }
-
-    fn whole_words(&self, letters: Range<usize>) -> Option<Range<usize>> {
-        let range = self.in_text(letters);
-        (!self.splits_word(range.start) && !self.splits_word(range.end)).then_some(range)
-    }
-
-    fn trimmed(&self, Range { start, end }: Range<usize>) -> Range<usize> {
-        let starts = (start..=start + MAX_SPILL).map(|letter| self.offset(letter));
-        let ends = (end - MAX_SPILL..=end).rev().map(|letter| self.offset(letter - 1) + 1);
-        self.text.ceil_char_boundary(self.first_boundary(starts))
-            ..self.text.floor_char_boundary(self.first_boundary(ends))
-    }
-
-    /// The first offset that splits no word or, if all do, the very first.
-    fn first_boundary(&self, mut offsets: impl Iterator<Item = usize>) -> usize {
-        let first = offsets.next().unwrap_or_default();
-        [first].into_iter().chain(offsets).find(|&at| !self.splits_word(at)).unwrap_or(first)
-    }
 }

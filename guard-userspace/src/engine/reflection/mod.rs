@@ -6,6 +6,7 @@ mod echo;
 mod gates;
 mod keys;
 mod leaves;
+mod letters;
 mod marker;
 mod normalise;
 mod receipt;

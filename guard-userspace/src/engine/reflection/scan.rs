@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::slice;
 
-use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -12,8 +13,8 @@ use super::{SettingsError, canonical, normalise, within};
 
 /// What a space in a pattern stands for.
 const GAP: &str = "(?:[[:space:][:punct:][:cntrl:]]+)";
-/// For each rule, how many findings are kept inside echoes, and how many elsewhere.
-const MAX_FINDINGS: usize = 8;
+/// How many findings are kept inside echoes, and how many elsewhere.
+const MAX_FINDINGS: usize = 16;
 /// An echo ends at a letter, so its scan takes in this much of the punctuation around it.
 const MARGIN: usize = 4;
 const DFA_CACHE: usize = 16 << 20;
@@ -41,9 +42,7 @@ pub struct Match<'a> {
 pub struct Scanner {
     version: String,
     ids: Vec<String>,
-    set: RegexSet,
-    /// Most rules never match, and only a match needs its position.
-    single: Arc<[OnceLock<Regex>]>,
+    patterns: Regex,
 }
 
 impl Scanner {
@@ -56,9 +55,9 @@ impl Scanner {
         }
         rules.retain(|rule| !disabled.contains(&rule.id));
         for rule in extra {
-            let regex = compile(&expand(&rule.pattern))
+            let regex = compile(slice::from_ref(rule))
                 .map_err(|cause| SettingsError::Pattern { id: rule.id.clone(), cause })?;
-            if regex.is_match(b"") {
+            if regex.is_match("") {
                 return Err(SettingsError::MatchesNothing(rule.id.clone()));
             }
             rules.push(rule.clone());
@@ -72,13 +71,8 @@ impl Scanner {
         } else {
             format!("{version}+{:.12}", canonical::digest(&json!(rules)))
         };
-        let set = RegexSetBuilder::new(rules.iter().map(|rule| expand(&rule.pattern)))
-            .unicode(false)
-            .dfa_size_limit(DFA_CACHE)
-            .build()
-            .map_err(SettingsError::TooLarge)?;
-        let single = rules.iter().map(|_| OnceLock::new()).collect();
-        Ok(Self { version, ids: rules.into_iter().map(|rule| rule.id).collect(), set, single })
+        let patterns = compile(&rules).map_err(SettingsError::TooLarge)?;
+        Ok(Self { version, ids: rules.into_iter().map(|rule| rule.id).collect(), patterns })
     }
 
     pub fn version(&self) -> &str {
@@ -88,35 +82,33 @@ impl Scanner {
     /// The matches in `text`, sorted by their start.
     pub fn scan(&self, text: &str, echoes: &[Range<usize>]) -> Vec<Match<'_>> {
         let text = text.as_bytes();
-        let mut matches = Vec::new();
-        let matched = self.set.matches(text);
-        if !matched.matched_any() {
+        let in_range = |range: Range<usize>, reflected| {
+            self.patterns.find_iter(&text[range.clone()]).map(move |found| Match {
+                rule: &self.ids[found.pattern()],
+                range: range.start + found.start()..range.start + found.end(),
+                reflected,
+            })
+        };
+        let mut matches: Vec<_> = in_range(0..text.len(), false).take(MAX_FINDINGS).collect();
+        if matches.is_empty() {
             return matches;
         }
         let echoes: Vec<_> = echoes.iter().map(|echo| with_margin(text, echo)).collect();
-        for index in matched.iter() {
-            let rule = &*self.ids[index];
-            let regex = self.single[index].get_or_init(|| {
-                compile(&self.set.patterns()[index]).expect("it compiled as part of the set")
-            });
-            // Each echo is searched by itself, so that no number of matches elsewhere hides one in it.
-            let inside = echoes.iter().filter_map(|echo| {
-                let found = regex.find(&text[echo.clone()])?;
-                let range = echo.start + found.start()..echo.start + found.end();
-                Some(Match { rule, range, reflected: true })
-            });
-            let outside = (regex.find_iter(text).take(MAX_FINDINGS))
-                .filter(|found| !within(&echoes, &found.range()))
-                .map(|found| Match { rule, range: found.range(), reflected: false });
-            matches.extend(inside.take(MAX_FINDINGS).chain(outside));
-        }
+        matches.retain(|found| !within(&echoes, &found.range));
+        // Each echo is searched by itself, so that no number of matches elsewhere hides one in it.
+        matches.extend(echoes.into_iter().flat_map(|echo| in_range(echo, true)).take(MAX_FINDINGS));
         matches.sort_by_key(|found| found.range.start);
         matches
     }
 }
 
-fn compile(expanded: &str) -> Result<Regex, regex::Error> {
-    RegexBuilder::new(expanded).unicode(false).build()
+fn compile(rules: &[Rule]) -> Result<Regex, String> {
+    let patterns: Vec<_> = rules.iter().map(|rule| expand(&rule.pattern)).collect();
+    Regex::builder()
+        .syntax(syntax::Config::new().unicode(false).utf8(false))
+        .configure(Regex::config().hybrid_cache_capacity(DFA_CACHE))
+        .build_many(&patterns)
+        .map_err(|error| error.syntax_error().map_or(error.to_string(), ToString::to_string))
 }
 
 /// Makes a pattern, as its author spelled it, match normalised text.

@@ -33,7 +33,7 @@ pub struct ToolSettings {
 #[derive(Debug, thiserror::Error)]
 pub enum SettingsError {
     #[error("scan rule {id:?} is invalid: {cause}\n  fix: correct its `pattern`")]
-    Pattern { id: String, cause: regex::Error },
+    Pattern { id: String, cause: String },
     #[error("scan rule {0:?} matches empty text\n  fix: make its `pattern` require some text")]
     MatchesNothing(String),
     #[error("two scan rules have the id {0:?}\n  fix: rename one")]
@@ -43,7 +43,7 @@ pub enum SettingsError {
     )]
     UnknownId { id: String, known: String },
     #[error("the scan rules are too large together: {0}\n  fix: remove or shorten some")]
-    TooLarge(regex::Error),
+    TooLarge(String),
 }
 
 #[derive(Clone, Debug)]
