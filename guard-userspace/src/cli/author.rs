@@ -92,7 +92,8 @@ fn new_key(path: &Path) -> Result<SecretKey> {
         let path = path.display();
         anyhow!("cannot create {path}: {error}\n  fix: name a new file in a folder that you can write")
     })?;
-    writeln!(file, "{}", key.to_hex()).with_context(|| format!("cannot write {}", path.display()))?;
+    writeln!(file, "{}", key.to_hex())
+        .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(key)
 }
 

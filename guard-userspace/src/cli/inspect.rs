@@ -59,7 +59,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut prompts = Prompts::default();
     input.prompts.iter().for_each(|prompt| prompts.push(prompt));
     let Input { result_id: id, tool_id: tool, arguments, content, .. } = &input;
-    let inspection = guard.inspect(&Subject { id, tool, arguments, prompts: &prompts, content }, now);
+    let inspection =
+        guard.inspect(&Subject { id, tool, arguments, prompts: &prompts, content }, now);
     let mut out = io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&inspection)?)?;

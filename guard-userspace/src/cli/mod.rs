@@ -1,7 +1,11 @@
 //! The command line: one module a command.
 
+mod author;
 mod generate;
+mod input;
+mod inspect;
 mod learn;
+mod receipt;
 mod replay;
 mod traces;
 
@@ -22,6 +26,14 @@ enum Command {
     Learn(learn::Args),
     /// Judge recorded sessions against a baseline, as enforce would
     Replay(replay::Args),
+    /// Judge one result for reflected input, with no daemon
+    Inspect(inspect::Args),
+    /// Show and check a result's signed records
+    #[command(subcommand)]
+    Receipt(receipt::Args),
+    /// For the author of a tool: make a key, attest, and mark echoes
+    #[command(subcommand)]
+    Author(author::Args),
     /// Generate man pages or shell completions
     Generate(generate::Args),
 }
@@ -37,6 +49,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Learn(args) => learn::run(&args),
         Command::Replay(args) => replay::run(&args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Receipt(args) => receipt::run(args),
+        Command::Author(args) => author::run(args),
         Command::Generate(args) => generate::run(args),
     }
 }
