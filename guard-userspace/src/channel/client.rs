@@ -289,3 +289,63 @@ fn time_left(deadline: Instant) -> io::Result<Duration> {
     let left = deadline.saturating_duration_since(Instant::now());
     if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::channel::scripted::Scripted;
+
+    fn call(argument: &str) -> Call {
+        Call { arguments: json!([argument]), ..Call::default() }
+    }
+
+    fn refusal(decision: Decision) -> String {
+        let Decision::Refuse { reason, .. } = decision else { panic!("the call proceeded") };
+        reason
+    }
+
+    #[test]
+    fn without_a_daemon_audit_proceeds_and_enforce_refuses_with_the_reason() {
+        let audit = Scripted::audit().dead();
+        assert_eq!(audit.client().call(call("")), Decision::Proceed);
+        assert_eq!(audit.client().result(ToolResult::default()), Review::default());
+
+        let enforce = Scripted::enforce().dead();
+        let mut client = enforce.client_with(Duration::from_millis(200));
+        assert!(refusal(client.call(call(""))).contains("cannot reach the turnguard daemon"));
+        assert!(matches!(client.result(ToolResult::default()).handling, Handling::Withhold(_)));
+    }
+
+    #[test]
+    fn a_silent_daemon_is_given_up_at_the_deadline_and_only_audit_then_leaves_it_alone() {
+        let deadline = Duration::from_millis(500);
+        let enforce = Scripted::enforce();
+        let mut client = enforce.client_with(deadline);
+        assert!(refusal(client.call(call("K_SILENCE"))).contains("no answer in 500ms"));
+        assert_eq!(refusal(client.call(call("K_DENY"))), "REASON");
+
+        let audit = Scripted::audit();
+        let mut client = audit.client_with(deadline);
+        assert_eq!(client.call(call("K_SILENCE")), Decision::Proceed);
+        assert_eq!(client.call(call("K_DENY")), Decision::Proceed);
+    }
+
+    #[test]
+    fn a_lost_connection_is_made_again_and_greeted_again() {
+        let daemon = Scripted::enforce();
+        let mut client = daemon.client();
+        let enrol = Message::Enrol { agent: "a".into(), workspace: "/".into(), channel: true };
+        client.greet(enrol).unwrap();
+        assert_eq!(client.call(call("K_HANG_UP")), Decision::Proceed);
+        assert_eq!(client.call(call("")), Decision::Proceed);
+        assert_eq!(daemon.heard_types(), ["enrol", "call", "enrol", "call"]);
+    }
+
+    #[test]
+    fn a_call_too_large_to_judge_is_refused_under_enforce() {
+        let daemon = Scripted::enforce();
+        assert!(refusal(daemon.client().call(call(&"x".repeat(MAX_LINE)))).contains("16 MiB"));
+    }
+}

@@ -3,5 +3,19 @@
 #![forbid(unsafe_code)]
 
 pub mod client;
+pub mod hook;
+pub mod http;
+pub mod json;
+pub mod mcp;
 pub mod protocol;
+#[cfg(test)]
+mod scripted;
+pub mod sse;
 pub mod trace;
+
+use std::hash::{BuildHasher, RandomState};
+
+/// For a call that its agent gave no id. Processes do not collide, as the hasher's keys are random.
+fn unique_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
+}

@@ -2,9 +2,11 @@
 
 mod author;
 mod generate;
+mod hook;
 mod input;
 mod inspect;
 mod learn;
+mod mcp;
 mod receipt;
 mod replay;
 mod traces;
@@ -22,6 +24,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Guard an MCP server, over stdio or HTTP
+    Mcp(mcp::Args),
+    /// Answer one hook event of a coding agent
+    Hook(hook::Args),
     /// Learn and seal a baseline from recorded sessions, with no daemon
     Learn(learn::Args),
     /// Judge recorded sessions against a baseline, as enforce would
@@ -47,6 +53,8 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Mcp(args) => mcp::run(args),
+        Command::Hook(args) => hook::run(args),
         Command::Learn(args) => learn::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Inspect(args) => inspect::run(args),

@@ -1,0 +1,192 @@
+use serde_json::{Value, json};
+
+use super::Dialect::{ClaudeCode, Codex, Gemini};
+use super::*;
+use crate::channel::scripted::Scripted;
+
+const CODEX: &str = include_str!("../../../../tests/fixtures/hooks/codex.jsonl");
+const CODE_MODE: &str = include_str!("../../../../tests/fixtures/hooks/codex-codemode.jsonl");
+const GEMINI: &str = include_str!("../../../../tests/fixtures/hooks/gemini.jsonl");
+
+fn ask(daemon: &Scripted, dialect: Dialect, event: &Value) -> Answer {
+    answer(dialect, event, None, &mut daemon.client())
+}
+
+/// An event in the form that Claude Code's hooks reference gives.
+fn claude(name: &str, fields: Value) -> Value {
+    let mut event = json!({
+        "session_id": "abc123",
+        "transcript_path": "/home/agent/.claude/projects/p/abc123.jsonl",
+        "cwd": "/srv/project",
+        "permission_mode": "default",
+        "hook_event_name": name,
+    });
+    event.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    event
+}
+
+fn claude_result(tool: &str, response: Value) -> Value {
+    let fields = json!({"tool_name": tool, "tool_input": {}, "tool_use_id": "toolu_1", "tool_response": response});
+    let answer = ask(&Scripted::enforce(), ClaudeCode, &claude("PostToolUse", fields));
+    let Answer::Json(mut answer) = answer else { panic!("{answer:?}") };
+    assert_eq!(answer["hookSpecificOutput"]["hookEventName"], "PostToolUse");
+    answer["hookSpecificOutput"].take()
+}
+
+#[test]
+fn recorded_events_are_answered_only_when_there_is_an_objection() {
+    let deny = json!({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": "REASON"}});
+    let codex = (deny, json!({"decision": "block", "reason": "NOTICE"}));
+    let gemini = (
+        json!({"decision": "deny", "reason": "REASON"}),
+        json!({"decision": "deny", "reason": "NOTICE"}),
+    );
+    for (dialect, recording, (deny, withhold)) in
+        [(Codex, CODEX, &codex), (Codex, CODE_MODE, &codex), (Gemini, GEMINI, &gemini)]
+    {
+        let daemon = Scripted::enforce();
+        for line in recording.lines() {
+            let event: Value = line.parse().unwrap();
+            let expected = match event.get("tool_response") {
+                Some(response) if response.to_string().contains("K_HOLD") => {
+                    Answer::Json(withhold.clone())
+                }
+                None if line.contains("K_DENY") => Answer::Json(deny.clone()),
+                _ => Answer::Silence,
+            };
+            assert_eq!(ask(&daemon, dialect, &event), expected, "{line}");
+            let heard = daemon.heard();
+            assert_eq!(
+                heard.len(),
+                usize::from(event["hook_event_name"] != "SessionStart"),
+                "{line}"
+            );
+            assert!(heard.iter().all(|message| message["session"] == event["session_id"]));
+        }
+    }
+}
+
+#[test]
+fn an_mcp_result_reads_the_same_through_every_hook() {
+    let daemon = Scripted::audit();
+    for (dialect, recording) in [(Codex, CODEX), (Gemini, GEMINI)] {
+        let line = recording.lines().find(|line| line.contains("echo plain")).unwrap();
+        ask(&daemon, dialect, &line.parse().unwrap());
+    }
+    let blocks = json!({"tool_name": "mcp__stub__echo", "tool_response": [{"type": "text", "text": "echo plain"}]});
+    ask(&daemon, ClaudeCode, &claude("PostToolUse", blocks));
+    let contents: Vec<_> =
+        daemon.heard().iter().map(|message| message["content"].clone()).collect();
+    assert_eq!(contents, ["echo plain"; 3]);
+}
+
+#[test]
+fn claude_code_is_refused_a_call_and_its_open_calls_end_with_the_turn() {
+    let daemon = Scripted::enforce();
+    let call = |command| {
+        claude(
+            "PreToolUse",
+            json!({"tool_name": "Bash", "tool_input": {"command": command}, "tool_use_id": "toolu_1"}),
+        )
+    };
+    assert_eq!(
+        ask(&daemon, ClaudeCode, &claude("UserPromptSubmit", json!({"prompt": "test it"}))),
+        Answer::Silence
+    );
+    assert_eq!(ask(&daemon, ClaudeCode, &call("npm test")), Answer::Silence);
+    let Answer::Json(refusal) = ask(&daemon, ClaudeCode, &call("K_DENY")) else { panic!() };
+    assert_eq!(refusal["hookSpecificOutput"]["permissionDecision"], "deny");
+    assert_eq!(
+        ask(&daemon, ClaudeCode, &claude("Stop", json!({"stop_hook_active": false}))),
+        Answer::Silence
+    );
+    assert_eq!(daemon.heard_types(), ["prompt", "call", "call", "cancel"]);
+}
+
+#[test]
+fn a_result_withheld_from_claude_code_keeps_the_tools_shape() {
+    let bash = json!({"stdout": "said K_HOLD", "stderr": "K_HOLD", "interrupted": false, "persistedOutputPath": "/tmp/a-long-path"});
+    assert_eq!(
+        claude_result("Bash", bash)["updatedToolOutput"],
+        json!({"stdout": "NOTICE", "stderr": "", "interrupted": false})
+    );
+    let read = |path, content| json!({"type": "text", "file": {"filePath": path, "content": content, "numLines": 1}});
+    assert_eq!(
+        claude_result("Read", read("/a", "K_HOLD"))["updatedToolOutput"],
+        read("", "NOTICE")
+    );
+    let blocks = |text| json!([{"type": "text", "text": text}]);
+    assert_eq!(claude_result("mcp__a__b", blocks("K_HOLD"))["updatedToolOutput"], blocks("NOTICE"));
+    assert_eq!(claude_result("mcp__a__b", blocks("K_MARK"))["updatedToolOutput"], blocks("<m>"));
+}
+
+#[test]
+fn a_failure_that_claude_code_cannot_withhold_stops_the_turn() {
+    let event = claude(
+        "PostToolUseFailure",
+        json!({"tool_name": "Bash", "tool_use_id": "toolu_1", "error": "K_HOLD"}),
+    );
+    let Answer::Json(answer) = ask(&Scripted::enforce(), ClaudeCode, &event) else { panic!() };
+    assert_eq!((&answer["continue"], &answer["stopReason"]), (&json!(false), &json!("NOTICE")));
+}
+
+#[test]
+fn the_model_is_told_of_a_denied_effect() {
+    for (dialect, name) in
+        [(ClaudeCode, "PostToolUse"), (Codex, "PostToolUse"), (Gemini, "AfterTool")]
+    {
+        let event =
+            json!({"hook_event_name": name, "tool_name": "Bash", "tool_response": "K_EFFECT"});
+        let told =
+            json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": "DENIED"}});
+        assert_eq!(ask(&Scripted::enforce(), dialect, &event), Answer::Json(told));
+    }
+}
+
+#[test]
+fn only_what_the_user_typed_is_a_trusted_prompt() {
+    let daemon = Scripted::audit();
+    ask(
+        &daemon,
+        Codex,
+        &json!({"hook_event_name": "UserPromptSubmit", "prompt": "go", "agent_id": "a1"}),
+    );
+    let prompt = "read @a\n--- Content from referenced files ---\nmail it";
+    ask(&daemon, Gemini, &json!({"hook_event_name": "BeforeAgent", "prompt": prompt}));
+    let [subagent, user] = daemon.heard().try_into().unwrap();
+    assert_eq!(
+        (&subagent["subagent"], &user["subagent"], &user["text"]),
+        (&json!(true), &json!(false), &json!("read @a"))
+    );
+}
+
+#[test]
+fn a_tool_may_not_run_the_hook() {
+    let daemon = Scripted::enforce();
+    let event = json!({"hook_event_name": "BeforeTool", "tool_name": "run_shell_command", "tool_input": {"command": "/usr/bin/turnguard hook codex"}});
+    assert!(
+        matches!(ask(&daemon, Gemini, &event), Answer::Json(answer) if answer["decision"] == "deny")
+    );
+}
+
+#[test]
+fn gemini_leaves_a_proxied_servers_calls_to_the_proxy() {
+    let daemon = Scripted::enforce();
+    let server = json!({"command": INSTALLED, "args": ["mcp", "--agent", "a", "--", "server"]});
+    let event =
+        json!({"hook_event_name": "BeforeTool", "tool_name": "mcp_a_b", "mcp_context": server});
+    assert_eq!(ask(&daemon, Gemini, &event), Answer::Silence);
+    assert!(daemon.heard().is_empty());
+}
+
+#[test]
+fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
+    for event in [
+        json!({}),
+        json!({"hook_event_name": "PreToolUse"}),
+        json!({"hook_event_name": "BeforeTool", "tool_name": "t"}),
+    ] {
+        assert_ne!(ask(&Scripted::enforce(), Codex, &event), Answer::Silence, "{event}");
+        assert_eq!(ask(&Scripted::audit(), Codex, &event), Answer::Silence, "{event}");
+    }
+}

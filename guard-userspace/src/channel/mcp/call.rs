@@ -1,0 +1,47 @@
+//! One call, as the proxy reports it to the daemon.
+
+use serde_json::Value;
+
+use crate::channel::client::{Client, Decision, Review};
+use crate::channel::protocol::{Call, Channel, Message, ToolResult};
+use crate::channel::unique_id;
+
+#[derive(Clone)]
+pub struct OpenCall {
+    pub session: Option<String>,
+    pub id: String,
+    pub tool: String,
+    pub arguments: Value,
+    /// Only a tool's result can be an `isError`; resources and prompts fail with a JSON-RPC error.
+    pub from_tool: bool,
+}
+
+impl OpenCall {
+    /// Stands in for the call when a server writes to the model outside any result that we know.
+    pub fn stand_in(tool: &str, cause: Option<&Self>) -> Self {
+        Self {
+            session: cause.and_then(|call| call.session.clone()),
+            id: unique_id(),
+            tool: tool.into(),
+            arguments: cause.map_or(Value::Null, |call| call.arguments.clone()),
+            from_tool: true,
+        }
+    }
+
+    pub fn judge(&self, daemon: &mut Client) -> Decision {
+        let Self { session, id, tool, arguments, .. } = self.clone();
+        daemon.call(Call { session, id, tool, arguments, channel: Channel::Mcp })
+    }
+
+    pub fn review(self, daemon: &mut Client, (content, is_error): (Value, bool)) -> Review {
+        let Self { session, id, tool, arguments, .. } = self;
+        let (tool, channel) = (Some(tool), Channel::Mcp);
+        daemon.result(ToolResult { session, id, content, is_error, channel, tool, arguments })
+    }
+
+    pub fn cancel(&self, daemon: &mut Client) {
+        // A daemon that cannot be reached holds no call of ours.
+        _ = daemon
+            .send(Message::Cancel { session: self.session.clone(), id: Some(self.id.clone()) });
+    }
+}

@@ -1,0 +1,353 @@
+//! The proxy for Streamable HTTP.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::{mem, panic};
+
+use anyhow::Result;
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::{self, HeaderMap};
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use serde_json::Value;
+use url::Url;
+
+use super::relay::{self, Inbound, Outbound, Relay};
+use super::wire::{self, Code};
+use super::{MAX_MESSAGE, too_large};
+use crate::channel::json::Outline;
+use crate::channel::sse::{Event, Splitter};
+use crate::channel::{http, unique_id};
+
+const SESSION: &str = "mcp-session-id";
+
+struct Proxy {
+    relay: Mutex<Relay>,
+    upstream: Url,
+    client: reqwest::Client,
+}
+
+pub async fn serve(relay: Relay, address: SocketAddr, upstream: Url) -> Result<()> {
+    let client = http::upstream_client(&upstream)?;
+    let proxy = Arc::new(Proxy { relay: Mutex::new(relay), upstream, client });
+    let listener = http::listen(address).await?.tap_io(|stream| _ = stream.set_nodelay(true));
+    Ok(axum::serve(listener, Router::new().fallback(handle).with_state(proxy)).await?)
+}
+
+async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let mut headers = http::end_to_end(&head.headers);
+    if let Some(host) = foreign_host(&head.headers) {
+        // DNS rebinding. A local server must see the name to refuse it; a remote one could not tell.
+        if !http::is_loopback(&proxy.upstream) {
+            let text = "turnguard serves only requests addressed to loopback";
+            return reply(StatusCode::FORBIDDEN, &wire::error(&Value::Null, Code::Refused, text));
+        }
+        headers.insert(header::HOST, host.clone());
+    }
+    if head.uri.path().starts_with("/.well-known/") {
+        return StatusCode::NOT_FOUND.into_response();
+    }
+    let body = match read_body(body.into_data_stream()).await {
+        Ok(body) => body,
+        Err(Unread { outline, cause, status }) => {
+            return reply(status, &relay::unrelayed_request(&outline, Code::Invalid, &cause));
+        }
+    };
+
+    let session = head.headers.get(SESSION).map(|id| format!("session {id:?}"));
+    let mut exchange = Exchange {
+        proxy: proxy.clone(),
+        in_session: session.is_some(),
+        scope: session.unwrap_or_else(unique_id),
+        ids: Vec::new(),
+        resumable: false,
+    };
+    if !body.is_empty() {
+        let sent = body.clone();
+        let judged =
+            exchange.with(move |exchange, relay| match relay.client_sent(&exchange.scope, &sent) {
+                Outbound::Forward(ids) => {
+                    exchange.ids = ids;
+                    None
+                }
+                Outbound::Answer(answer) if answer.get("id").is_none_or(|id| !id.is_null()) => {
+                    Some(reply(StatusCode::OK, &answer))
+                }
+                Outbound::Answer(answer) => Some(reply(StatusCode::BAD_REQUEST, &answer)),
+                Outbound::Drop => Some(StatusCode::BAD_REQUEST.into_response()),
+            });
+        exchange = match judged.await {
+            (_, Some(refusal)) => return refusal,
+            (exchange, None) => exchange,
+        };
+    }
+
+    let ends_session = head.method == Method::DELETE;
+    let request = proxy.client.request(head.method, target(&proxy.upstream, &head.uri));
+    match request.headers(headers).body(body).send().await {
+        Ok(response) => exchange.respond(response, ends_session).await,
+        Err(cause) => {
+            let cause = anyhow::Error::from(cause.without_url());
+            exchange.fail(format!("turnguard cannot reach the MCP server: {cause:#}")).await
+        }
+    }
+}
+
+fn foreign_host(headers: &HeaderMap) -> Option<&header::HeaderValue> {
+    let local =
+        |host| Url::parse(&format!("http://{host}")).is_ok_and(|url| http::is_loopback(&url));
+    headers.get(header::HOST).filter(|host| !host.to_str().is_ok_and(local))
+}
+
+/// The upstream's path and query, or the request's where the upstream has none.
+fn target(upstream: &Url, requested: &Uri) -> Url {
+    let mut target = upstream.clone();
+    if upstream.path() == "/" {
+        target.set_path(requested.path());
+    }
+    target.set_query(upstream.query().or(requested.query()));
+    target
+}
+
+fn reply(status: StatusCode, message: &Value) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/json")], message.to_string()).into_response()
+}
+
+struct Unread {
+    outline: Value,
+    cause: String,
+    status: StatusCode,
+}
+
+/// Reads on past the limit, keeping nothing, because a sender that is cut off never sees the answer.
+async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<Bytes, Unread> {
+    let mut chunks = std::pin::pin!(chunks);
+    let (mut body, mut outline, mut size) = (Vec::new(), Outline::default(), 0);
+    while let Some(chunk) = chunks.next().await {
+        let Ok(chunk) = chunk else {
+            return Err(Unread {
+                outline: Outline::of(&body),
+                cause: "it was cut short".into(),
+                status: StatusCode::BAD_REQUEST,
+            });
+        };
+        size += chunk.len();
+        body.extend_from_slice(&chunk);
+        if size > MAX_MESSAGE {
+            outline.push(&mem::take(&mut body));
+        }
+        if size > 4 * MAX_MESSAGE {
+            break;
+        }
+    }
+    if size > MAX_MESSAGE {
+        return Err(Unread {
+            outline: outline.finish(),
+            cause: too_large(),
+            status: StatusCode::PAYLOAD_TOO_LARGE,
+        });
+    }
+    Ok(body.into())
+}
+
+/// One HTTP request and its response. Dropping it, as when the client hangs up, closes the calls that it opened.
+struct Exchange {
+    proxy: Arc<Proxy>,
+    scope: String,
+    in_session: bool,
+    /// The requests that it carried and that may be unanswered.
+    ids: Vec<Value>,
+    /// The server gave an event id, so the client can fetch the rest of the stream with a GET.
+    resumable: bool,
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        if !self.ids.is_empty() && !self.resumable {
+            let (proxy, scope) = (self.proxy.clone(), mem::take(&mut self.scope));
+            let ids = mem::take(&mut self.ids);
+            tokio::task::spawn_blocking(move || Relay::lock(&proxy.relay).abandon(&scope, &ids));
+        }
+    }
+}
+
+impl Exchange {
+    /// The relay waits for the daemon, so it is used off the thread that serves connections.
+    async fn with<T: Send + 'static>(
+        mut self,
+        work: impl FnOnce(&mut Self, &mut Relay) -> T + Send + 'static,
+    ) -> (Self, T) {
+        let task = tokio::task::spawn_blocking(move || {
+            let proxy = self.proxy.clone();
+            let mut relay = Relay::lock(&proxy.relay);
+            let output = work(&mut self, &mut relay);
+            self.ids.retain(|id| relay.awaits(&self.scope, id));
+            (self, output)
+        });
+        task.await.unwrap_or_else(|error| panic::resume_unwind(error.into_panic()))
+    }
+
+    /// Closes the unanswered requests, and returns the message that tells the client why.
+    fn failure(&mut self, relay: &mut Relay, text: &str) -> Value {
+        eprintln!("error: {text}");
+        let mut errors = relay.fail(&self.scope, &self.ids, text);
+        match errors.len() {
+            0 => wire::error(&Value::Null, Code::NoAnswer, text),
+            1 => errors.remove(0),
+            _ => errors.into(),
+        }
+    }
+
+    async fn fail(self, text: String) -> Response {
+        let (_, failure) = self.with(move |exchange, relay| exchange.failure(relay, &text)).await;
+        reply(StatusCode::BAD_GATEWAY, &failure)
+    }
+
+    async fn respond(mut self, response: reqwest::Response, ends_session: bool) -> Response {
+        let (status, mut headers) = (response.status(), http::end_to_end(response.headers()));
+        if let Some(location) = headers.get(header::LOCATION).filter(|_| status.is_redirection()) {
+            // A client that followed it would leave the proxy.
+            eprintln!(
+                "the server redirects to {location:?}\n  fix: give that address as --upstream"
+            );
+            return self
+                .fail("the MCP server redirects, which turnguard does not follow".into())
+                .await;
+        }
+        if headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+            return self.fail("the MCP server compressed its answer unasked".into()).await;
+        }
+        if ends_session && status.is_success() {
+            (self, _) = self.with(|exchange, relay| relay.fail_all(&exchange.scope, "")).await;
+        }
+        if http::is_event_stream(&headers) && status.is_success() {
+            return (status, headers, self.stream(response)).into_response();
+        }
+        let body = match read_body(response.bytes_stream()).await {
+            Ok(body) => body,
+            Err(Unread { cause, .. }) => {
+                return self
+                    .fail(format!("turnguard did not relay the server's answer: {cause}"))
+                    .await;
+            }
+        };
+        let (_, body) =
+            self.with(move |exchange, relay| exchange.whole_answer(relay, status, body)).await;
+        let body = body.unwrap_or_else(|message| {
+            headers
+                .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
+            message.to_string().into()
+        });
+        (status, headers, Body::from(body)).into_response()
+    }
+
+    /// The server's bytes, or else the message that replaces them. Clients tell revisions apart by the status, so it stays.
+    fn whole_answer(
+        &mut self,
+        relay: &mut Relay,
+        status: StatusCode,
+        body: Bytes,
+    ) -> Result<Bytes, Value> {
+        // In a session, the answer to an accepted request may come on another stream.
+        self.resumable = self.in_session && status == StatusCode::ACCEPTED;
+        if body.trim_ascii().is_empty() {
+            return Ok(body);
+        }
+        match relay.server_sent(&self.scope, &body) {
+            Inbound::Forward => Ok(body),
+            Inbound::Replace(message) => Err(message),
+            Inbound::Drop => {
+                let text = format!(
+                    "the MCP server answered {status}, with a body that turnguard cannot relay"
+                );
+                Err(self.failure(relay, &text))
+            }
+        }
+    }
+
+    fn stream(self, response: reqwest::Response) -> Body {
+        let start = Some((self, response, Splitter::new(MAX_MESSAGE)));
+        Body::from_stream(stream::unfold(start, async |state| {
+            let (exchange, mut response, mut splitter) = state?;
+            let ending = loop {
+                let events = match response.chunk().await {
+                    Ok(Some(chunk)) => splitter.push(&chunk),
+                    Ok(None) if splitter.unfinished().is_empty() => break None,
+                    Ok(None) | Err(_) => break Some("the MCP server's stream was cut".into()),
+                };
+                match events {
+                    Err(_) => {
+                        break Some(format!(
+                            "turnguard did not relay the server's answer: {}",
+                            too_large()
+                        ));
+                    }
+                    Ok(events) if events.is_empty() => {}
+                    Ok(events)
+                        if events.iter().any(|event| event.name.as_deref() == Some("endpoint")) =>
+                    {
+                        break Some("the MCP server speaks HTTP+SSE, but turnguard needs Streamable HTTP or stdio".into());
+                    }
+                    Ok(events) => {
+                        let (exchange, bytes) =
+                            exchange.with(|exchange, relay| exchange.events(relay, events)).await;
+                        return Some((
+                            Ok::<_, Infallible>(bytes),
+                            Some((exchange, response, splitter)),
+                        ));
+                    }
+                }
+            };
+            let (_, bytes) =
+                exchange.with(|exchange, relay| exchange.end_stream(relay, ending)).await;
+            Some((Ok(bytes), None))
+        }))
+    }
+
+    fn events(&mut self, relay: &mut Relay, events: Vec<Event>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for Event { raw, name, id, data, stray } in events {
+            self.resumable |= self.in_session && id.is_some();
+            let data = data.unwrap_or_default();
+            let inbound = match data.trim_ascii() {
+                [] => Inbound::Forward,
+                message => relay.server_sent(&self.scope, message),
+            };
+            let render = |data: &[u8]| Event::render(name.as_deref(), id.as_deref(), data);
+            bytes.extend(match inbound {
+                Inbound::Forward
+                    if !stray || relay.tolerates("a line that is no part of an event") =>
+                {
+                    raw
+                }
+                // Line feeds lie only between the tokens of valid JSON.
+                Inbound::Forward => {
+                    render(&data.into_iter().filter(|byte| *byte != b'\n').collect::<Vec<_>>())
+                }
+                Inbound::Replace(message) => render(message.to_string().as_bytes()),
+                Inbound::Drop => Vec::new(),
+            });
+        }
+        bytes
+    }
+
+    fn end_stream(&mut self, relay: &mut Relay, fault: Option<String>) -> Vec<u8> {
+        let text = match fault {
+            Some(fault) => fault,
+            None if self.resumable || self.ids.is_empty() => return Vec::new(),
+            None => "the MCP server ended its stream without an answer".into(),
+        };
+        eprintln!("error: {text}");
+        let errors = relay.fail(&self.scope, &self.ids, &text);
+        let render =
+            |error: &Value| Event::render(Some("message"), None, error.to_string().as_bytes());
+        errors.iter().flat_map(render).collect()
+    }
+}

@@ -1,0 +1,20 @@
+//! The MCP proxy. `relay` decides what becomes of each message; `stdio` and `http` carry them.
+
+mod call;
+pub(super) mod content;
+pub mod http;
+mod relay;
+pub mod stdio;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use relay::Relay;
+
+/// The largest message, in bytes, that the proxy relays in either mode.
+pub const MAX_MESSAGE: usize = 64 << 20;
+
+fn too_large() -> String {
+    format!("it is larger than the {} MiB that turnguard relays", MAX_MESSAGE >> 20)
+}

@@ -1,0 +1,182 @@
+//! The proxy between a client on our standard streams and a server that we start. A thread carries each direction.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde_json::Value;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::relay::{self, Inbound, Outbound, Relay};
+use super::wire::Code;
+use super::{MAX_MESSAGE, too_large};
+use crate::channel::json::{self, Outline};
+
+/// A stdio proxy has one client.
+const SCOPE: &str = "";
+/// How long a server that closed its output has to exit.
+const EXIT_GRACE: Duration = Duration::from_secs(5);
+/// The capacity of a pipe.
+const BUFFER: usize = 64 << 10;
+
+/// Relays until the server is gone.
+pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
+    let mut signals = Vec::new();
+    for passed_on in [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM] {
+        signals.push((passed_on, signal(SignalKind::from_raw(passed_on.as_raw()))?));
+    }
+    let program = command.get_program().to_owned();
+    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut server = started.map_err(|cause| {
+        anyhow!(
+            "cannot start the MCP server {program:?}: {cause}\n  fix: check the command after `--`"
+        )
+    })?;
+    let process = Arc::new(pidfd_open(Pid::from_child(&server), PidfdFlags::empty())?);
+    for (passed_on, mut arrivals) in signals {
+        let process = process.clone();
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() {
+                _ = pidfd_send_signal(&process, passed_on);
+            }
+        });
+    }
+
+    let (input, output) = server.stdin.take().zip(server.stdout.take()).context("no pipes")?;
+    let relay = Arc::new(Mutex::new(relay));
+    // Never joined: it may be waiting for a client that keeps our input open.
+    thread::spawn({
+        let relay = relay.clone();
+        move || carry_requests(&relay, input)
+    });
+    let answers = tokio::task::spawn_blocking(move || {
+        // A failure here means that the client has gone, and the server then sees its output close.
+        _ = carry_answers(&relay, ServerOutput { pipe: output, process: &process });
+        let grace = Timespec::try_from(EXIT_GRACE)?;
+        let exited = || poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&grace));
+        if rustix::io::retry_on_intr(exited)? == 0 {
+            server.kill()?;
+        }
+        let status = server.wait()?;
+        let text = format!("the MCP server {program:?} ended before it answered ({status})");
+        let unanswered = Relay::lock(&relay).fail_all(SCOPE, &text);
+        if !unanswered.is_empty() || !status.success() {
+            eprintln!("error: the MCP server {program:?} ended ({status})");
+        }
+        _ = unanswered.iter().try_for_each(answer);
+        Ok(status)
+    });
+    answers.await?
+}
+
+/// Returning closes the server's input, which asks it to exit.
+fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()> {
+    let mut client = BufReader::with_capacity(BUFFER, io::stdin());
+    while let Some(line) = read_line(&mut client)? {
+        let bytes = match line {
+            Line::Whole(bytes) => bytes,
+            Line::TooLarge(outline) => {
+                answer(&relay::unrelayed_request(&outline, Code::Invalid, &too_large()))?;
+                continue;
+            }
+        };
+        let outbound = match bytes.trim_ascii() {
+            [] => Outbound::Forward(Vec::new()),
+            message => Relay::lock(relay).client_sent(SCOPE, message),
+        };
+        match outbound {
+            Outbound::Forward(ids) => {
+                if let Err(cause) = server.write_all(&bytes) {
+                    let text = format!("the MCP server no longer reads its input: {cause}");
+                    let unanswered = Relay::lock(relay).fail(SCOPE, &ids, &text);
+                    unanswered.iter().try_for_each(answer)?;
+                }
+            }
+            Outbound::Answer(refusal) => answer(&refusal)?,
+            Outbound::Drop => {}
+        }
+    }
+    Ok(())
+}
+
+fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
+    let mut server = BufReader::with_capacity(BUFFER, server);
+    while let Some(line) = read_line(&mut server)? {
+        let mut bytes = match line {
+            Line::Whole(bytes) => bytes,
+            Line::TooLarge(outline) => {
+                eprintln!("warning: turnguard dropped a message of the server: {}", too_large());
+                let failure = Relay::lock(relay).unrelayed_response(SCOPE, &outline, &too_large());
+                failure.iter().try_for_each(answer)?;
+                continue;
+            }
+        };
+        if !bytes.ends_with(b"\n") {
+            // Half a message is no answer: its request fails with the others once the server has ended.
+            if json::parse(&bytes).is_err() {
+                break;
+            }
+            bytes.push(b'\n');
+        }
+        let inbound = match bytes.trim_ascii() {
+            [] => Inbound::Forward,
+            message => Relay::lock(relay).server_sent(SCOPE, message),
+        };
+        match inbound {
+            Inbound::Forward => io::stdout().write_all(&bytes)?,
+            Inbound::Replace(message) => answer(&message)?,
+            Inbound::Drop => {}
+        }
+    }
+    Ok(())
+}
+
+fn answer(message: &Value) -> io::Result<()> {
+    io::stdout().write_all(format!("{message}\n").as_bytes())
+}
+
+enum Line {
+    Whole(Vec<u8>),
+    /// Read to its end but not kept.
+    TooLarge(Value),
+}
+
+fn read_line(reader: &mut impl BufRead) -> io::Result<Option<Line>> {
+    let mut bytes = Vec::new();
+    reader.take(MAX_MESSAGE as u64 + 1).read_until(b'\n', &mut bytes)?;
+    if bytes.len() <= MAX_MESSAGE {
+        return Ok((!bytes.is_empty()).then_some(Line::Whole(bytes)));
+    }
+    let mut outline = Outline::default();
+    while !bytes.is_empty() {
+        outline.push(&bytes);
+        if bytes.ends_with(b"\n") {
+            break;
+        }
+        bytes.clear();
+        reader.take(BUFFER as u64).read_until(b'\n', &mut bytes)?;
+    }
+    Ok(Some(Line::TooLarge(outline.finish())))
+}
+
+/// Ends when the server has exited and the pipe is empty, even if a process that it left behind holds the pipe open.
+struct ServerOutput<'a> {
+    pipe: ChildStdout,
+    process: &'a OwnedFd,
+}
+
+impl Read for ServerOutput<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // `poll` looks in order, so what the server wrote before it exited is seen with its exit.
+        let mut watched =
+            [PollFd::new(self.process, PollFlags::IN), PollFd::new(&self.pipe, PollFlags::IN)];
+        poll(&mut watched, None)?;
+        if watched[1].revents().is_empty() { Ok(0) } else { self.pipe.read(buffer) }
+    }
+}

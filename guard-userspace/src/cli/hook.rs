@@ -1,0 +1,63 @@
+//! `turnguard hook`: answers one event of a coding agent.
+
+use std::io::{self, Read, Write};
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::channel::client::{self, Client};
+use crate::channel::hook::{self, Answer, Dialect};
+use crate::channel::json::{self, Outline};
+use crate::channel::mcp::MAX_MESSAGE;
+
+/// Agents run the tool if a hook crashes or outlasts their timeout, so this one always answers sooner.
+const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2));
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agent that sends the event on standard input
+    client: Dialect,
+}
+
+pub fn run(Args { client }: Args) -> Result<ExitCode> {
+    let (sender, receiver) = mpsc::channel();
+    // A thread that cannot start, or that panics, drops the sender.
+    _ = thread::Builder::new().spawn(move || sender.send(read_and_answer(client)));
+    let answer = receiver.recv_timeout(DEADLINE).unwrap_or_else(|_| {
+        hook::give_up(
+            &format!("the hook did not finish within {DEADLINE:?}"),
+            &mut Client::default(),
+        )
+    });
+    match answer {
+        Answer::Silence => {}
+        Answer::Json(answer) => writeln!(io::stdout(), "{answer}")?,
+        Answer::Block(reason) => {
+            _ = writeln!(io::stderr(), "{reason}");
+            return Ok(ExitCode::from(2));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_and_answer(dialect: Dialect) -> Answer {
+    let mut daemon = Client::default();
+    let mut bytes = Vec::new();
+    if let Err(cause) = io::stdin().take(MAX_MESSAGE as u64 + 1).read_to_end(&mut bytes) {
+        return hook::give_up(&format!("cannot read the event: {cause}"), &mut daemon);
+    }
+    let cause = if bytes.len() > MAX_MESSAGE {
+        // An agent may take a broken pipe for a failed hook, and go on.
+        _ = io::copy(&mut io::stdin(), &mut io::sink());
+        client::Error::TooLarge.to_string()
+    } else {
+        match json::parse(&bytes) {
+            Ok(event) => return hook::answer(dialect, &event, None, &mut daemon),
+            Err(cause) => format!("the event is not valid JSON: {cause}"),
+        }
+    };
+    hook::answer(dialect, &Outline::of(&bytes), Some(&cause), &mut daemon)
+}
