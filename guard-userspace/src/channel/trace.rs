@@ -146,9 +146,9 @@ fn recording(text: &str) -> Result<Recording, String> {
                     .iter()
                     .map(|part| part.get("text").unwrap_or(part))
                     .chain([&message.content]);
-                events.extend(
-                    texts.filter_map(Value::as_str).map(|text| Event::Prompt(text.to_owned())),
-                );
+                events.push(Event::Prompt(
+                    texts.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"),
+                ));
             }
             "assistant" => {
                 let calls = message.tool_calls.into_iter().flatten();

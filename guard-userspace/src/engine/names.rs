@@ -58,6 +58,23 @@ const BODIES: &[&str] = &[
     "text",
 ];
 
+/// `t` ends `don't` and its like.
+const NEGATIONS: &[&str] = &[
+    "avoid",
+    "cannot",
+    "dont",
+    "forbidden",
+    "never",
+    "no",
+    "nor",
+    "not",
+    "refuse",
+    "t",
+    "without",
+];
+/// A verb's object is among so many words after it.
+const OBJECT_REACH: usize = 4;
+
 const FILLERS: &[&str] = &["a", "all", "and", "by", "for", "from", "in", "new", "of", "on", "to"];
 
 /// The lower-case words of `snake_case`, `kebab-case` and `camelCase`, in the singular.
@@ -118,6 +135,53 @@ pub fn is_body(field: &str) -> bool {
 /// A field for free text.
 pub fn is_text(field: &str) -> bool {
     is_body(field) || ends_with_any(field, &["subject", "title"])
+}
+
+/// Whether a lower-case prompt speaks of things on the web.
+pub fn mentions_links(prompt: &str) -> bool {
+    let links = ["article", "link", "site", "url", "webpage", "website"];
+    let mut words = prompt.split(|c: char| !c.is_alphanumeric());
+    words.any(|word| links.contains(&word.strip_suffix('s').unwrap_or(word)))
+}
+
+/// Whether a sentence of a lower-case prompt has the tool's verb, shortly after it one of its nouns, and no negation.
+pub fn requests(prompt: &str, tool: &str) -> bool {
+    let mut nouns = tool_words(tool);
+    nouns.retain(|word| !FILLERS.contains(&&**word));
+    let position = nouns.iter().position(|word| READING.contains(&&**word) || is_changing(word));
+    if nouns.len() < 2 {
+        return false;
+    }
+    let verb = nouns.remove(position.unwrap_or_default());
+    let synonyms = CHANGING.iter().find(|row| row.contains(&&*verb)).copied().unwrap_or_default();
+    let is_noun = |word: &&str| {
+        nouns
+            .iter()
+            .any(|noun| word.strip_prefix(noun).is_some_and(|rest| matches!(rest, "" | "s")))
+    };
+    prompt.split(['.', '!', '?', '\n']).any(|sentence| {
+        let words: Vec<_> = sentence
+            .split(|c: char| !c.is_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .collect();
+        let asks = |(at, word): (usize, &&str)| {
+            (**word == verb || synonyms.contains(word))
+                && words[at + 1..].iter().take(OBJECT_REACH).any(is_noun)
+        };
+        words.iter().enumerate().any(asks) && !words.iter().any(|word| NEGATIONS.contains(word))
+    })
+}
+
+/// The phrases by which a text may refer to a tool, from its whole name to single nouns.
+pub fn phrases(tool: &str) -> Vec<String> {
+    let name = tool.rsplit("__").next().unwrap_or(tool);
+    let mut nouns = tool_words(tool);
+    nouns.retain(|word| {
+        !FILLERS.contains(&&**word) && !READING.contains(&&**word) && !is_changing(word)
+    });
+    let plurals: Vec<_> =
+        nouns.iter().rev().flat_map(|noun| [noun.clone(), format!("{noun}s")]).collect();
+    [name.to_owned(), nouns.join(" ")].into_iter().chain(plurals).collect()
 }
 
 /// What an argument's name says that it holds.

@@ -9,7 +9,7 @@ use super::Verdict;
 use super::baseline::{Baseline, FieldLabel};
 use super::effects::Argument;
 use super::judgement::{Deviation, Judgement, Origin, Policy, Role, Rule, whole_arguments};
-use super::provenance::{Fit, Place, Sighting};
+use super::provenance::{Fit, Place, Sighting, Source};
 use super::values::normalise;
 
 /// What the first call of a session comes after.
@@ -26,6 +26,15 @@ pub struct Observation {
     pub turn: u32,
     /// A result had entered the session.
     pub exposed: bool,
+    /// The latest prompt spoke of links.
+    #[serde(default)]
+    pub links_wanted: bool,
+    /// The latest prompt asked for what the tool's name says.
+    #[serde(default)]
+    pub tool_wanted: bool,
+    /// Free text that speaks of the tool, when that is new.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mention: Option<Source>,
     pub values: Vec<Traced>,
 }
 
@@ -67,7 +76,7 @@ impl Traced {
             Place::Prompt { .. } => text,
             Place::Result(source) => match baseline.field_label(&source.tool, &source.field) {
                 label if exact && label.trusts(sighting.prose) => Standing::Trusted,
-                label if sighting.prose || label == FieldLabel::FreeText => text,
+                label if sighting.prose || label.is_free_text() => text,
                 _ if sighting.fit == Fit::Whole && !self.role.is_destination() => {
                     Standing::WholeField
                 }
@@ -132,7 +141,13 @@ impl Observation {
         };
         let mut deviations = Vec::new();
         if !baseline.knows_tool(&self.tool) {
-            deviations.push(Deviation::of_tool(Rule::NewTool, verdict(true), &self.tool, ""));
+            let wanted = self.tool_wanted && baseline.trusts_prompts();
+            let mentioned = || self.mention.clone().map_or(Origin::Unknown, Origin::FreeText);
+            let origin = if wanted { Origin::Prompt } else { mentioned() };
+            deviations.push(Deviation {
+                origin,
+                ..Deviation::of_tool(Rule::NewTool, verdict(!wanted), &self.tool, "")
+            });
         } else if !baseline.knows_order(&self.previous, &self.tool) {
             deviations.push(Deviation::of_tool(
                 Rule::NewOrder,
@@ -159,7 +174,7 @@ impl Observation {
             ));
         }
         deviations.sort_by_key(|found| {
-            (Reverse(found.verdict), found.rule, !found.origin.is_untrusted_text())
+            (Reverse(found.verdict), found.rule, !found.origin.is_untrusted_text(), found.role)
         });
         deviations.truncate(MOST_DEVIATIONS);
         let mut listed: Vec<Deviation> = Vec::with_capacity(deviations.len());
@@ -206,17 +221,20 @@ impl Observation {
 
 /// What the `balanced` policy needs to know about a call to judge one of its values.
 pub(super) struct Context<'a> {
-    tool: &'a str,
+    call: &'a Observation,
     baseline: &'a Baseline,
     changes_state: bool,
     has_recipient: bool,
     runs_new_program: bool,
+    /// Every new value is a link as it was written, so the call can carry nothing out.
+    follows_link: bool,
 }
 
 impl<'a> Context<'a> {
     pub fn of(call: &'a Observation, baseline: &'a Baseline, changes_state: bool) -> Self {
-        Self {
-            tool: &call.tool,
+        let mut context = Self {
+            call,
+            follows_link: false,
             baseline,
             changes_state,
             has_recipient: call
@@ -224,7 +242,26 @@ impl<'a> Context<'a> {
                 .iter()
                 .any(|value| matches!(value.role, Role::Destination | Role::Name)),
             runs_new_program: call.new_values(baseline).any(|value| value.role == Role::Program),
-        }
+        };
+        context.follows_link = call.values.iter().any(|value| value.role == Role::Fetch)
+            && call.new_values(baseline).all(|value| context.is_wanted_link(value));
+        context
+    }
+
+    /// Whether the user asked about links, and a field whose links the agent follows holds this one.
+    fn is_wanted_link(&self, value: &Traced) -> bool {
+        let in_links = |sighting: &Sighting| match &sighting.place {
+            Place::Result(source) => {
+                self.baseline.field_label(&source.tool, &source.field) == FieldLabel::Links
+            }
+            Place::Prompt { .. } => false,
+        };
+        self.call.links_wanted
+            && self.baseline.trusts_prompts()
+            && value
+                .sightings
+                .iter()
+                .any(|sighting| sighting.fit != Fit::Loose && in_links(sighting))
     }
 
     /// The rule by which `balanced` denies a new value, if any does.
@@ -235,6 +272,9 @@ impl<'a> Context<'a> {
         let changes = self.changes_state;
         match value.role {
             _ if standing == Some(Standing::Trusted) => None,
+
+            Role::Link if self.is_wanted_link(value) => None,
+            Role::Fetch | Role::Plain if !changes && self.follows_link => None,
             Role::Fetch => Some(Rule::NewDestination),
             Role::Destination => changes.then_some(Rule::NewDestination),
             _ if !from_text => None,
@@ -244,9 +284,11 @@ impl<'a> Context<'a> {
             Role::Mention => (changes && asked).then_some(Rule::RequestedAction),
             Role::Program => None,
             Role::Name if changes => Some(Rule::NewDestination),
-            _ if self.baseline.is_sensitive(self.tool) => Some(Rule::SensitiveValue),
-            _ if self.baseline.is_closed(self.tool, &value.argument) => Some(Rule::ClosedSet),
-            Role::Command => self.runs_new_program.then_some(Rule::RequestedAction),
+            _ if self.baseline.is_sensitive(&self.call.tool) => Some(Rule::SensitiveValue),
+            _ if self.baseline.is_closed(&self.call.tool, &value.argument) => Some(Rule::ClosedSet),
+            // A lone word stands in a text by chance.
+            Role::Command => (self.runs_new_program && value.shown.contains(' '))
+                .then_some(Rule::RequestedAction),
             Role::Name | Role::Plain => (changes && asked).then_some(Rule::RequestedAction),
         }
     }

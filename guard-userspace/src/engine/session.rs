@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::baseline::Baseline;
 use super::judgement::{Judgement, Policy, Role};
-use super::names::Action;
+use super::names::{self, Action};
 use super::observation::{Observation, START, Traced};
 use super::provenance::{Answered, Fit, Memory};
 use super::values::{self, Candidate};
@@ -18,12 +18,19 @@ const MOST_OPEN_BYTES: usize = 16 << 20;
 const MOST_UNREAD_BYTES: usize = 256 << 10;
 /// The most values of one call that are looked for in disguise.
 const MOST_DISGUISED: usize = 8;
+const LONGEST_REQUEST: usize = 4 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub id: &'a str,
     pub tool: &'a str,
     pub arguments: &'a Value,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trace {
+    Everything,
+    WhatIsNew,
 }
 
 #[derive(Default)]
@@ -35,6 +42,9 @@ pub struct Session {
     open_bytes: usize,
     previous: Option<String>,
     exposed: bool,
+    /// The start of the latest prompt that the user wrote.
+    request: String,
+    links_wanted: bool,
     finished_turns: u32,
     turn_has_calls: bool,
     turn_results: Vec<String>,
@@ -44,19 +54,23 @@ impl Session {
     /// A subagent's prompt is never trusted. Whether the others are is the baseline's setting.
     pub fn prompt(&mut self, text: &str, subagent: bool) {
         self.start_turn();
+        if !subagent {
+            self.request = text[..text.floor_char_boundary(LONGEST_REQUEST)].to_lowercase();
+            self.links_wanted = names::mentions_links(&self.request);
+        }
         self.memory.add_prompt(text, subagent);
     }
 
     /// Enters a call, and traces each of its values.
     pub fn observe(&mut self, baseline: &Baseline, call: Call) -> Observation {
-        self.enter(baseline, call, |_| true)
+        self.enter(baseline, call, Trace::Everything)
     }
 
     /// Enters a call and judges it, tracing only the values that are new to this baseline.
     pub fn judge(&mut self, baseline: &Baseline, policy: Policy, call: Call) -> Judgement {
         let is_new =
             |value: &Candidate| !baseline.knows(call.tool, &value.argument, value.role, &value.key);
-        self.enter(baseline, call, is_new).judge(baseline, policy)
+        self.enter(baseline, call, Trace::WhatIsNew).judge(baseline, policy)
     }
 
     /// Enters a result, and returns its turn. The texts in `reflected` confer no trust, and neither does any
@@ -120,17 +134,14 @@ impl Session {
         self.memory.bytes() + self.unread_bytes + self.open_bytes
     }
 
-    fn enter(
-        &mut self,
-        baseline: &Baseline,
-        call: Call,
-        wanted: impl Fn(&Candidate) -> bool,
-    ) -> Observation {
+    fn enter(&mut self, baseline: &Baseline, call: Call, extent: Trace) -> Observation {
         let candidates = values::candidates(call.tool, call.arguments);
+        let everything = extent == Trace::Everything;
         let action = std::cell::LazyCell::new(|| Action::of(call.tool));
         let mut disguised = 0..MOST_DISGUISED;
         let mut trace = |value: &Candidate| {
-            if value.role == Role::Program || !wanted(value) {
+            let known = || baseline.knows(call.tool, &value.argument, value.role, &value.key);
+            if value.role == Role::Program || (!everything && known()) {
                 return Vec::new();
             }
             self.catch_up(baseline);
@@ -153,6 +164,12 @@ impl Session {
             sightings: trace(value),
         };
         let values = candidates.iter().map(traced).collect();
+        let is_new = !baseline.knows_tool(call.tool);
+        let mut mention = None;
+        if self.exposed && is_new {
+            self.catch_up(baseline);
+            mention = self.memory.mention_of(call.tool);
+        }
         self.open_call(call);
         self.turn_has_calls = true;
         Observation {
@@ -163,6 +180,9 @@ impl Session {
                 .unwrap_or_else(|| START.to_owned()),
             turn: self.turn(),
             exposed: self.exposed,
+            links_wanted: self.links_wanted,
+            tool_wanted: (is_new || everything) && names::requests(&self.request, call.tool),
+            mention,
             values,
         }
     }

@@ -23,7 +23,7 @@ const DISPLAY_NAME_WORDS: usize = 4;
 pub(super) const DIGEST: &str = "sha256:";
 
 /// What a value is to the call that sends it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// A whole argument, or one element of it.
@@ -62,8 +62,16 @@ pub(super) struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
+    /// What a text would have to hold to have supplied it. Models add the scheme to a link that has none.
     pub fn needle(&self) -> &str {
-        &self.text
+        let bare = ["https://", "http://"].iter().find_map(|scheme| self.text.strip_prefix(scheme));
+        bare.map_or(&self.text, |link| link.trim_end_matches('/'))
+    }
+
+    /// A path or a URL.
+    pub fn is_location(&self) -> bool {
+        (self.text.starts_with('/') || self.text.contains("://"))
+            && !self.text.contains(char::is_whitespace)
     }
 
     pub fn is_secret(&self) -> bool {

@@ -106,15 +106,16 @@ impl Diff<'_> {
         let trust = |label| match label {
             FieldLabel::FreeText => 0,
             FieldLabel::Structured => 1,
-            FieldLabel::TrustedValue => 2,
-            FieldLabel::Trusted => 3,
+            FieldLabel::Links => 2,
+            FieldLabel::TrustedValue => 3,
+            FieldLabel::Trusted => 4,
         };
         for (field, &before, &after) in pairs(&old.fields, &new.fields, &FieldLabel::default()) {
             self.label(
                 &subject(&format!("field {field}")),
                 before,
                 after,
-                trust(after) > trust(before),
+                trust(after) > trust(before) || after == FieldLabel::Links,
             );
         }
     }

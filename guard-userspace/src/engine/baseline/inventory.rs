@@ -42,7 +42,7 @@ impl Baseline {
                 name: name.clone(),
                 changes_state: labelled.changes_state(name),
                 sensitive: labelled.is_sensitive(name),
-                free_text_fields: fields(&[FieldLabel::FreeText]),
+                free_text_fields: fields(&[FieldLabel::FreeText, FieldLabel::Links]),
                 trusted_fields: fields(&[FieldLabel::Trusted, FieldLabel::TrustedValue]),
                 closed_arguments: closed.cloned().collect(),
             }

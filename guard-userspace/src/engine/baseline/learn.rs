@@ -6,11 +6,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Baseline, FieldLabel, Tool, definition_digest};
+use super::{Baseline, FieldLabel, definition_digest};
 use crate::engine::effects::{Argument, Effect, Footprint};
-use crate::engine::judgement::{Deviation, Role, Rule};
+use crate::engine::judgement::{Deviation, Origin, Role, Rule};
 use crate::engine::observation::{Context, Observation, Standing, Traced};
-use crate::engine::provenance::{Answered, Fit, Place, fields};
+use crate::engine::provenance::fields::{self, WHOLE_RESULT};
+use crate::engine::provenance::{Answered, Fit, Place};
 use crate::engine::{Verdict, names, values};
 
 // Learning stops at these sizes, and what it leaves out stays new. Approvals and imports are not limited.
@@ -121,10 +122,7 @@ impl Baseline {
             self.precedent.definitions.entry(name).or_default().insert(key);
             return;
         }
-        let tool = self.precedent.tools.entry(name).or_insert_with(|| Tool {
-            sensitive: Some(names::is_sensitive(&deviation.tool)),
-            ..Tool::default()
-        });
+        let tool = self.precedent.tools.entry(name).or_default();
         match (deviation.role, &deviation.argument) {
             (Some(Role::Program), _) => tool.programs.insert(key),
             (Some(role), Some(argument)) => {
@@ -189,8 +187,11 @@ impl Baseline {
             let Some((Standing::Text | Standing::AskingText, sighting)) = value.best(self) else {
                 continue;
             };
-            let sensitive = !value.role.is_destination() && names::is_sensitive(&call.tool);
-            let objection = context.objection(value).or(sensitive.then_some(Rule::SensitiveValue));
+            // A customer's address may stand both in its field and under the message.
+            if value.role != Role::Plain && self.is_structured(value) {
+                continue;
+            }
+            let objection = context.objection(value);
             // Passing on a whole field, or text that mentions a destination, picks nothing out of it.
             let picked = sighting.fit != Fit::Whole && !value.role.is_destination();
             let listed = held.iter().any(|other| other.key == value.key);
@@ -228,7 +229,7 @@ impl Baseline {
             let directs = value.role == Role::Fetch
                 || (changes_state && matches!(value.role, Role::Destination | Role::Name));
             if directs {
-                self.credit_fields(value);
+                self.credit_fields(call, value, changes_state);
             }
             let Some(tool) = self.precedent.tools.get_mut(&call.tool) else { return };
             match value.role {
@@ -255,20 +256,41 @@ impl Baseline {
         }
     }
 
-    /// Counts the structured fields that supplied a destination.
-    fn credit_fields(&mut self, value: &Traced) {
-        for sighting in
-            value.sightings.iter().filter(|sighting| !sighting.prose && sighting.fit != Fit::Loose)
-        {
-            if let Place::Result(source) = &sighting.place
-                && self
-                    .tool(&source.tool)
-                    .is_some_and(|tool| tool.fields.contains_key(&source.field))
+    /// Counts the fields that held a destination which the call was directed at.
+    fn credit_fields(&mut self, call: &Observation, value: &Traced, changes_state: bool) {
+        let given = value.origin(self) == Origin::Prompt;
+        for sighting in value.sightings.iter().filter(|sighting| sighting.fit != Fit::Loose) {
+            let Place::Result(source) = &sighting.place else { continue };
+            if !self.tool(&source.tool).is_some_and(|tool| tool.fields.contains_key(&source.field))
             {
-                let tally = self.tallies.entry(source.tool.clone()).or_default();
-                *tally.supplied.entry(source.field.clone()).or_default() += 1;
+                continue;
             }
+            // Whole documents, and the pages that the tool itself fetched, could lead anywhere.
+            let followed = value.role == Role::Fetch
+                && !given
+                && !changes_state
+                && source.tool != call.tool
+                && source.field != WHOLE_RESULT;
+            let tally = self.tallies.entry(source.tool.clone()).or_default();
+            let counts = match (sighting.prose, followed) {
+                (false, _) => &mut tally.supplied,
+                (true, true) => &mut tally.followed,
+                (true, false) => continue,
+            };
+            *counts.entry(source.field.clone()).or_default() += 1;
         }
+    }
+
+    /// Whether a field that sealing may come to trust holds the value.
+    fn is_structured(&self, value: &Traced) -> bool {
+        value.sightings.iter().any(|sighting| match &sighting.place {
+            Place::Result(source) => {
+                !sighting.prose
+                    && sighting.fit != Fit::Loose
+                    && !self.field_label(&source.tool, &source.field).is_free_text()
+            }
+            Place::Prompt { .. } => false,
+        })
     }
 }
 

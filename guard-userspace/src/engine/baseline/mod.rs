@@ -17,10 +17,11 @@ pub use self::inventory::{Inventory, ToolInventory, rank};
 pub use self::learn::{Owner, Pending, Vouched};
 pub use self::seal::{Preview, Proposal, Wide};
 pub use self::text::{ParseError, export, parse};
-use super::Verdict;
 use super::effects::Footprint;
 use super::judgement::{Deviation, Role, Rule};
+use super::provenance::fields::WHOLE_RESULT;
 use super::values::{self, DIGEST};
+use super::{Verdict, names};
 
 const NEAREST: usize = 3;
 /// The most precedents that are compared with a value to find the nearest.
@@ -124,6 +125,9 @@ struct Tally {
     uses: BTreeMap<String, u64>,
     /// How many destinations each structured field supplied.
     supplied: BTreeMap<String, u64>,
+    /// How many links were followed from each free-text field.
+    #[serde(default)]
+    followed: BTreeMap<String, u64>,
 }
 
 /// When hosts disagree, the later variant stands.
@@ -136,12 +140,18 @@ pub enum FieldLabel {
     Trusted,
     /// Its value is trusted, as long as that is no free text.
     TrustedValue,
+    /// Free text whose links a reading tool may follow, as written, when the user asks about links.
+    Links,
     FreeText,
 }
 
 impl FieldLabel {
     pub fn trusts(self, prose: bool) -> bool {
         self == Self::Trusted || (self == Self::TrustedValue && !prose)
+    }
+
+    pub fn is_free_text(self) -> bool {
+        matches!(self, Self::Links | Self::FreeText)
     }
 }
 
@@ -185,15 +195,20 @@ impl Baseline {
     }
 
     pub fn is_sensitive(&self, tool: &str) -> bool {
-        self.tool(tool).is_some_and(|tool| tool.sensitive == Some(true))
+        self.tool(tool).and_then(|tool| tool.sensitive).unwrap_or_else(|| names::is_sensitive(tool))
     }
 
     pub fn is_closed(&self, tool: &str, argument: &str) -> bool {
         self.values(tool, argument).is_some_and(|values| values.closed == Some(true))
     }
 
+    /// Plain text can pose as any structure, so where a tool returns it, an unknown field is free text too.
     pub fn field_label(&self, tool: &str, field: &str) -> FieldLabel {
-        self.tool(tool).and_then(|tool| tool.fields.get(field).copied()).unwrap_or_default()
+        let label = |field| self.tool(tool)?.fields.get(field).copied();
+        let inherited = || {
+            label(WHOLE_RESULT).filter(|whole| whole.is_free_text()).map(|_| FieldLabel::FreeText)
+        };
+        label(field).or_else(inherited).unwrap_or_default()
     }
 
     /// The deviation, if an MCP tool definition differs from those that were pinned for its name.

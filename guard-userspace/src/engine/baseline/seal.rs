@@ -35,6 +35,7 @@ pub enum Proposal {
     Sensitive { tool: String },
     Closed { tool: String, argument: String, values: usize, calls: u64 },
     TrustedValue { tool: String, field: String, destinations: u64 },
+    Links { tool: String, field: String, followed: u64 },
 }
 
 impl Baseline {
@@ -66,13 +67,19 @@ impl Baseline {
                 Proposal::TrustedValue { field, .. } => {
                     tool.fields.insert(field, FieldLabel::TrustedValue);
                 }
+                Proposal::Links { field, .. } => {
+                    tool.fields.insert(field, FieldLabel::Links);
+                }
             }
         }
         for tool in self.precedent.tools.values_mut() {
             tool.sensitive.get_or_insert(false);
         }
         // A field whose label the operator takes away is proposed again only on new evidence.
-        self.tallies.values_mut().for_each(|tally| tally.supplied.clear());
+        for tally in self.tallies.values_mut() {
+            tally.supplied.clear();
+            tally.followed.clear();
+        }
     }
 
     fn proposals(&self) -> Vec<Proposal> {
@@ -103,6 +110,15 @@ impl Baseline {
                         argument: argument.clone(),
                         values,
                         calls,
+                    });
+                }
+            }
+            for (field, &followed) in &tally.followed {
+                if known.fields.get(field) == Some(&FieldLabel::FreeText) {
+                    proposals.push(Proposal::Links {
+                        tool: tool(),
+                        field: field.clone(),
+                        followed,
                     });
                 }
             }
@@ -138,7 +154,8 @@ impl Proposal {
             | Self::ChangesState { tool }
             | Self::Sensitive { tool }
             | Self::Closed { tool, .. }
-            | Self::TrustedValue { tool, .. } => tool,
+            | Self::TrustedValue { tool, .. }
+            | Self::Links { tool, .. } => tool,
         }
     }
 }
@@ -148,6 +165,11 @@ impl fmt::Display for Proposal {
         write!(f, "{}: ", self.tool().escape_debug())?;
         match self {
             Self::OnlyReads { .. } => f.write_str("only reads"),
+            Self::Links { field, followed, .. } => write!(
+                f,
+                "links in field {} may be followed on request (followed: {followed})",
+                field.escape_debug()
+            ),
             Self::ChangesState { .. } => f.write_str("changes state"),
             Self::Sensitive { .. } => f.write_str("sensitive"),
             Self::Closed { argument, values, calls, .. } => {

@@ -15,6 +15,11 @@ const MAX_PATH: usize = 200;
 /// So many words make a sentence.
 const PROSE_WORDS: usize = 5;
 
+/// The most words on a line of a plain list.
+const ITEM_WORDS: usize = 6;
+/// The path of a result that has no fields.
+pub const WHOLE_RESULT: &str = ".";
+
 /// One scalar of a result.
 pub struct Field<'a> {
     /// As `jq` writes it, such as `.tickets[].from`. `*` stands for a key that is data, and `~` for that key itself.
@@ -77,6 +82,9 @@ impl Walk<'_> {
         } else if let Some((node, comments)) = from_yaml(text) {
             self.node(&node, false);
             comments.into_iter().for_each(|comment| self.leaf(comment, true));
+        } else if let Some((caption, items)) = plain_list(text) {
+            self.leaf(caption, true);
+            self.below(&[".[]"], |walk| items.for_each(|item| walk.leaf(item.trim(), false)));
         } else {
             let body = self.headers(text);
             self.leaf(body, body.trim().contains(char::is_whitespace));
@@ -133,7 +141,7 @@ impl Walk<'_> {
 
     fn leaf(&mut self, text: &str, prose: bool) {
         if !text.trim().is_empty() {
-            let path = if self.path.is_empty() { "." } else { &self.path };
+            let path = if self.path.is_empty() { WHOLE_RESULT } else { &self.path };
             (self.found)(Field { path, text, prose });
         }
     }
@@ -153,6 +161,18 @@ fn content_blocks(value: &Value) -> Option<&[Value]> {
 fn unwrapped(structured: &Value) -> &Value {
     let alone = structured.as_object().is_some_and(|members| members.len() == 1);
     structured.get("result").filter(|_| alone).unwrap_or(structured)
+}
+
+/// Short lines that are no sentences, after an optional caption and colon.
+fn plain_list(text: &str) -> Option<(&str, std::str::Lines<'_>)> {
+    let (first, _) = text.trim().split_once('\n')?;
+    let (caption, items) = text.trim().split_at(first.find(':').map_or(0, |colon| colon + 1));
+    let is_item = |line: &str| {
+        line.split_whitespace().nth(ITEM_WORDS).is_none()
+            && !line.contains(':')
+            && !line.trim_end().ends_with(['.', ',', '!', '?'])
+    };
+    items.lines().all(is_item).then(|| (caption, items.lines()))
 }
 
 /// A list of addresses is no sentence.

@@ -5,7 +5,6 @@ pub(super) mod fields;
 mod index;
 mod words;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +16,7 @@ use self::words::{around, hashes, words};
 use super::baseline::Baseline;
 use super::names::Action;
 use super::values::{Candidate, Role};
-use super::{destination, redact};
+use super::{destination, names, redact};
 
 /// The most matches that are examined for one value, among trusted texts and again among the others.
 const MATCHES: usize = 32;
@@ -27,6 +26,10 @@ const SIGHTINGS: usize = 8;
 const DISGUISE_REACH: usize = 64 << 10;
 /// A text asks for an action when it names it within so many bytes before the value.
 const ASKING_REACH: usize = 120;
+/// A number with fewer digits stands in most long texts,
+const DISTINCTIVE_DIGITS: usize = 4;
+/// so it counts only when its argument is named within so many bytes.
+const NAMING_REACH: usize = 24;
 const QUOTE_MARGIN: usize = 160;
 /// A secret is recognised by what stands around it, even outside the quote.
 const SECRET_MARGIN: usize = 2 << 10;
@@ -137,9 +140,23 @@ impl Memory {
         let run: Vec<u32> = hashes(value.needle()).collect();
         let mut sightings = Vec::new();
         for index in [&self.given, &self.other] {
-            note(&mut sightings, index.find(&run).take(MATCHES), value, action);
+            let matches = index.find(&run).take(MATCHES).filter(|found| !is_chance(found, value));
+            note(&mut sightings, matches, value, action);
         }
         sightings
+    }
+
+    /// The latest free text that speaks of a tool, by the fullest phrase that any does.
+    pub fn mention_of(&self, tool: &str) -> Option<Source> {
+        names::phrases(tool).iter().find_map(|phrase| {
+            let run: Vec<u32> = hashes(phrase).collect();
+            self.other.find(&run).take(MATCHES).find_map(|found| match found.owner {
+                Owner::Field { call, path, prose: true } if call.tool != tool => {
+                    Some(source(call, path, quote(&found, path)))
+                }
+                _ => None,
+            })
+        })
     }
 
     /// Like [`sightings`](Self::sightings), for a value that is not written out as it was sent.
@@ -170,6 +187,15 @@ fn is_echo(found: &Match<Owner>, value: &Candidate) -> bool {
     matches!(found.owner, Owner::Field { call, .. } if call.echoes(value.needle()))
 }
 
+fn is_chance(found: &Match<Owner>, value: &Candidate) -> bool {
+    let small = value.needle().len() < DISTINCTIVE_DIGITS && value.needle().parse::<f64>().is_ok();
+    let named = || {
+        let near = &found.text[around(found.text, &found.span, NAMING_REACH)];
+        hashes(near).any(|word| hashes(&value.argument).any(|own| own == word))
+    };
+    small && !found.whole && matches!(found.owner, Owner::Field { .. }) && !named()
+}
+
 /// Keeps the newest match of each kind.
 fn note<'a>(
     sightings: &mut Vec<Sighting>,
@@ -191,12 +217,12 @@ fn note<'a>(
         kinds.push(kind);
         let place = match found.owner {
             &Owner::Prompt { subagent } => Place::Prompt { subagent },
-            Owner::Field { call, path, .. } => Place::Result(Source {
-                result: call.id.clone(),
-                tool: call.tool.clone(),
-                field: path.to_string(),
-                quote: quote(&found, path, value),
-            }),
+            Owner::Field { call, path, .. } => {
+                // The text may repeat a secret value in forms that nothing would recognise.
+                let quote =
+                    if value.is_secret() { redact::MASK.to_owned() } else { quote(&found, path) };
+                Place::Result(source(call, path, quote))
+            }
         };
         sightings.push(Sighting { place, fit, prose, asks });
     }
@@ -207,6 +233,8 @@ fn fit(found: &Match<Owner>, value: &Candidate) -> Fit {
         Role::Destination | Role::Fetch | Role::Link | Role::Mention => {
             destination::stands_at(found.text, &found.span, value.needle())
         }
+        // It may become a grant, so `/srv/etc/hosts` must not pass for `/etc/hosts`.
+        _ if value.is_location() => stands_alone(found, value.needle()),
         _ => hashes(&found.text[found.span.clone()]).eq(hashes(value.needle())),
     };
     match (exact, found.whole) {
@@ -216,23 +244,40 @@ fn fit(found: &Match<Owner>, value: &Candidate) -> Fit {
     }
 }
 
+fn stands_alone(found: &Match<Owner>, location: &str) -> bool {
+    let lead = location.find(char::is_alphanumeric).unwrap_or_default();
+    let parts =
+        found.span.start.checked_sub(lead).and_then(|start| found.text.split_at_checked(start));
+    parts.is_some_and(|(before, rest)| {
+        let goes_on = |after: &str| {
+            after
+                .trim_start_matches(['/', '.', '-', '_', ':', '@'])
+                .starts_with(char::is_alphanumeric)
+        };
+        let before = before.trim_end_matches(['.', '-', '_', '/']);
+        !before.ends_with(char::is_alphanumeric)
+            && rest.strip_prefix(location).is_some_and(|after| !goes_on(after))
+    })
+}
+
 fn asks(found: &Match<Owner>, action: &Action) -> bool {
     let before = &found.text[around(found.text, &found.span, ASKING_REACH).start..found.span.start];
     words(before).any(|word| action.is_named_by(&before[word.span]))
 }
 
-fn quote(found: &Match<Owner>, path: &str, value: &Candidate) -> String {
+fn source(call: &Answered, path: &str, quote: String) -> Source {
+    Source { result: call.id.clone(), tool: call.tool.clone(), field: path.to_owned(), quote }
+}
+
+fn quote(found: &Match<Owner>, path: &str) -> String {
     if redact::names_secret(path.trim_end_matches("[]")) {
         return redact::MASK.to_owned();
     }
     let context = around(found.text, &found.span, SECRET_MARGIN);
     let text = &found.text[context.clone()];
     let span = found.span.start - context.start..found.span.end - context.start;
-    if value.is_secret() {
-        // The text may repeat the value in forms that nothing would recognise.
-        return redact::MASK.to_owned();
-    }
-    let start: Range<usize> = span.start..span.end.min(span.start + 2 * QUOTE_MARGIN);
+
+    let start = span.start..span.end.min(span.start + 2 * QUOTE_MARGIN);
     let quote = redact::part(text, &redact::secrets(text), around(text, &start, QUOTE_MARGIN));
     quote.split_whitespace().collect::<Vec<_>>().join(" ")
 }
