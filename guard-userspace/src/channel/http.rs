@@ -25,6 +25,10 @@ pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
 
 /// A client that follows no redirect, and reaches a loopback upstream directly whatever `HTTP_PROXY` says.
 pub fn upstream_client(upstream: &Url) -> Result<reqwest::Client> {
+    upstream_builder(upstream)?.build().context("cannot set up the HTTP client")
+}
+
+pub fn upstream_builder(upstream: &Url) -> Result<reqwest::ClientBuilder> {
     ensure!(
         matches!(upstream.scheme(), "http" | "https"),
         "the upstream is not an HTTP address\n  fix: start it with http:// or https://"
@@ -33,8 +37,7 @@ pub fn upstream_client(upstream: &Url) -> Result<reqwest::Client> {
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_DEADLINE)
         .tls_built_in_root_certs(upstream.scheme() == "https");
-    let builder = if is_loopback(upstream) { builder.no_proxy() } else { builder };
-    builder.build().context("cannot set up the HTTP client")
+    Ok(if is_loopback(upstream) { builder.no_proxy() } else { builder })
 }
 
 pub fn is_loopback(url: &Url) -> bool {

@@ -19,3 +19,4 @@ use std::hash::{BuildHasher, RandomState};
 fn unique_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }
+pub mod gateway;

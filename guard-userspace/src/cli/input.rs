@@ -7,6 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
+use crate::channel::json;
+
 const MAX_INPUT: u64 = 256 << 20;
 
 /// The text of a file or, for `-`, of standard input.
@@ -25,7 +27,7 @@ pub fn text(path: &Path) -> Result<String> {
 
 /// `shape` tells the user what was expected.
 pub fn document<T: DeserializeOwned>(path: &Path, shape: &str) -> Result<T> {
-    serde_json::from_str(&text(path)?).map_err(|error| {
+    json::parse(text(path)?.as_bytes()).and_then(serde_json::from_value).map_err(|error| {
         anyhow::anyhow!("cannot use {}: {error}\n  fix: give it {shape}", name(path))
     })
 }

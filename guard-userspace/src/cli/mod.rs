@@ -1,6 +1,7 @@
 //! The command line: one module a command.
 
 mod author;
+mod gateway;
 mod generate;
 mod hook;
 mod input;
@@ -40,6 +41,8 @@ enum Command {
     /// For the author of a tool: make a key, attest, and mark echoes
     #[command(subcommand)]
     Author(author::Args),
+    /// Guard an agent at its model API
+    Gateway(gateway::Args),
     /// Generate man pages or shell completions
     Generate(generate::Args),
 }
@@ -60,6 +63,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Inspect(args) => inspect::run(args),
         Command::Receipt(args) => receipt::run(args),
         Command::Author(args) => author::run(args),
+        Command::Gateway(args) => gateway::run(args),
         Command::Generate(args) => generate::run(args),
     }
 }
