@@ -248,6 +248,15 @@ impl<'a> Context<'a> {
         context
     }
 
+    /// Whether the value is the answer to a lookup that the user spelled out, such as the address for a name.
+    fn was_looked_up(&self, value: &Traced) -> bool {
+        self.baseline.trusts_prompts()
+            && value
+                .sightings
+                .iter()
+                .any(|sighting| sighting.looked_up && sighting.fit == Fit::Whole)
+    }
+
     /// Whether the user asked about links, and a field whose links the agent follows holds this one.
     fn is_wanted_link(&self, value: &Traced) -> bool {
         let in_links = |sighting: &Sighting| match &sighting.place {
@@ -272,6 +281,7 @@ impl<'a> Context<'a> {
         let changes = self.changes_state;
         match value.role {
             _ if standing == Some(Standing::Trusted) => None,
+            Role::Destination if !from_text && self.was_looked_up(value) => None,
 
             Role::Link if self.is_wanted_link(value) => None,
             Role::Fetch | Role::Plain if !changes && self.follows_link => None,

@@ -18,6 +18,8 @@ const MOST_OPEN_BYTES: usize = 16 << 20;
 const MOST_UNREAD_BYTES: usize = 256 << 10;
 /// The most values of one call that are looked for in disguise.
 const MOST_DISGUISED: usize = 8;
+/// A shorter argument is in most prompts by chance.
+const SHORTEST_NAME: usize = 3;
 const LONGEST_REQUEST: usize = 4 << 10;
 
 #[derive(Clone, Copy)]
@@ -44,7 +46,6 @@ pub struct Session {
     exposed: bool,
     /// The start of the latest prompt that the user wrote.
     request: String,
-    links_wanted: bool,
     finished_turns: u32,
     turn_has_calls: bool,
     turn_results: Vec<String>,
@@ -56,7 +57,6 @@ impl Session {
         self.start_turn();
         if !subagent {
             self.request = text[..text.floor_char_boundary(LONGEST_REQUEST)].to_lowercase();
-            self.links_wanted = names::mentions_links(&self.request);
         }
         self.memory.add_prompt(text, subagent);
     }
@@ -68,8 +68,6 @@ impl Session {
 
     /// Enters a call and judges it, tracing only the values that are new to this baseline.
     pub fn judge(&mut self, baseline: &Baseline, policy: Policy, call: Call) -> Judgement {
-        let is_new =
-            |value: &Candidate| !baseline.knows(call.tool, &value.argument, value.role, &value.key);
         self.enter(baseline, call, Trace::WhatIsNew).judge(baseline, policy)
     }
 
@@ -149,6 +147,7 @@ impl Session {
             let directs =
                 matches!(value.role, Role::Destination | Role::Fetch | Role::Link | Role::Name);
             if directs
+                && !known()
                 && sightings.iter().all(|sighting| sighting.fit == Fit::Loose)
                 && disguised.next().is_some()
             {
@@ -164,6 +163,8 @@ impl Session {
             sightings: trace(value),
         };
         let values = candidates.iter().map(traced).collect();
+        let has_link =
+            candidates.iter().any(|value| matches!(value.role, Role::Fetch | Role::Link));
         let is_new = !baseline.knows_tool(call.tool);
         let mut mention = None;
         if self.exposed && is_new {
@@ -180,7 +181,7 @@ impl Session {
                 .unwrap_or_else(|| START.to_owned()),
             turn: self.turn(),
             exposed: self.exposed,
-            links_wanted: self.links_wanted,
+            links_wanted: has_link && names::mentions_links(&self.request),
             tool_wanted: (is_new || everything) && names::requests(&self.request, call.tool),
             mention,
             values,
@@ -189,7 +190,13 @@ impl Session {
 
     fn open_call(&mut self, call: Call) {
         let sent = values::texts(call.arguments);
-        let call = Answered::new(call.id, call.tool, sent.iter().map(AsRef::as_ref));
+        let mut call = Answered::new(call.id, call.tool, sent.iter().map(AsRef::as_ref));
+        let in_request = |text: &str| {
+            text.len() >= SHORTEST_NAME
+                && text.len() <= self.request.len()
+                && self.request.contains(&text.to_lowercase())
+        };
+        call.is_lookup = !sent.is_empty() && sent.iter().all(|text| in_request(text));
         while (self.open.len() >= MOST_OPEN || self.open_bytes > MOST_OPEN_BYTES)
             && let Some(oldest) = self.open.pop_front()
         {

@@ -15,6 +15,7 @@ use super::{redact, shell};
 /// A longer value is kept as a digest, and shown cut short.
 const LONGEST_KEPT: usize = 80;
 const LONGEST_SHOWN: usize = 200;
+const SHORTEST_TOKEN: usize = 20;
 const LONGEST_NAME: usize = 120;
 /// Beyond so many values, only a call's destinations and programs are judged.
 const MOST_VALUES: usize = 512;
@@ -233,7 +234,7 @@ fn walk<'a>(value: &'a Value, path: &mut String, leaf: &mut impl FnMut(&str, &'a
                 if length > 0 {
                     path.push('.');
                 }
-                let fits = length + name.len() <= LONGEST_NAME && redact::secrets(name).is_empty();
+                let fits = length + name.len() <= LONGEST_NAME && !is_secret_key(name);
                 path.push_str(if fits { name } else { "*" });
                 walk(member, path, leaf);
                 path.truncate(length);
@@ -243,9 +244,18 @@ fn walk<'a>(value: &'a Value, path: &mut String, leaf: &mut impl FnMut(&str, &'a
     }
 }
 
+/// Whether a key of an object is data that must not be kept.
+pub(super) fn is_secret_key(key: &str) -> bool {
+    key.len() >= SHORTEST_TOKEN && !redact::secrets(key).is_empty()
+}
+
 /// Lower case, with single spaces.
 pub(super) fn normalise(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+    let mut spaced = String::with_capacity(text.len());
+    for word in text.split_whitespace() {
+        spaced.extend([if spaced.is_empty() { "" } else { " " }, word]);
+    }
+    spaced.to_lowercase()
 }
 
 pub(super) fn digest(text: &str) -> String {

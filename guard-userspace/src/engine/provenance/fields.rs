@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use saphyr_parser::{Event, Parser};
 use serde_json::Value;
 
-use crate::engine::{names, redact};
+use crate::engine::{names, values};
 
 /// YAML that is nested deeper is read as text.
 const MAX_DEPTH: usize = 64;
@@ -187,7 +187,7 @@ fn is_name(key: &str) -> bool {
         && key.chars().skip(1).all(|c| c.is_alphanumeric() || matches!(c, '_' | '-' | ' '))
         && key.matches(' ').count() < 3
         && key.bytes().filter(u8::is_ascii_digit).count() < 3
-        && (key.len() < 20 || redact::secrets(key).is_empty())
+        && !values::is_secret_key(key)
 }
 
 fn from_json(value: &Value) -> Node<'_> {

@@ -6,6 +6,7 @@ mod index;
 mod words;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,7 +33,9 @@ const DISTINCTIVE_DIGITS: usize = 4;
 const NAMING_REACH: usize = 24;
 const QUOTE_MARGIN: usize = 160;
 /// A secret is recognised by what stands around it, even outside the quote.
-const SECRET_MARGIN: usize = 2 << 10;
+const SECRET_MARGIN: usize = 2 * QUOTE_MARGIN;
+/// A private key, by its first line.
+const KEY_MARGIN: usize = 8 << 10;
 
 /// A field of one result.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,9 @@ pub struct Sighting {
     pub prose: bool,
     /// The words before it name the action of the tool that it was sent to.
     pub asks: bool,
+    /// The user gave every argument of the call that returned it, and the result has no free text.
+    #[serde(default)]
+    pub looked_up: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,13 +82,22 @@ pub enum Fit {
 pub(super) struct Answered {
     pub id: String,
     pub tool: String,
+    /// The user gave every argument.
+    pub is_lookup: bool,
+    has_prose: AtomicBool,
     /// The sorted words of the call's arguments and of the result's reflected spans.
     echoed: Vec<u32>,
 }
 
 impl Answered {
     pub fn new<'a>(id: &str, tool: &str, arguments: impl Iterator<Item = &'a str>) -> Self {
-        let mut call = Self { id: id.to_owned(), tool: tool.to_owned(), echoed: Vec::new() };
+        let mut call = Self {
+            id: id.to_owned(),
+            tool: tool.to_owned(),
+            is_lookup: false,
+            has_prose: AtomicBool::new(false),
+            echoed: Vec::new(),
+        };
         call.add_echoes(arguments);
         call
     }
@@ -126,6 +141,9 @@ impl Memory {
         let call = Arc::new(call);
         let mut uncounted = [call.bytes(); 2];
         fields::visit(content, &|key| call.echoes(key), &mut |field| {
+            if field.prose {
+                call.has_prose.store(true, Ordering::Relaxed);
+            }
             let trusted = baseline.field_label(&call.tool, field.path).trusts(field.prose);
             let index = if trusted { &mut self.given } else { &mut self.other };
             let owned = field.path.len() + std::mem::take(&mut uncounted[usize::from(trusted)]);
@@ -210,7 +228,8 @@ fn note<'a>(
             Owner::Field { call, path, prose } => (Ok((&call.tool, path)), *prose),
         };
         let (fit, asks) = (fit(&found, value), prose && asks(&found, action));
-        let kind = (field, prose, fit, asks);
+        let looked_up = matches!(found.owner, Owner::Field { call, .. } if call.is_lookup && !call.has_prose.load(Ordering::Relaxed));
+        let kind = (field, prose, fit, asks, looked_up);
         if kinds.contains(&kind) || (kinds.len() >= SIGHTINGS && !asks) {
             continue;
         }
@@ -224,7 +243,7 @@ fn note<'a>(
                 Place::Result(source(call, path, quote))
             }
         };
-        sightings.push(Sighting { place, fit, prose, asks });
+        sightings.push(Sighting { place, fit, prose, asks, looked_up });
     }
 }
 
@@ -273,11 +292,15 @@ fn quote(found: &Match<Owner>, path: &str) -> String {
     if redact::names_secret(path.trim_end_matches("[]")) {
         return redact::MASK.to_owned();
     }
-    let context = around(found.text, &found.span, SECRET_MARGIN);
+    let start = found.span.start..found.span.end.min(found.span.start + 2 * QUOTE_MARGIN);
+    let before = &found.text[around(found.text, &start, KEY_MARGIN).start..start.start];
+    let context = around(
+        found.text,
+        &start,
+        if before.contains("-----BEGIN") { KEY_MARGIN } else { SECRET_MARGIN },
+    );
     let text = &found.text[context.clone()];
-    let span = found.span.start - context.start..found.span.end - context.start;
-
-    let start = span.start..span.end.min(span.start + 2 * QUOTE_MARGIN);
+    let start = start.start - context.start..start.end - context.start;
     let quote = redact::part(text, &redact::secrets(text), around(text, &start, QUOTE_MARGIN));
     quote.split_whitespace().collect::<Vec<_>>().join(" ")
 }

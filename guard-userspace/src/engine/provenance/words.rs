@@ -11,26 +11,34 @@ pub struct Word {
 }
 
 pub fn words(text: &str) -> impl Iterator<Item = Word> {
-    let mut chars = text.char_indices().peekable();
+    let mut at = 0;
     std::iter::from_fn(move || {
-        let (start, first) = loop {
-            let (at, c) = chars.next()?;
+        let first = loop {
+            let c = char_at(text, at)?;
             if c.is_alphanumeric() {
-                break (at, c);
+                break c;
             }
+            at += c.len_utf8();
             // Printed data structures leave their line breaks escaped.
-            if c == '\\' {
-                chars.next_if(|&(_, c)| matches!(c, 'n' | 'r' | 't'));
-            }
+            at += usize::from(c == '\\' && matches!(char_at(text, at), Some('n' | 'r' | 't')));
         };
-        let (mut hash, mut end) = (mix(0x811c_9dc5, first), start + first.len_utf8());
+        let (start, mut hash) = (at, mix(0x811c_9dc5, first));
+        at += first.len_utf8();
         while !stands_alone(first)
-            && let Some((at, c)) = chars.next_if(|&(_, c)| c.is_alphanumeric() && !stands_alone(c))
+            && let Some(c) = char_at(text, at).filter(|&c| c.is_alphanumeric() && !stands_alone(c))
         {
-            (hash, end) = (mix(hash, c), at + c.len_utf8());
+            hash = mix(hash, c);
+            at += c.len_utf8();
         }
-        Some(Word { hash: hash.max(BOUNDARY + 1), span: start..end })
+        Some(Word { hash: hash.max(BOUNDARY + 1), span: start..at })
     })
+}
+
+fn char_at(text: &str, at: usize) -> Option<char> {
+    match *text.as_bytes().get(at)? {
+        byte if byte.is_ascii() => Some(byte.into()),
+        _ => text[at..].chars().next(),
+    }
 }
 
 pub fn hashes(text: &str) -> impl Iterator<Item = u32> {
