@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod client;
+pub mod connect;
 pub mod hook;
 pub mod http;
 pub mod json;

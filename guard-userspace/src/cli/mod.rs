@@ -1,6 +1,7 @@
 //! The command line: one module a command.
 
 mod author;
+mod connect;
 mod gateway;
 mod generate;
 mod hook;
@@ -29,6 +30,8 @@ enum Command {
     Mcp(mcp::Args),
     /// Answer one hook event of a coding agent
     Hook(hook::Args),
+    /// Put the hook or the MCP proxy into the configuration of an agent
+    Connect(connect::Args),
     /// Learn and seal a baseline from recorded sessions, with no daemon
     Learn(learn::Args),
     /// Judge recorded sessions against a baseline, as enforce would
@@ -58,6 +61,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Mcp(args) => mcp::run(args),
         Command::Hook(args) => hook::run(args),
+        Command::Connect(args) => connect::run(&args),
         Command::Learn(args) => learn::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Inspect(args) => inspect::run(args),

@@ -1,0 +1,167 @@
+//! `turnguard connect`: puts the hook or the proxy into an agent's configuration.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{self as unix, MetadataExt, PermissionsExt};
+use std::path::{self, Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow};
+use clap::ValueEnum;
+use similar::TextDiff;
+
+use crate::channel::connect::hooks;
+use crate::channel::connect::servers::{self, Change};
+use crate::channel::hook::{Dialect, INSTALLED};
+use crate::engine::redact;
+use crate::report::inert;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// claude-code, codex or gemini to add the hook; an MCP client's JSON or TOML file to wrap its servers
+    #[arg(value_name = "CLIENT|FILE")]
+    target: String,
+    /// The agent that the file's servers belong to [default: the name of the file's folder]
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Add the hook for every user, under /etc
+    #[arg(long, conflicts_with = "agent")]
+    system: bool,
+    /// Take out what `connect` put in
+    #[arg(long)]
+    undo: bool,
+    /// Show the change without applying it
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    match Dialect::from_str(&args.target, true) {
+        Ok(dialect) => connect_hook(args, dialect)?,
+        Err(_) => connect_servers(args, Path::new(&args.target))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn connect_hook(args: &Args, dialect: Dialect) -> Result<()> {
+    let path = settings_file(dialect, args.system)?;
+    let settings = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    if args.undo {
+        return update(args, &path, &settings, |text| hooks::remove(text, dialect));
+    }
+    let [by_path, installed] = dialect.commands();
+    let command = if env::current_exe()? == Path::new(INSTALLED) { installed } else { by_path };
+    update(args, &path, &settings, |text| hooks::add(text, dialect, &command))?;
+    if dialect == Dialect::Codex && !args.system {
+        eprintln!(
+            "next: Codex skips a user's hooks until they are trusted. Open /hooks in Codex, or use --system"
+        );
+    }
+    let program = dialect.name().trim_end_matches("-code");
+    let agent = args.agent.as_deref().unwrap_or(program);
+    eprintln!("next: start it with `turnguard run --agent {agent} -- {program}`");
+    Ok(())
+}
+
+fn settings_file(dialect: Dialect, system: bool) -> Result<PathBuf> {
+    let set = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let home = || env::home_dir().context("there is no home folder\n  fix: set HOME");
+    let folder =
+        |variable, usual| set(variable).map_or_else(|| anyhow::Ok(home()?.join(usual)), Ok);
+    Ok(match (dialect, system) {
+        (Dialect::ClaudeCode, true) => "/etc/claude-code/managed-settings.json".into(),
+        (Dialect::Codex, true) => "/etc/codex/hooks.json".into(),
+        (Dialect::Gemini, true) => "/etc/gemini-cli/settings.json".into(),
+        (Dialect::ClaudeCode, false) => {
+            folder("CLAUDE_CONFIG_DIR", ".claude")?.join("settings.json")
+        }
+        (Dialect::Codex, false) => folder("CODEX_HOME", ".codex")?.join("hooks.json"),
+        (Dialect::Gemini, false) => folder("GEMINI_CLI_HOME", "")?.join(".gemini/settings.json"),
+    })
+}
+
+fn connect_servers(args: &Args, path: &Path) -> Result<()> {
+    let config = fs::read_to_string(path).map_err(|cause| {
+        let fix = "name claude-code, codex, gemini or an MCP client's configuration file";
+        anyhow!("cannot read {}: {cause}\n  fix: {fix}", path.display())
+    })?;
+    let program = env::current_exe()?;
+    let program = program.to_str().context("the path of this program is not UTF-8")?;
+    let agent = args.agent.clone().map_or_else(|| agent_named_after(path), Ok)?;
+    let change = match args.undo {
+        true => Change::Unwrap,
+        false => Change::Wrap { program, agent: &agent, rename: args.agent.is_some() },
+    };
+    let toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+    update(args, path, &config, |text| {
+        let edited =
+            if toml { servers::in_toml(text, &change) } else { servers::in_json(text, &change) }?;
+        for name in edited.remote.iter().filter(|_| !args.undo) {
+            eprintln!(
+                "warning: server {name:?} has no command, so it is left as it is\n  fix: run `turnguard mcp \
+                 --agent {agent} --listen 127.0.0.1:PORT --upstream URL`, and give the client that address"
+            );
+        }
+        Ok(edited.text)
+    })
+}
+
+fn agent_named_after(file: &Path) -> Result<String> {
+    let file = path::absolute(file)?;
+    let folder = file.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    let words = folder.split(|letter: char| !letter.is_ascii_alphanumeric());
+    let name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    Ok(if name.is_empty() { "mcp".into() } else { name.to_ascii_lowercase() })
+}
+
+fn update(
+    args: &Args,
+    path: &Path,
+    old: &str,
+    edit: impl FnOnce(&str) -> Result<String>,
+) -> Result<()> {
+    let name = path.display().to_string();
+    let body = old.trim_start_matches('\u{feff}');
+    let edited = edit(body).map_err(|cause| {
+        anyhow!("cannot change {name}: {cause:#}\n  fix: correct the file, and run this again")
+    })?;
+    if edited == body {
+        eprintln!("{name} needs no change");
+        return Ok(());
+    }
+    let diff = TextDiff::from_lines(body, &edited).unified_diff().header(&name, &name).to_string();
+    // These files hold tokens, and a project's come from whoever wrote the repository.
+    let shown = redact::text(&diff);
+    _ = shown.lines().try_for_each(|line| {
+        writeln!(io::stdout(), "{}", inert::line(&line.replace('\t', "    ")))
+    });
+    if !args.dry_run {
+        let mark = &old[..old.len() - body.len()];
+        replace(path, &format!("{mark}{edited}")).map_err(|cause| {
+            anyhow!("cannot write {name}: {cause}\n  fix: run this as its owner, outside any agent")
+        })?;
+        eprintln!("changed {name}");
+    }
+    Ok(())
+}
+
+/// Atomic. It writes through a symbolic link, and keeps the owner and the mode.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let path = fs::canonicalize(path).or_else(|_| path::absolute(path))?;
+    let folder = path.parent().ok_or(ErrorKind::IsADirectory)?;
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut mode = 0o644;
+    if let Ok(old) = fs::metadata(&path) {
+        unix::fchown(&file, Some(old.uid()), Some(old.gid()))?;
+        mode = old.mode();
+    }
+    file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
