@@ -1,6 +1,8 @@
 //! Support code for the black-box tests.
 
+pub mod coding;
 pub mod desk;
 pub mod gateway;
 pub mod guest;
 pub mod host;
+pub mod proxy;

@@ -4,6 +4,8 @@
 //! `--clients`.
 
 mod bad_input;
+mod clients;
+mod mcp;
 mod package;
 mod reboot;
 mod support;

@@ -1,0 +1,4 @@
+//! Tests with real clients and servers from npm and PyPI: `cargo xtask test --clients`.
+
+mod coding_agents;
+mod conformance;
