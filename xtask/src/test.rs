@@ -1,6 +1,7 @@
 //! Every check of the project: lints, host tests and guest tests.
 
 use std::env;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -9,7 +10,11 @@ use crate::guest::image;
 use crate::process::{Run, cargo, find, step};
 use crate::{clients, guest_tests, package, setup, workspace};
 
-const PYTHON_LINTERS: &str = "ruff==0.17.8\nmypy==2.5.0\n";
+/// The linters, the OCSF schema, and the guests' packages, which examples import and mypy must see.
+const PYTHON_TOOLS: &str = concat!(
+    "ruff==0.17.8\nmypy==2.5.0\nocsf-json-schema==1.2.0\n",
+    include_str!("../guest/requirements.txt")
+);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,8 +46,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn lint() -> Result<()> {
     setup::rust_linters()?;
     setup::system(&[("shellcheck", "shellcheck")])?;
-    let python =
-        setup::venv("python-tools", &format!("{PYTHON_LINTERS}{GUEST_PYTHON}"))?.join("bin");
+    let python = python_tools()?;
     let tool = |program: &str, args: &[&str]| {
         Command::new(python.join(program)).args(args).current_dir(workspace()).run()
     };
@@ -69,8 +73,9 @@ fn lint() -> Result<()> {
     })
 }
 
-/// The examples import these, so mypy needs them.
-const GUEST_PYTHON: &str = include_str!("../guest/requirements.txt");
+fn python_tools() -> Result<PathBuf> {
+    Ok(setup::venv("python-tools", PYTHON_TOOLS)?.join("bin"))
+}
 
 const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/debian/p* \
     $(find . -name target -prune -o -name node_modules -prune -o -name '*.sh' -print)";
@@ -81,9 +86,11 @@ fn host_tests(with_clients: bool) -> Result<()> {
     if find("prometheus").is_none() {
         path += &format!(":{}/usr/bin", setup::unpacked("prometheus")?.display());
     }
+    let python = python_tools()?.join("python");
     let test = || {
         let mut command = cargo();
         command.args(["test", "--release", "--no-fail-fast"]).env("PATH", &path);
+        command.env("TURNGUARD_PYTHON", &python);
         command
     };
     step("Running the host tests", || test().run())?;
