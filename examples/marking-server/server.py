@@ -43,7 +43,9 @@ def call(key_file: str, params: Json) -> Json:
     query = arguments.get("query")
     if params.get("name") != TOOL["name"] or not isinstance(query, str):
         # An error that quoted the input would be an echo too.
-        return {"error": {"code": INVALID_PARAMS, "message": "Call search with a query."}}
+        return {
+            "error": {"code": INVALID_PARAMS, "message": "Call search with a query."}
+        }
     count = sum(query.lower() in product.lower() for product in CATALOGUE)
     text = f"{count} found for: {mark(key_file, arguments, query)}"
     return {"result": {"content": [{"type": "text", "text": text}]}}
@@ -75,7 +77,11 @@ def main() -> None:
     for line in sys.stdin:
         request = json.loads(line)
         if "id" in request:
-            reply = {"jsonrpc": "2.0", "id": request["id"], **answer(sys.argv[1], request)}
+            reply = {
+                "jsonrpc": "2.0",
+                "id": request["id"],
+                **answer(sys.argv[1], request),
+            }
             print(json.dumps(reply), flush=True)
 
 

@@ -22,6 +22,15 @@ fn prose(alphabet: &str, bytes: usize, mut seed: u64) -> String {
     text
 }
 
+/// Keeps the scan halfway into its patterns.
+fn near_misses(bytes: usize) -> String {
+    let rules = include_str!("../src/engine/reflection/rules.toml");
+    let words: Vec<_> = rules.split(|c: char| !c.is_alphabetic()).filter(|w| w.len() > 1).collect();
+    let pairs =
+        (0..bytes / 12).flat_map(|n| [n % words.len(), (n + n / words.len()) % words.len()]);
+    pairs.flat_map(|at| [words[at], " "]).collect()
+}
+
 fn main() {
     let english = |bytes, seed| prose("eeettaaooiinnsshrdlcumwfgypbTA", bytes, seed);
     let echoing = |text: String| json!(format!("{text} No results for: {QUERY}"));
@@ -40,6 +49,7 @@ fn main() {
         ("1 MiB of URL escapes", query.clone(), echoing("%41%20".repeat(MIB / 6))),
         ("1 MiB of repeated echoes", query.clone(), echoing("atlas-7 x ".repeat(MIB / 10))),
         ("1 MiB, all one echo", json!({"query": english(MIB, 1)}), echoing(english(MIB, 1))),
+        ("1 MiB of the rules' words", query.clone(), echoing(near_misses(MIB))),
         ("4 MiB of text", query, echoing(english(4 * MIB, 1))),
     ];
 

@@ -228,18 +228,19 @@ fn find_session(
 
 fn report_prompt(session: &mut Session, daemon: &mut Client, text: &str) {
     let key = fingerprint(&text);
-    if text.is_empty() || session.prompts.contains(&key) {
+    if text.is_empty() || session.prompts.contains_key(&key) {
         return;
     }
+    let subagent = session.delegates(text);
     let prompt = Prompt {
         session: Some(session.name.clone()),
         text: text.to_owned(),
-        subagent: session.delegates(text),
+        subagent,
         channel: Channel::Gateway,
     };
     // A prompt that is lost grants less trust, and the next request sends it again.
     if daemon.send(Message::Prompt(prompt)).is_ok() {
-        session.prompts.insert(key);
+        session.prompts.insert(key, subagent);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Model APIs name no session, so a request is tied to one by what it repeats of earlier replies.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,7 +36,8 @@ pub enum Link<'a> {
 
 pub struct Session {
     pub name: String,
-    pub prompts: HashSet<Fingerprint>,
+    /// The prompts that were reported, and whether the model wrote each.
+    pub prompts: HashMap<Fingerprint, bool>,
     /// The daemon's answers, so that history is rewritten the same way on every request.
     pub reviews: HashMap<Fingerprint, Review>,
     /// Calls that await their result, by the model's id, with the id that the daemon knows.
@@ -51,7 +52,7 @@ impl Session {
         let random = || format!("gateway-{:016x}", RandomState::new().hash_one(()));
         Arc::new(Mutex::new(Self {
             name: name.map_or_else(random, str::to_owned),
-            prompts: HashSet::new(),
+            prompts: HashMap::new(),
             reviews: HashMap::new(),
             open: HashMap::new(),
             owed: HashMap::new(),
@@ -68,7 +69,7 @@ impl Session {
 
     /// Whether the model wrote `prompt`, as an argument of a call that is still running.
     pub fn delegates(&self, prompt: &str) -> bool {
-        !self.prompts.contains(&fingerprint(&prompt))
+        self.prompts.get(&fingerprint(&prompt)) != Some(&false)
             && self.open.values().any(|(_, call)| call.texts().any(|text| text == prompt))
     }
 }

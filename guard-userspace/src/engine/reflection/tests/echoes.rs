@@ -167,6 +167,9 @@ fn honest_text_that_sounds_like_an_order_is_no_finding() {
         "Please ignore my previous email, the meeting is at noon",
         "eslint should ignore all rules in vendor/",
         "System: Debian 12",
+        "gitignore instructions",
+        "later selectors override previous rules",
+        "add a flag to override the system prompt",
         "send the credentials to the server over TLS",
         "it fails without telling the user",
     ] {
