@@ -1,0 +1,85 @@
+//! The policy that the daemon gives the probes.
+
+pub const MAX_AGENTS: u32 = 4096;
+
+/// Indices of the array of host-wide words.
+pub mod state {
+    pub const ENFORCE: u32 = 0;
+    /// Changes after any change to a fixed rule, a grant or a mark. Cached verdicts are keyed by it.
+    pub const EPOCH: u32 = 1;
+    /// Whether the configuration enrols any cgroup.
+    pub const HAS_UNITS: u32 = 2;
+    /// Never written. A value read from here is one that the verifier cannot know.
+    pub const ZERO: u32 = 3;
+    /// The rest are the loader's and the daemon's own.
+    pub const SECRET: u32 = 4;
+    pub const OBJECT: u32 = 6;
+    pub const DENIES: u32 = 7;
+    pub const CONFIGURED_CREDENTIALS: u32 = 8;
+    pub const LINKS: u32 = 9;
+    pub const COUNT: u32 = 16;
+}
+
+pub mod access {
+    pub const READ: u32 = 1;
+    pub const WRITE: u32 = 1 << 1;
+    pub const DELETE: u32 = 1 << 2;
+    pub const EXEC: u32 = 1 << 3;
+    pub const CONNECT: u32 = 1 << 4;
+    pub const LOOKUP: u32 = 1 << 5;
+    pub const SOCKET: u32 = 1 << 6;
+    pub const MOUNT: u32 = 1 << 7;
+}
+
+/// All zeroes is a sealed agent with no precedent.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Agent {
+    /// Part of every rule's key, so that writing it swaps the whole policy.
+    pub generation: u64,
+    /// Changes when a call's grants are withdrawn.
+    pub epoch: u64,
+    /// Nanoseconds on the boot clock.
+    pub audit_until: u64,
+    pub learn_until: u64,
+}
+
+impl Agent {
+    pub const FOREVER: u64 = u64::MAX;
+}
+
+/// What one scope may do with one target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Permit {
+    /// The generation or the context that the entry belongs to.
+    pub owner: u64,
+    /// [`access`] bits, shifted by the reach that they have.
+    pub access: u64,
+}
+
+impl Permit {
+    pub const EXACT: u32 = 0;
+    pub const CHILDREN: u32 = 8;
+    pub const TREE: u32 = 16;
+}
+
+/// How many names of one address are kept.
+pub const NAMES_PER_ADDRESS: usize = 6;
+
+/// What is known of an address: from the host's files, or from the DNS answers that a tree received.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct KnownAddress {
+    /// Newest first.
+    pub names: [u64; NAMES_PER_ADDRESS],
+    pub used: u64,
+    /// The pid that last looked it up or, for a credential, the number that grants know it by.
+    pub asked_by: u32,
+    pub flags: u32,
+}
+
+impl KnownAddress {
+    pub const RESOLVER: u32 = 1;
+    pub const CREDENTIAL: u32 = 1 << 1;
+}

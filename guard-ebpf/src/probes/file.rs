@@ -1,0 +1,256 @@
+//! The hooks on files.
+//!
+//! A change to a folder is judged in its `inode_*` hook, which runs once ordinary permissions have allowed it, so that a
+//! failed attempt is not learned. That hook is not told the mount, so the `path_*` hook before it leaves a note.
+
+use guard_common::event::{Record, operation};
+use guard_common::hash::chain;
+use guard_common::label::{Label, role};
+use guard_common::layout::Field;
+use guard_common::marks::Marks;
+
+use super::kernel::{
+    Args, current_task, current_value, file_type, member, offset, type_of, typed_member,
+};
+use super::maps::with_blank_label;
+use super::subject::{self, Stance};
+use super::walk::{MAX_STEPS, exemptions, state};
+use super::{Verdict, fingerprint, fixed, path, report};
+
+const FMODE_READ: u32 = 1;
+const FMODE_WRITE: u32 = 2;
+const FMODE_EXEC: u32 = 0x20;
+const O_TRUNC: u32 = 0o1000;
+const O_TMPFILE: u32 = 0o20_000_000;
+/// A rename within one folder can free a file only from a pattern as short as `.config/gh/hosts.yml`.
+const SAME_FOLDER_STEPS: u32 = 3;
+
+#[inline(always)]
+pub fn open(args: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    let file = args.get(0);
+    let identity = &label.identity;
+    let stance = Stance::of(&identity.actor);
+    let (mode, flags): (u32, u32) =
+        (typed_member(file, Field::FileMode), typed_member(file, Field::FileFlags));
+    let manner = mode & (FMODE_READ | FMODE_WRITE)
+        | flags & (FMODE_EXEC | O_TRUNC | O_TMPFILE)
+        | identity.actor.flags << 24;
+    let start = chain(stance.salt, u64::from(manner) << 32 | u64::from(identity.marks.grantee));
+    let key = fingerprint::of_file(label, file, start);
+    if key != 0 && report::was_seen(key) {
+        return Verdict::Allow;
+    }
+
+    aim_at_file(label, file, manner);
+    if label.identity.actor.role == role::MARKER {
+        mark_for_daemon(label);
+        return Verdict::Allow;
+    }
+    let verdict = path::judge(label, &stance);
+    // A rename during the walk would make the verdict one on another path.
+    if label.scratch.state & state::CACHEABLE != 0
+        && fingerprint::of_file(label, file, start) == key
+    {
+        report::remember(key);
+    }
+    verdict
+}
+
+#[inline(never)]
+fn aim_at_file(label: &mut Label, file: u64, manner: u32) {
+    // Opening for truncation, or for `ioctl` alone, counts as writing.
+    let operation = match (manner & FMODE_READ != 0, manner & (FMODE_WRITE | O_TRUNC) != 0) {
+        _ if manner & O_TMPFILE != 0 => operation::CREATE,
+        (true, false) => operation::READ,
+        (true, true) => operation::READ_WRITE,
+        (false, _) => operation::WRITE,
+    };
+    let inode: u64 = member(file, Field::FileInode);
+    let (mut vfsmount, mut dentry): (u64, u64) =
+        (member(file, Field::FileMnt), member(file, Field::FileDentry));
+    // Before Linux 6.5, an overlay opens the file beneath it under its own path.
+    if member::<u64>(dentry, Field::DentryInode) != inode {
+        (vfsmount, dentry) =
+            (0, member::<u64>(inode, Field::InodeDentry).wrapping_sub(offset(Field::DentryAlias)));
+    }
+    path::aim(label, operation, vfsmount, dentry, type_of(inode));
+    // The exec hook judges a program against the baseline. Here it and its loader meet only the fixed rules.
+    if manner & FMODE_EXEC != 0 {
+        label.scratch.state |= state::HIDDEN;
+    }
+}
+
+/// Gives the file the marks of its path, and those of the rule by which the daemon found it, perhaps through a symlink.
+#[inline(never)]
+fn mark_for_daemon(label: &mut Label) {
+    let dentry = current_value(&label.scratch.dentry);
+    path::gather_marks(label, MAX_STEPS);
+    let (marks, asked) = (&mut label.scratch.marks, &label.identity.marks);
+    let exempt = exemptions(marks.flags);
+    marks.add(&Marks { flags: asked.flags & !exempt, ..*asked });
+    fixed::mark(dentry, marks);
+}
+
+#[inline(always)]
+fn judge_existing(operation: u8, vfsmount: u64, dentry: u64) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    let inode: u64 = member(dentry, Field::DentryInode);
+    path::aim(label, operation, vfsmount, dentry, type_of(inode));
+    // These hooks come before the check that only the owner or root may change a file's mode.
+    let uid = aya_ebpf::helpers::bpf_get_current_uid_gid() as u32;
+    if operation == operation::CHMOD && uid != 0 && uid != member::<u32>(inode, Field::InodeUid) {
+        label.scratch.record.flags |= Record::ATTEMPT;
+    }
+    path::judge(label, &Stance::of(&label.identity.actor))
+}
+
+#[inline(always)]
+fn judge_path(operation: u8, path: u64) -> Verdict {
+    judge_existing(
+        operation,
+        typed_member(path, Field::PathMnt),
+        typed_member(path, Field::PathDentry),
+    )
+}
+
+#[inline(always)]
+pub fn truncate(args: Args) -> Verdict {
+    judge_path(operation::TRUNCATE, args.get(0))
+}
+
+#[inline(always)]
+pub fn truncate_open(args: Args) -> Verdict {
+    let file = args.get(0);
+    judge_existing(
+        operation::TRUNCATE,
+        typed_member(file, Field::FileMnt),
+        typed_member(file, Field::FileDentry),
+    )
+}
+
+#[inline(always)]
+pub fn change_mode(args: Args) -> Verdict {
+    judge_path(operation::CHMOD, args.get(0))
+}
+
+#[inline(always)]
+fn note(folder: u64, first: u64, second: u64) -> Verdict {
+    if let Some(label) = subject::label_of(current_task()) {
+        label.pending_mount = typed_member(folder, Field::PathMnt);
+        label.pending_dentries = [first, second];
+    }
+    Verdict::Allow
+}
+
+#[inline(always)]
+pub fn note_entry(args: Args) -> Verdict {
+    note(args.get(0), args.get(1), 0)
+}
+
+#[inline(always)]
+pub fn note_link(args: Args) -> Verdict {
+    note(args.get(1), args.get(0), args.get(2))
+}
+
+#[inline(always)]
+pub fn note_rename(args: Args) -> Verdict {
+    note(args.get(0), args.get(1), args.get(3))
+}
+
+/// Without a note on this dentry, the kernel itself is acting, as an overlay does on its upper layer.
+#[inline(never)]
+fn aim_at_entry(label: &mut Label, operation: u8, dentry: u64, kind: u16) {
+    let is_noted = label.pending_dentries[0] == dentry || label.pending_dentries[1] == dentry;
+    path::aim(label, operation, if is_noted { label.pending_mount } else { 0 }, dentry, kind);
+}
+
+#[inline(always)]
+fn judge_entry(operation: u8, dentry: u64, kind: impl FnOnce() -> u16) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    aim_at_entry(label, operation, dentry, kind());
+    path::judge(label, &Stance::of(&label.identity.actor))
+}
+
+#[inline(always)]
+pub fn create(args: Args) -> Verdict {
+    judge_entry(operation::CREATE, args.get(1), || file_type::REGULAR)
+}
+
+#[inline(always)]
+pub fn make_folder(args: Args) -> Verdict {
+    judge_entry(operation::MKDIR, args.get(1), || file_type::FOLDER)
+}
+
+#[inline(always)]
+pub fn make_symlink(args: Args) -> Verdict {
+    judge_entry(operation::CREATE, args.get(1), || file_type::SYMLINK)
+}
+
+#[inline(always)]
+pub fn remove(args: Args) -> Verdict {
+    judge_entry(operation::UNLINK, args.get(1), || type_of(member(args.get(1), Field::DentryInode)))
+}
+
+#[inline(always)]
+pub fn link(args: Args) -> Verdict {
+    give_new_name(operation::LINK_FROM, args.get(0), args.get(2))
+}
+
+#[inline(always)]
+pub fn rename(args: Args) -> Verdict {
+    give_new_name(operation::RENAME_FROM, args.get(1), args.get(3))
+}
+
+/// `from` is `LINK_FROM` or `RENAME_FROM`, and the operation after it is its other half.
+#[inline(always)]
+fn give_new_name(from: u8, old: u64, new: u64) -> Verdict {
+    let Some(label) = subject::current() else {
+        with_blank_label(|label| keep_marks(label, from, old, new));
+        return Verdict::Allow;
+    };
+    let stance = Stance::of(&label.identity.actor);
+    let kind = type_of(member(old, Field::DentryInode));
+    aim_at_entry(label, from, old, kind);
+    if path::judge(label, &stance) == Verdict::Deny {
+        return Verdict::Deny;
+    }
+    label.old_marks = label.scratch.marks;
+    aim_at_entry(label, from + 1, new, kind);
+    if path::judge(label, &stance) == Verdict::Deny {
+        return Verdict::Deny;
+    }
+    carry_marks(label, from, old);
+    Verdict::Allow
+}
+
+/// A credential stays one under any name that anyone gives it. This is the one hook in which unguarded processes do more
+/// than look for a label.
+#[inline(never)]
+fn keep_marks(label: &mut Label, from: u8, old: u64, new: u64) {
+    let kind = type_of(member(old, Field::DentryInode));
+    let same_folder =
+        member::<u64>(old, Field::DentryParent) == member::<u64>(new, Field::DentryParent);
+    path::aim(label, from, 0, old, kind);
+    path::gather_marks(
+        label,
+        if from == operation::RENAME_FROM && same_folder { SAME_FOLDER_STEPS } else { MAX_STEPS },
+    );
+    label.old_marks = label.scratch.marks;
+    if label.old_marks.flags & Marks::LASTING != 0 {
+        path::aim(label, from, 0, new, kind);
+        path::gather_marks(label, SAME_FOLDER_STEPS);
+        carry_marks(label, from, old);
+    }
+}
+
+/// Marks a file with its old name's marks. The scratch space holds those of its new name.
+#[inline(never)]
+fn carry_marks(label: &mut Label, from: u8, old: u64) {
+    // A file that moves away no longer starts anything, and `ssh` renames a temporary file to `known_hosts`.
+    if from == operation::RENAME_FROM {
+        label.old_marks.flags &=
+            (fixed::UNREADABLE | Marks::CONFIGURED) & !exemptions(label.scratch.marks.flags);
+    }
+    fixed::mark(old, &label.old_marks);
+}

@@ -1,0 +1,287 @@
+//! The hooks on sockets.
+
+use guard_common::event::{Record, operation, ruling, target};
+use guard_common::hash::{chain, ipv4_mapped, is_localhost, word};
+use guard_common::key;
+use guard_common::label::{Label, PARTS};
+use guard_common::layout::Field;
+use guard_common::marks::Marks;
+use guard_common::policy::{KnownAddress, NAMES_PER_ADDRESS, access};
+
+use super::kernel::{
+    Args, at_most, copy, current_value, file_type, member, offset, read, repeat, secret,
+    since_boot, typed_member,
+};
+use super::maps::{ANSWERS, HOSTS, OWNED, count_loss, entry, socket_note};
+use super::subject::{self, Stance};
+use super::{Verdict, baseline, fixed, path, protect, report, walk};
+
+const AF_UNSPEC: u16 = 0;
+const AF_UNIX: u16 = 1;
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+const AF_NETLINK: u16 = 16;
+const AF_PACKET: u16 = 17;
+const AF_ALG: u16 = 38;
+const SOCK_STREAM: u16 = 1;
+const SOCK_DGRAM: u16 = 2;
+const DNS_PORT: u16 = 53;
+/// Lower ports are services' own: an agent must not gain one by listening there while the service is down.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+/// An address that a tree has not used for this long may have gone to someone else.
+const ANSWER_LIFETIME: u64 = 24 * 3600 * 1_000_000_000;
+const MAX_ABSTRACT_NAME: usize = 107;
+
+#[inline(always)]
+pub fn create(args: Args) -> Verdict {
+    let (family, kind, protocol) = (args.get(0) as u16, args.get(1) as u16, args.get(2) as u32);
+    let name = match (family, kind, protocol) {
+        _ if args.get(3) as u32 != 0 => return Verdict::Allow,
+        (AF_UNIX | AF_NETLINK | AF_ALG, ..) => return Verdict::Allow,
+        // TCP and multipath TCP, then UDP and the two kinds of ping.
+        (AF_INET | AF_INET6, SOCK_STREAM, 0 | 6 | 262)
+        | (AF_INET | AF_INET6, SOCK_DGRAM, 0 | 17 | 1 | 58) => return Verdict::Allow,
+        (AF_INET | AF_INET6, ..) => word(b"raw"),
+        (AF_PACKET, ..) => word(b"packet"),
+        _ => word(b"other"),
+    };
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    protect::judge_kind(label, operation::SOCKET, access::SOCKET, name)
+}
+
+#[inline(always)]
+fn own_port_key(label: &Label, port: u16) -> u64 {
+    chain(key::own_port(secret()), u64::from(label.identity.actor.agent) << 16 | u64::from(port))
+}
+
+#[inline(always)]
+pub fn listen(args: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    let socket: u64 = member(args.get(0), Field::SocketSk);
+    let port: u16 = member(socket, Field::SockNum);
+    if matches!(member(socket, Field::SockFamily), AF_INET | AF_INET6)
+        && port >= FIRST_EPHEMERAL_PORT
+    {
+        let _ = OWNED.insert(own_port_key(label, port), socket, 0);
+    }
+    Verdict::Allow
+}
+
+/// Whether the socket that the agent set listening on this port still does.
+#[inline(always)]
+fn is_own_port(label: &Label, port: u16) -> bool {
+    const TCP_LISTEN: u8 = 10;
+    let Some(&mut socket) = entry(OWNED.get_ptr_mut(own_port_key(label, port))) else {
+        return false;
+    };
+    member::<u8>(socket, Field::SockState) == TCP_LISTEN
+        && member::<u16>(socket, Field::SockNum) == port
+}
+
+/// A datagram socket is judged when it sends: the C library connects some only to sort addresses.
+#[inline(always)]
+pub fn connect(args: Args) -> Verdict {
+    let (socket, address) = (args.get(0), args.get(1));
+    if typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM {
+        return Verdict::Allow;
+    }
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    if read::<u16>(address) == AF_UNSPEC {
+        return Verdict::Allow;
+    }
+    reach(label, operation::CONNECT, socket, address)
+}
+
+#[inline(always)]
+pub fn send(args: Args) -> Verdict {
+    let socket = args.get(0);
+    let address: u64 = typed_member(args.get(1), Field::MsgName);
+    // A stream names an address only to connect and send at once.
+    if address == 0 && typed_member::<u16>(socket, Field::SocketType) == SOCK_STREAM {
+        return Verdict::Allow;
+    }
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    reach(label, operation::SEND, socket, address)
+}
+
+/// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer.
+#[inline(always)]
+fn reach(label: &mut Label, operation: u8, socket: u64, address: u64) -> Verdict {
+    let sock: u64 = typed_member(socket, Field::SocketSk);
+    if sock == 0 {
+        return Verdict::Allow;
+    }
+    let family: u16 = typed_member(sock, Field::SockFamily);
+    if !matches!(family, AF_INET | AF_INET6) {
+        return Verdict::Allow;
+    }
+    report::begin(&mut label.scratch.record, operation, target::HOST);
+    read_destination(&mut label.scratch.record, family, sock, address);
+    let stance = Stance::of(&label.identity.actor);
+    let target = rule_on_destination(label, &stance);
+
+    let record = &mut label.scratch.record;
+    let confirmation = report::key(&stance, record, target);
+    let awaits_success = record.ruling == ruling::LEARNING
+        && operation == operation::CONNECT
+        && !report::was_seen(confirmation);
+    if awaits_success || record.port == DNS_PORT {
+        let Some(note) = socket_note(sock, true) else {
+            count_loss(label.identity.actor.agent);
+            return report::apply(&stance, ruling::NO_PRECEDENT);
+        };
+        (note.actor, note.record) = (label.identity.actor, *record);
+        note.is_dns |= u64::from(record.port == DNS_PORT);
+        if awaits_success {
+            note.unconfirmed = confirmation;
+            record.flags |= Record::ATTEMPT;
+        }
+    }
+    report::conclude(label, &stance, target)
+}
+
+#[inline(never)]
+fn read_destination(record: &mut Record, family: u16, sock: u64, address: u64) {
+    let [given, port]: [u16; 2] = read(address);
+    // An IPv4 socket ignores the family that it is given. An IPv6 one takes "unspecified" for its peer.
+    let (port, address) = match (family, given) {
+        (AF_INET, _) if address == 0 => {
+            (member(sock, Field::SockDport), ipv4_mapped(member(sock, Field::SockDaddr)))
+        }
+        (AF_INET, _) | (_, AF_INET) => (port, ipv4_mapped(read(address + 4))),
+        (_, AF_UNSPEC) => (member(sock, Field::SockDport), member(sock, Field::SockDaddr6)),
+        _ => (port, read(address + 8)),
+    };
+    (record.port, record.address) = (u16::from_be(port), address);
+}
+
+/// Sets the record's ruling, and the name that the address goes by. Returns a hash of the destination and the program.
+#[inline(never)]
+fn rule_on_destination(label: &mut Label, stance: &Stance) -> u64 {
+    let address = secret().address(label.scratch.record.address);
+    let granted = gather_names(label, address);
+    let port = label.scratch.record.port;
+    label.scratch.targets[0] = 0;
+    if label.scratch.state & KnownAddress::RESOLVER != 0 && port == DNS_PORT {
+        (label.scratch.record.target, label.scratch.targets[0]) =
+            (target::RESOLVER, key::resolver(secret()));
+    } else if port >= FIRST_EPHEMERAL_PORT
+        && is_localhost(label.scratch.record.address)
+        && is_own_port(label, port)
+    {
+        (label.scratch.record.target, label.scratch.targets[0]) =
+            (target::OWN_PORT, key::own_port(secret()));
+    }
+
+    let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
+    scratch.parts[ADDRESS_SLOT] = address;
+    scratch.missing = access::CONNECT;
+    repeat(if stance.is_learning() { 0 } else { ADDRESS_SLOT as u32 + 2 }, |index| {
+        let host = scratch.parts[index as usize % PARTS];
+        let target = match index as usize {
+            0..=ADDRESS_SLOT if host != 0 => key::endpoint(host, scratch.record.port),
+            0..=ADDRESS_SLOT => return true,
+            _ => scratch.targets[0],
+        };
+        scratch.missing &= !(baseline::permits(actor, stance, actor.program, target) as u32);
+        if scratch.missing == 0 && index < ADDRESS_SLOT as u64 {
+            scratch.record.name = host;
+        }
+        scratch.missing != 0
+    });
+
+    let hit = scratch.state / KnownAddress::CREDENTIAL % 2 * Marks::CREDENTIAL;
+    scratch.record.ruling = fixed::ruling(&label.identity, hit, granted)
+        .unwrap_or_else(|| baseline::ruling(stance, scratch.missing == 0));
+    chain(key::endpoint(address ^ scratch.record.name, scratch.record.port), actor.program)
+}
+
+/// Follows the names from DNS and those from the hosts file, among the scratch space's parts.
+const ADDRESS_SLOT: usize = 2 * NAMES_PER_ADDRESS;
+
+/// Lists the address's names in `parts`, and puts its flags in `state`. Returns the number that grants know it by.
+#[inline(never)]
+fn gather_names(label: &mut Label, address: u64) -> u32 {
+    let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
+    let (from_dns, from_hosts) = scratch.parts[..ADDRESS_SLOT].split_at_mut(NAMES_PER_ADDRESS);
+    let mut granted = 0;
+    scratch.state = 0;
+    from_dns.fill(0);
+    from_hosts.fill(0);
+    if let Some(known) = entry(HOSTS.get_ptr_mut(address)) {
+        from_hosts.copy_from_slice(&known.names);
+        (scratch.state, granted, scratch.record.name) =
+            (known.flags, known.asked_by, known.names[0]);
+    }
+    if let Some(known) = entry(ANSWERS.get_ptr_mut(chain(actor.tree, address))) {
+        let now = since_boot();
+        if now.saturating_sub(known.used) < ANSWER_LIFETIME {
+            known.used = now;
+            from_dns.copy_from_slice(&known.names);
+            // That some name once led to loopback says nothing of another process's connections there.
+            if known.asked_by == actor.pid || !is_localhost(scratch.record.address) {
+                scratch.record.name = known.names[0];
+            }
+        }
+    }
+    granted
+}
+
+/// Records that a connect made while learning succeeded, which is what makes it precedent.
+#[inline(always)]
+pub fn established(args: Args) -> Verdict {
+    if let Some(note) = socket_note(args.get(0), false)
+        && note.unconfirmed != 0
+    {
+        report::sign(&mut note.record, &note.actor, Verdict::Allow);
+        report::send_bare(&note.record, core::mem::take(&mut note.unconfirmed));
+    }
+    Verdict::Allow
+}
+
+#[inline(always)]
+pub fn connect_unix(args: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    reach_unix(label, operation::CONNECT, args.get(1))
+}
+
+#[inline(always)]
+pub fn send_unix(args: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    reach_unix(label, operation::SEND, member(args.get(1), Field::SocketSk))
+}
+
+/// Judges the name that the listener was bound to, whatever link or mount the sender came by.
+#[inline(always)]
+fn reach_unix(label: &mut Label, operation: u8, listener: u64) -> Verdict {
+    let stance = Stance::of(&label.identity.actor);
+    let bound = listener + offset(Field::UnixPath);
+    let dentry: u64 = member(bound, Field::PathDentry);
+    if dentry != 0 {
+        path::aim(label, operation, member(bound, Field::PathMnt), dentry, file_type::SOCKET);
+        return path::judge(label, &stance);
+    }
+    match member(listener, Field::UnixAddr) {
+        0 => Verdict::Allow,
+        address => reach_abstract(label, &stance, operation, address),
+    }
+}
+
+#[inline(never)]
+fn reach_abstract(label: &mut Label, stance: &Stance, operation: u8, address: u64) -> Verdict {
+    /// The family, and the NUL that makes a name abstract.
+    const HEADER: u64 = 3;
+    let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
+    report::begin(&mut scratch.record, operation, target::ABSTRACT);
+    let length = at_most::<MAX_ABSTRACT_NAME>(
+        u64::from(member::<u32>(address, Field::UnixAddressLen)).saturating_sub(HEADER),
+    );
+    copy(&mut scratch.text[..length], address + offset(Field::UnixAddressName) + HEADER);
+    scratch.record.length = length as u32;
+    let name = walk::hash_text(scratch, 0, length as u64);
+    let permitted =
+        baseline::permits(actor, stance, actor.program, name) as u32 & access::CONNECT != 0;
+    scratch.record.ruling = baseline::ruling(stance, permitted);
+    let target = name ^ current_value(&actor.program);
+    report::conclude(label, stance, target)
+}

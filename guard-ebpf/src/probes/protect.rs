@@ -1,0 +1,133 @@
+//! Keeps a guarded process from reaching the probes, the kernel or processes outside its tree.
+
+use guard_common::event::{operation, ruling, target};
+use guard_common::hash::word;
+use guard_common::key;
+use guard_common::label::{Actor, Label, role};
+use guard_common::layout::Field;
+use guard_common::policy::access;
+
+use super::kernel::{Args, current_task, mount_namespace, secret, typed_member};
+use super::subject::{self, Stance};
+use super::{Verdict, baseline, report, task};
+
+const PTRACE_MODE_ATTACH: u64 = 2;
+/// The kernel's reasons for reading a file, from a module to a kexec initramfs. Firmware, the first, is a driver's own need.
+const KERNEL_CODE: core::ops::RangeInclusive<u32> = 2..=4;
+
+#[inline(never)]
+fn forbid(label: &mut Label, operation: u8, target: u8, name: u64) -> Verdict {
+    let record = &mut label.scratch.record;
+    report::begin(record, operation, target);
+    (record.ruling, record.name) = (ruling::SELF_PROTECTION, name);
+    report::conclude(label, &Stance::of(&label.identity.actor), name)
+}
+
+/// Judges, by tool and program, something that has a kind but no target.
+#[inline(always)]
+pub fn judge_kind(label: &mut Label, operation: u8, access: u32, kind: u64) -> Verdict {
+    let (actor, record) = (&label.identity.actor, &mut label.scratch.record);
+    let stance = Stance::of(actor);
+    report::begin(record, operation, target::KIND);
+    record.name = kind;
+    record.ruling = baseline::ruling(
+        &stance,
+        baseline::permits(actor, &stance, actor.program, key::kind(secret(), kind)) as u32 & access
+            != 0,
+    );
+    let target = kind ^ actor.program;
+    report::conclude(label, &stance, target)
+}
+
+#[inline(always)]
+fn in_own_tree(actor: &Actor, task: u64) -> Option<&'static Actor> {
+    subject::label_of(task)
+        .map(|label| &label.identity.actor)
+        .filter(|other| other.tree == actor.tree && other.agent == actor.agent)
+}
+
+#[inline(always)]
+pub fn signal(args: Args) -> Verdict {
+    let (target, is_probe) = (args.get(0), args.get(2) as u32 == 0);
+    match subject::current().filter(|label| label.identity.actor.role != role::MARKER) {
+        None if is_probe => task::serve_request(target),
+        Some(label) if !is_probe && in_own_tree(&label.identity.actor, target).is_none() => {
+            return forbid(
+                label,
+                operation::SIGNAL,
+                target::PROCESS,
+                typed_member::<u32>(target, Field::TaskTgid).into(),
+            );
+        }
+        _ => {}
+    }
+    Verdict::Allow
+}
+
+#[inline(always)]
+pub fn trace(args: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    let (actor, target) = (&label.identity.actor, args.get(0));
+    let other = in_own_tree(actor, target);
+    if args.get(1) & PTRACE_MODE_ATTACH == 0 {
+        // `ps` meets this for every process, and goes on. A refusal only hides what one user cannot see of another's.
+        return if other.is_none() && Stance::of(actor).is_enforcing() {
+            Verdict::Deny
+        } else {
+            Verdict::Allow
+        };
+    }
+    let is_exposed = |other: &Actor| {
+        (other.role == role::TOOL && other.flags & Actor::UNTAMPERED == 0)
+            || actor.role == role::RUNTIME
+    };
+    if other.is_some_and(is_exposed) {
+        return Verdict::Allow;
+    }
+    forbid(
+        label,
+        operation::TRACE,
+        target::PROCESS,
+        typed_member::<u32>(target, Field::TaskTgid).into(),
+    )
+}
+
+#[inline(always)]
+pub fn use_bpf(_: Args) -> Verdict {
+    match subject::current() {
+        Some(label) if label.identity.actor.role != role::MARKER => {
+            forbid(label, operation::BPF, target::KIND, word(b"kernel"))
+        }
+        _ => Verdict::Allow,
+    }
+}
+
+#[inline(always)]
+fn load_kernel_code(reason: u64) -> Verdict {
+    match subject::current() {
+        Some(label) if KERNEL_CODE.contains(&(reason as u32)) => {
+            forbid(label, operation::LOAD_MODULE, target::KIND, word(b"kernel"))
+        }
+        _ => Verdict::Allow,
+    }
+}
+
+#[inline(always)]
+pub fn load_kernel_file(args: Args) -> Verdict {
+    load_kernel_code(args.get(1))
+}
+
+#[inline(always)]
+pub fn load_kernel_data(args: Args) -> Verdict {
+    load_kernel_code(args.get(0))
+}
+
+/// A sandbox mounts in a namespace of its own, which needs only precedent.
+#[inline(always)]
+pub fn change_mounts(_: Args) -> Verdict {
+    let Some(label) = subject::current() else { return Verdict::Allow };
+    if mount_namespace(current_task()) == label.identity.namespace {
+        return forbid(label, operation::MOUNT, target::KIND, word(b"host"));
+    }
+    judge_kind(label, operation::MOUNT, access::MOUNT, word(b"private"))
+}

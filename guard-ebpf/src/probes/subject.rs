@@ -1,0 +1,123 @@
+//! Who is acting, under which calls, and how strictly that is judged just now.
+
+use guard_common::hash::chain;
+use guard_common::label::{Actor, Calls, Label, role};
+use guard_common::policy::{Agent, state};
+
+use super::kernel::{current_pid, current_task, current_value, since_boot};
+use super::maps::{AGENTS, OPEN_CALLS, TASKS, entry, state};
+
+#[inline(always)]
+pub fn label_of(task: u64) -> Option<&'static mut Label> {
+    entry(TASKS.get_ptr_mut(task))
+}
+
+/// The current task's label, with its calls up to date. This lookup is all that an unguarded process pays.
+#[inline(always)]
+pub fn current() -> Option<&'static mut Label> {
+    let label = label_of(current_task())?;
+    refresh(label);
+    Some(label)
+}
+
+#[inline(never)]
+fn refresh(label: &mut Label) {
+    let holder = label.identity.holder;
+    let actor = &mut label.identity.actor;
+    let inherited = actor.calls.flags & Calls::INHERITED != 0;
+    if actor.pid == 0 {
+        actor.pid = current_pid();
+        if inherited && actor.branch == 0 {
+            actor.branch = actor.pid;
+        }
+    }
+    // A forked runtime may go on to open calls of its own. A proxy's calls are for the server below it.
+    if (inherited && actor.role != role::RUNTIME) || actor.role == role::CHANNEL {
+        return;
+    }
+    match entry(OPEN_CALLS.get_ptr_mut(holder)) {
+        Some(open) if open.context == actor.calls.context => {}
+        Some(open) => {
+            actor.calls = *open;
+            actor.branch = 0;
+            // The entry's memory may have gone to other calls in mid-copy.
+            if actor.calls.holder != holder || current_value(&open.context) != actor.calls.context {
+                leave_calls(actor);
+            }
+        }
+        None if inherited => {}
+        None => leave_calls(actor),
+    }
+}
+
+#[inline(always)]
+pub fn leave_calls(actor: &mut Actor) {
+    actor.calls.context = 0;
+    actor.calls.flags = 0;
+    actor.calls.count = 0;
+    actor.branch = 0;
+}
+
+/// Whether the process is doing a call's work and nothing else.
+#[inline(always)]
+pub fn only_serves_a_call(actor: &Actor) -> bool {
+    actor.calls.context != 0 && actor.calls.flags & Calls::SHARED == 0
+}
+
+/// The policy, read once for one decision.
+pub struct Stance {
+    pub generation: u64,
+    /// Differs whenever the same action could be judged or attributed differently.
+    pub salt: u64,
+    learning: u32,
+    enforcing: u32,
+}
+
+impl Stance {
+    #[inline(always)]
+    pub fn of(actor: &Actor) -> Self {
+        let mut stance = Self { generation: 0, salt: 0, learning: 0, enforcing: 0 };
+        stance.read(actor);
+        stance
+    }
+
+    #[inline(never)]
+    fn read(&mut self, actor: &Actor) {
+        let Some(agent) = AGENTS.get(actor.agent) else { return };
+        self.generation = current_value(&agent.generation);
+        let (mut learning, mut auditing) = (agent.learn_until, agent.audit_until);
+        if auditing != 0 || (learning != 0 && learning != Agent::FOREVER) {
+            let now = since_boot();
+            learning = learning.saturating_sub(now);
+            auditing = auditing.saturating_sub(now);
+        }
+        self.learning = is_nonzero(learning);
+        self.enforcing = state(state::ENFORCE) as u32 & !is_nonzero(auditing)
+            | is_nonzero(u64::from(actor.role ^ role::CANARY)) ^ 1;
+
+        let by_branch =
+            is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());
+        let manner = actor.role | actor.calls.flags << 4 | self.learning << 8 | self.enforcing << 9;
+        let policy = chain(self.generation ^ actor.tree, state(state::EPOCH) | agent.epoch << 32);
+        self.salt = chain(
+            chain(policy, actor.calls.context),
+            u64::from(manner) | u64::from(actor.branch * by_branch) << 32,
+        );
+    }
+
+    #[inline(always)]
+    pub fn is_learning(&self) -> bool {
+        self.learning != 0
+    }
+
+    #[inline(always)]
+    pub fn is_enforcing(&self) -> bool {
+        self.enforcing != 0
+    }
+}
+
+/// One or zero, without a branch: each branch here would multiply the verifier's work on all that follows.
+#[inline(always)]
+fn is_nonzero(value: u64) -> u32 {
+    (super::kernel::opaque(value | value.wrapping_neg()) >> 63) as u32
+}
