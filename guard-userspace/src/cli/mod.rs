@@ -2,6 +2,8 @@
 
 mod author;
 mod connect;
+mod doctor;
+mod enforce;
 mod gateway;
 mod generate;
 mod hook;
@@ -9,6 +11,7 @@ mod input;
 mod inspect;
 mod learn;
 mod mcp;
+mod probes;
 mod receipt;
 mod replay;
 mod traces;
@@ -46,6 +49,14 @@ enum Command {
     Author(author::Args),
     /// Guard an agent at its model API
     Gateway(gateway::Args),
+    /// Check the host, prove a denial with a live canary, and print each fix
+    Doctor,
+    /// Switch the host's mode. Prefer `systemctl start` and `stop` on turnguard-enforce
+    #[command(subcommand)]
+    Enforce(enforce::Args),
+    /// List or unload the probes
+    #[command(subcommand)]
+    Probes(probes::Args),
     /// Generate man pages or shell completions
     Generate(generate::Args),
 }
@@ -68,6 +79,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Receipt(args) => receipt::run(args),
         Command::Author(args) => author::run(args),
         Command::Gateway(args) => gateway::run(args),
+        Command::Doctor => doctor::run(),
+        Command::Enforce(args) => enforce::run(args),
+        Command::Probes(args) => probes::run(args),
         Command::Generate(args) => generate::run(args),
     }
 }

@@ -1,8 +1,23 @@
 //! The probes' side of the daemon: loading, maps, the ring buffer. The only unsafe code in this crate is here.
 
+mod btf;
+mod compile;
+mod decode;
+mod fixed;
+mod folders;
+mod hosts;
+pub mod load;
+pub mod loaded;
+pub mod mode;
+mod pins;
+mod policy;
+mod probes;
+mod request;
 mod settings;
 mod tracker;
+mod units;
 
+pub use probes::open;
 pub use settings::{Grant, Settings};
 pub use tracker::{
     AgentId, AgentPolicy, Coverage, Enrolment, Event, MAX_AGENTS, MAX_OPEN_TOOLS, OpenCalls,

@@ -2,10 +2,15 @@
 
 use std::net::IpAddr;
 
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::fixed;
+
+const MAX_SIZE: u32 = 1 << 24;
 
 /// The `[kernel]` table.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Off, calls are judged and can be enforced, but effects are not.
@@ -41,7 +46,29 @@ impl Default for Settings {
     }
 }
 
-/// One `[[grants]]` entry. It lifts a fixed rule for one path.
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        self.credentials
+            .iter()
+            .chain(&self.launchers)
+            .try_for_each(|path| fixed::validate(path))?;
+        let sizes = [
+            self.max_tasks,
+            self.max_rules,
+            self.max_marks,
+            self.max_addresses,
+            self.max_open_calls,
+            self.ring_kib,
+        ];
+        ensure!(
+            sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)),
+            "each size is from 1 to {MAX_SIZE}"
+        );
+        Ok(())
+    }
+}
+
+/// One `[[grants]]` entry. It lifts a fixed rule for one path or address.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
@@ -50,4 +77,16 @@ pub struct Grant {
     pub to: String,
     /// Every agent, when absent.
     pub agent: Option<String>,
+}
+
+impl Grant {
+    pub fn check(&self) -> Result<()> {
+        if self.path.parse::<IpAddr>().is_err() {
+            fixed::validate(&self.path).context("`path`")?;
+        }
+        if !self.to.eq_ignore_ascii_case(fixed::RUNTIME) {
+            fixed::validate(&self.to).context("`to` is \"runtime\" or a program's path")?;
+        }
+        Ok(())
+    }
 }

@@ -11,9 +11,9 @@ use crate::engine::effects::{Effect, Footprint, Rule};
 
 /// From 1 up to, but not including, [`MAX_AGENTS`]. Labels outlive the daemon, so an agent keeps its id for good.
 pub type AgentId = u32;
-pub const MAX_AGENTS: AgentId = 4096;
+pub const MAX_AGENTS: AgentId = guard_common::policy::MAX_AGENTS;
 /// The most different tools that can have calls open in one process.
-pub const MAX_OPEN_TOOLS: usize = 10;
+pub const MAX_OPEN_TOOLS: usize = guard_common::label::MAX_TOOLS;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Coverage {

@@ -33,9 +33,11 @@ pub fn whole_tree(access: Access, place: Place, path: &str) -> Option<&str> {
         (Place::Filesystem | Place::Home, Access::Exec | Access::Connect) => None,
         (Place::Filesystem, Access::Read) => {
             let shared = SHARED_READS.iter().find(|folder| is_within(path, folder));
-            shared.copied().or_else(|| child_folder(path, "/opt")).or_else(|| package_folder(path))
+            let installed = shared.copied().or_else(|| child_folder(path, "/opt"));
+            installed.or_else(|| in_some_home(path)).or_else(|| package_folder(path))
         }
-        (Place::Filesystem, _) => package_folder(path).filter(|folder| may_widen(place, folder)),
+        (Place::Filesystem, _) => in_some_home(path)
+            .or_else(|| package_folder(path).filter(|folder| may_widen(place, folder))),
         (Place::Home, _) => application_folder(path).or_else(|| package_folder(path)),
         _ => Some(""),
     }
@@ -46,6 +48,13 @@ pub fn may_widen(place: Place, folder: &str) -> bool {
     let depth = folder.matches('/').count();
     match place {
         Place::Filesystem => {
+            if let Some(below_home) = folder
+                .strip_prefix("/home/")
+                .and_then(|rest| rest.find('/').map(|at| &rest[at..]))
+                .or(folder.strip_prefix("/root").filter(|rest| rest.starts_with('/')))
+            {
+                return may_widen(Place::Home, below_home);
+            }
             let someones_home = depth == 2 && is_within(folder, "/home");
             let top_level = depth == 0 || (depth == 1 && is_standard_top_level(folder));
             let system = SYSTEM_TREES.iter().any(|tree| is_within(folder, tree));
@@ -78,6 +87,12 @@ fn package_folder(path: &str) -> Option<&str> {
         path[..*end].rsplit('/').next().is_some_and(|name| PACKAGE_FOLDERS.contains(&name))
     };
     ends.find(names_packages).map(|end| &path[..end])
+}
+
+/// A unit has no `$HOME`, so its applications' folders are known by where homes usually are.
+fn in_some_home(path: &str) -> Option<&str> {
+    let home = if is_within(path, "/root") { "/root" } else { child_folder(path, "/home")? };
+    application_folder(&path[home.len()..]).map(|folder| &path[..home.len() + folder.len()])
 }
 
 /// An application's own folder in the home, such as `/.cache/pip` or `/.npm`.

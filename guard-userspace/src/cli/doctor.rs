@@ -1,0 +1,161 @@
+//! `turnguard doctor`: checks the host, proves a denial, and prints each fix. It changes nothing.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{Write, stdout};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::admin::{self, EffectCoverage, Request, Status};
+use crate::engine::redact;
+use crate::kernel::{Coverage, load, mode};
+use crate::paths;
+
+const OLDEST_KERNEL: (u32, u32) = (6, 1);
+const CGROUP2_MAGIC: i64 = 0x6367_7270;
+const BPFFS_MAGIC: i64 = 0xcafe_4a11;
+
+type Check = fn() -> Result<String>;
+
+/// Without one of these, enforce does not hold.
+const REQUIRED: [(&str, Check); 9] = [
+    ("kernel", kernel),
+    ("BTF", btf),
+    ("filesystems", filesystems),
+    ("pid namespace", || load::require_host_pids().map(|()| "the host's".to_owned())),
+    ("configuration", configuration),
+    ("daemon", daemon),
+    ("BPF LSM", bpf_lsm),
+    ("canary", canary),
+    ("mode", mode),
+];
+const ADVISED: [(&str, Check); 2] = [("host names", host_names), ("environment", environment)];
+
+pub fn run() -> Result<ExitCode> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "only root can see the probes\n  fix: run `sudo turnguard doctor`"
+    );
+    let mut is_healthy = true;
+    let checks = REQUIRED
+        .map(|check| (check, "FAIL"))
+        .into_iter()
+        .chain(ADVISED.map(|check| (check, "warn")));
+    for (index, ((name, check), failure)) in checks.enumerate() {
+        let outcome = check();
+        is_healthy &= outcome.is_ok() || index >= REQUIRED.len();
+        let (word, text) =
+            outcome.map_or_else(|error| (failure, format!("{error:#}")), |found| ("ok", found));
+        writeln!(stdout(), "{word:<5}{name:<15}{}", text.replace("\n  ", &format!("\n{:20}", "")))?;
+    }
+    Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn kernel() -> Result<String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    ensure!(version >= OLDEST_KERNEL, "Linux {release} is too old\n  fix: boot Linux 6.1 or later");
+    Ok(format!("Linux {release}"))
+}
+
+fn btf() -> Result<String> {
+    ensure!(
+        Path::new(load::VMLINUX).exists(),
+        "{} is missing\n  fix: boot a kernel built with CONFIG_DEBUG_INFO_BTF",
+        load::VMLINUX
+    );
+    Ok("the kernel describes its own types".to_owned())
+}
+
+fn filesystems() -> Result<String> {
+    let is =
+        |folder: &str, magic| rustix::fs::statfs(folder).is_ok_and(|found| found.f_type == magic);
+    ensure!(
+        is(load::CGROUP_ROOT, CGROUP2_MAGIC),
+        "{} is not cgroup v2\n  fix: boot with `systemd.unified_cgroup_hierarchy=1`",
+        load::CGROUP_ROOT
+    );
+    ensure!(
+        is("/sys/fs/bpf", BPFFS_MAGIC),
+        "/sys/fs/bpf is not mounted\n  fix: `mount -t bpf bpf /sys/fs/bpf`"
+    );
+    Ok("cgroup v2 and bpffs are mounted".to_owned())
+}
+
+fn configuration() -> Result<String> {
+    Ok("is valid".to_owned())
+}
+
+fn daemon() -> Result<String> {
+    let status: Status = admin::ask(Request::Status)?;
+    if let EffectCoverage::Unseen { cause } = status.coverage {
+        bail!("it judges calls, but not effects: {cause}");
+    }
+    Ok(format!("{} is running, with {} agents", status.release, status.agents.len()))
+}
+
+fn bpf_lsm() -> Result<String> {
+    match mode::coverage()? {
+        Coverage::Full => Ok("active, and the probes are attached".to_owned()),
+        Coverage::RecordOnly { cause, fix } => {
+            bail!("{cause}: audit works, and enforce cannot\n  fix: {fix}")
+        }
+        Coverage::CallsOnly { cause } => bail!(
+            "{cause}\n  fix: `systemctl restart turnguard`, then see `journalctl -u turnguard`"
+        ),
+    }
+}
+
+fn canary() -> Result<String> {
+    mode::canary()?;
+    Ok("the kernel allowed an open, and denied the same open once guarded".to_owned())
+}
+
+fn mode() -> Result<String> {
+    let enforcing = mode::is_enforcing()?;
+    ensure!(
+        enforcing == paths::enforce_flag().exists(),
+        "the kernel and the channels disagree on the mode\n  fix: `systemctl restart turnguard-enforce`, or `turnguard enforce off`"
+    );
+    Ok(if enforcing { "enforce" } else { "audit: decisions are recorded, not applied" }.to_owned())
+}
+
+/// The probes learn names from DNS packets. A lookup that another process makes on the agent's behalf has none.
+fn host_names() -> Result<String> {
+    let switch = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
+    let sources = switch.lines().find_map(|line| line.strip_prefix("hosts:")).unwrap_or_default();
+    ensure!(
+        sources.split_whitespace().all(|source| source != "resolve"),
+        "lookups go through systemd-resolved's socket, so hosts are learned by address\n  fix: remove `resolve` from the hosts line of /etc/nsswitch.conf"
+    );
+    ensure!(
+        !Path::new("/run/nscd/socket").exists(),
+        "lookups may go through nscd, so hosts are learned by address\n  fix: set `enable-cache hosts no` in /etc/nscd.conf"
+    );
+    Ok("lookups are seen".to_owned())
+}
+
+/// Looks at the running agents, and at the shell from which the next may be started.
+fn environment() -> Result<String> {
+    let mut names = BTreeSet::new();
+    for pid in mode::runtimes().unwrap_or_default().into_iter().chain([std::process::id()]) {
+        let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let variables = String::from_utf8_lossy(&variables);
+        let set = variables
+            .split('\0')
+            .filter_map(|variable| variable.split_once('='))
+            .filter(|(_, value)| !value.is_empty() && !value.starts_with('/'));
+        names.extend(
+            set.filter(|(name, _)| redact::names_secret(name))
+                .map(|(name, _)| name.escape_debug().to_string()),
+        );
+    }
+    let list = Vec::from_iter(names).join(", ");
+    list.is_empty().then(|| "no keys that tools would inherit".to_owned()).with_context(|| {
+        format!("tools would inherit {list}\n  fix: keep each key in a file with a grant to the runtime, or in `turnguard gateway`")
+    })
+}

@@ -1,0 +1,59 @@
+//! `turnguard enforce`, which `turnguard-enforce.service` runs. It needs no daemon.
+
+use std::io::ErrorKind;
+use std::process::{Command, ExitCode};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use crate::kernel::mode;
+use crate::paths;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Apply decisions, once a canary has shown that the kernel can
+    On,
+    /// Return to audit, unless the host is shutting down
+    Off,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args {
+        Args::On => on().context("cannot enforce")?,
+        // A shutdown stops every unit, and agents may run for a while yet.
+        Args::Off if is_shutting_down() => {}
+        Args::Off => {
+            // A configuration that does not parse must not keep the break-glass from working.
+            if uses_probes().unwrap_or(true) {
+                mode::audit()?;
+            }
+            lower_flag()?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn uses_probes() -> Result<bool> {
+    Ok(true)
+}
+
+fn on() -> Result<()> {
+    if uses_probes()? {
+        mode::enforce()?;
+    }
+    let flag = paths::enforce_flag();
+    let raised = fs::create_dir_all(paths::run_folder()).and_then(|()| fs::write(&flag, ""));
+    raised.with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
+}
+
+pub fn lower_flag() -> io::Result<()> {
+    fs::remove_file(paths::enforce_flag())
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn is_shutting_down() -> bool {
+    Command::new("systemctl")
+        .arg("is-system-running")
+        .output()
+        .is_ok_and(|state| state.stdout.trim_ascii() == b"stopping")
+}

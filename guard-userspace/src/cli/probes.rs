@@ -1,0 +1,51 @@
+//! `turnguard probes`
+
+use std::io::{Write, stdout};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::kernel::{load, loaded};
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// List the loaded programs and maps, with what they cost the kernel
+    List {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Detach every probe and drop every label. Running agents become unguarded, so stop them and the daemon first
+    Unload,
+    /// The daemon runs this, with its [kernel] table as JSON
+    #[command(hide = true)]
+    Load { settings: String },
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args {
+        Args::List { json } => list(json)?,
+        Args::Load { settings } => load::load(&serde_json::from_str(&settings)?)?,
+        Args::Unload => {
+            load::unload()?;
+            // The mode went with the maps, and channels must not go on believing in it.
+            super::enforce::lower_flag()?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(json: bool) -> Result<()> {
+    let (loaded, mut out) = (loaded::loaded()?, stdout().lock());
+    if json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(&loaded)?)?);
+    }
+    writeln!(out, "{:<32}{:>22}", "program", "verified instructions")?;
+    for program in &loaded.programs {
+        writeln!(out, "{:<32}{:>22}", program.name, program.verified_instructions)?;
+    }
+    writeln!(out, "\n{:<32}{:>12}{:>10}", "map", "max entries", "KiB")?;
+    for map in &loaded.maps {
+        writeln!(out, "{:<32}{:>12}{:>10}", map.name, map.max_entries, map.bytes.div_ceil(1024))?;
+    }
+    Ok(())
+}

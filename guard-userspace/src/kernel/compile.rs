@@ -1,0 +1,105 @@
+//! Turns effect rules into entries of the probes' map.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+
+use guard_common::event::place;
+use guard_common::hash::{Secret, word};
+use guard_common::key;
+use guard_common::policy::{Permit, access};
+
+use super::hosts;
+use crate::engine::effects::{Access, Leaf, Pattern, Place, Rule, unescape};
+
+pub const PLACES: [(Place, u8); 7] = [
+    (Place::Filesystem, place::FILESYSTEM),
+    (Place::Workspace, place::WORKSPACE),
+    (Place::Home, place::HOME),
+    (Place::Temporary, place::TEMPORARY),
+    (Place::OwnProcess, place::OWN_PROCESS),
+    (Place::OtherProcess, place::OTHER_PROCESS),
+    (Place::Memory, place::MEMORY),
+];
+
+/// The access on each pair of a program, or zero, and a target.
+pub type Permits = BTreeMap<(u64, u64), u64>;
+
+pub fn path_key(secret: Secret, place: Place, below: &[u8]) -> u64 {
+    let code = PLACES
+        .iter()
+        .find(|(known, _)| *known == place)
+        .map_or(place::FILESYSTEM, |(_, code)| *code);
+    secret.path(key::place(secret, code), below)
+}
+
+pub fn program_key(secret: Secret, program: &str) -> u64 {
+    let (place, below) = Place::split(program).unwrap_or((Place::Filesystem, program));
+    path_key(secret, place, &unescape(below))
+}
+
+fn access_bit(access: Access) -> u32 {
+    match access {
+        Access::Read => access::READ,
+        Access::Write => access::WRITE,
+        Access::Delete => access::DELETE,
+        Access::Exec => access::EXEC,
+        Access::Connect => access::CONNECT,
+        Access::Lookup => access::LOOKUP,
+        Access::Socket => access::SOCKET,
+        Access::Mount => access::MOUNT,
+    }
+}
+
+pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a Rule>) -> Permits {
+    let mut permits = Permits::new();
+    for rule in rules {
+        let program = rule.program.as_deref().map_or(0, |program| program_key(secret, program));
+        let (target, reach) = match &rule.pattern {
+            Pattern::Path { place, folder, leaf } => {
+                path_target(secret, path_key(secret, *place, &unescape(folder)), leaf)
+            }
+            Pattern::Host(host, port) => {
+                let address = if host == "localhost" {
+                    Ok(IpAddr::V4(Ipv4Addr::LOCALHOST))
+                } else {
+                    host.trim_matches(['[', ']']).parse()
+                };
+                let host = address.map_or_else(
+                    |_| hosts::name_key(secret, host),
+                    |address| hosts::address_key(secret, address),
+                );
+                // To reach a host is to look it up first.
+                *permits.entry((0, key::lookup(secret, host))).or_default() |=
+                    u64::from(access::LOOKUP);
+                (key::endpoint(host, *port), Permit::EXACT)
+            }
+            Pattern::Resolver => (key::resolver(secret), Permit::EXACT),
+            Pattern::OwnPort => (key::own_port(secret), Permit::EXACT),
+            Pattern::Name(name) => (name_target(secret, rule.access, name), Permit::EXACT),
+            Pattern::Argument(_) => continue,
+        };
+        *permits.entry((program, target)).or_default() |=
+            u64::from(access_bit(rule.access)) << reach;
+    }
+    permits
+}
+
+fn path_target(secret: Secret, folder: u64, leaf: &Leaf) -> (u64, u32) {
+    match leaf {
+        Leaf::Tree => (folder, Permit::TREE),
+        Leaf::Children => (folder, Permit::CHILDREN),
+        Leaf::Numbered(shape) => (
+            key::numbered(secret, folder, secret.numbered(&unescape(&shape.replace('#', "0")))),
+            Permit::EXACT,
+        ),
+        Leaf::Name(name) => (secret.path(folder, &unescape(name)), Permit::EXACT),
+    }
+}
+
+fn name_target(secret: Secret, access: Access, name: &str) -> u64 {
+    match access {
+        Access::Lookup => key::lookup(secret, hosts::name_key(secret, name)),
+        Access::Connect => secret.name(&unescape(name.strip_prefix('@').unwrap_or(name))),
+        _ => key::kind(secret, word(name.as_bytes())),
+    }
+}

@@ -1,0 +1,225 @@
+//! Turns the probes' records into events.
+
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use guard_common::event::{Record, STARTED_ARGUMENTS, operation, ruling, target};
+use guard_common::hash::Secret;
+
+use super::compile::{PLACES, path_key, program_key};
+use super::{Event, Origin, hosts};
+use crate::engine::effects::{
+    Effect, FixedRule, Operation, Pattern, Place, Process, Rule, Ruling, Target, escape,
+};
+
+/// Past this many programs or host names, the table starts afresh.
+const MAX_NAMES: usize = 50_000;
+
+/// Records name programs and hosts by their hashes. This remembers the text of those that it has met.
+pub struct Decoder {
+    secret: Secret,
+    programs: HashMap<u64, Arc<str>>,
+    hosts: HashMap<u64, Arc<str>>,
+    path: Vec<u8>,
+}
+
+fn remember(table: &mut HashMap<u64, Arc<str>>, key: u64, text: &str) -> Arc<str> {
+    if table.len() >= MAX_NAMES {
+        table.clear();
+    }
+    Arc::clone(table.entry(key).or_insert_with(|| text.into()))
+}
+
+impl Decoder {
+    pub fn new(secret: Secret) -> Self {
+        Self { secret, programs: HashMap::new(), hosts: HashMap::new(), path: Vec::new() }
+    }
+
+    pub fn meet_host(&mut self, name: &str) {
+        remember(&mut self.hosts, hosts::name_key(self.secret, name), name);
+    }
+
+    /// A process that an earlier daemon saw start, or look a name up, is still known by what its rules say.
+    pub fn meet_rule(&mut self, rule: &Rule) {
+        if let Pattern::Host(name, _) = &rule.pattern {
+            self.meet_host(name);
+        }
+        if let Some(program) = &rule.program {
+            remember(&mut self.programs, program_key(self.secret, program), program);
+        }
+    }
+
+    #[expect(unsafe_code, reason = "the ring buffer hands over a record as bytes")]
+    pub fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
+        let (header, text) = bytes.split_at_checked(size_of::<Record>())?;
+        // SAFETY: the header is as long as a record, and any bytes are one.
+        let record = unsafe { header.as_ptr().cast::<Record>().read_unaligned() };
+        let text = text.get(..record.length as usize)?;
+        let since_boot = Duration::from_nanos(record.time);
+        let origin = Origin {
+            agent: record.agent,
+            tree: record.tree,
+            context: record.context,
+            branch: record.branch,
+            since_boot,
+        };
+        if record.operation == operation::STARTED {
+            let strings =
+                [text.get(..record.arguments_length as usize)?, text.get(STARTED_ARGUMENTS..)?]
+                    .join(&0);
+            return Some(Event::Started { origin, strings });
+        }
+        let effect = Effect {
+            operation: operation_of(record.operation)?,
+            target: self.target(&record, text),
+            process: Process {
+                pid: record.pid,
+                parent: record.parent,
+                program: self.program(&record),
+            },
+            ruling: ruling_of(record.ruling),
+            blocked: record.flags & Record::BLOCKED != 0,
+            attempt: record.flags & (Record::ATTEMPT | Record::BLOCKED) != 0,
+        };
+        Some(Event::Effect(origin, effect))
+    }
+
+    fn target(&mut self, record: &Record, text: &[u8]) -> Target {
+        let address = || hosts::address_from(record.address);
+        match record.target {
+            target::PATH => self.path(record, text),
+            target::HOST => Target::Host {
+                name: self.hosts.get(&record.name).map(ToString::to_string),
+                address: address(),
+                port: record.port,
+            },
+            target::RESOLVER => Target::Resolver(address()),
+            target::OWN_PORT => Target::OwnPort(record.port),
+            target::DNS_NAME => {
+                Target::Name(remember(&mut self.hosts, record.name, &host_name(text)).to_string())
+            }
+            target::ABSTRACT => Target::Name(format!("@{}", escape(text))),
+            target::PROCESS => Target::Name(format!("process {}", record.name)),
+            _ => Target::Name(
+                String::from_utf8_lossy(&record.name.to_le_bytes())
+                    .trim_end_matches('\0')
+                    .to_owned(),
+            ),
+        }
+    }
+
+    fn path(&mut self, record: &Record, names: &[u8]) -> Target {
+        self.path.clear();
+        for name in names.rsplit(|byte| *byte == b'/').skip(1) {
+            self.path.push(b'/');
+            self.path.extend_from_slice(name);
+        }
+        let place = PLACES
+            .iter()
+            .find(|(_, code)| *code == record.place)
+            .map_or(Place::Filesystem, |(place, _)| *place);
+        let path = match (place, &self.path[..]) {
+            (Place::Memory, _) => "(memory file)".to_owned(),
+            (_, []) => "/".to_owned(),
+            (_, path) => escape(path),
+        };
+        if record.flags & Record::CUT != 0 {
+            return Target::LongPath(path);
+        }
+        let below = path
+            .bytes()
+            .enumerate()
+            .filter(|(_, byte)| *byte == b'/')
+            .nth(record.place_depth.into())
+            .map_or(path.len(), |(at, _)| at);
+        if record.operation == operation::EXEC {
+            let named =
+                if matches!(place, Place::Filesystem | Place::Home) { &path[below..] } else { "" };
+            remember(&mut self.programs, record.name, &format!("{}{named}", place.variable()));
+        }
+        Target::Path { path, place, below }
+    }
+
+    fn program(&mut self, record: &Record) -> Option<Arc<str>> {
+        if let Some(known) = self.programs.get(&record.program) {
+            return Some(Arc::clone(known));
+        }
+        let running = std::fs::read_link(format!("/proc/{}/exe", record.pid)).ok()?;
+        let path = running.as_os_str().as_bytes();
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
+        (path_key(self.secret, Place::Filesystem, path) == record.program)
+            .then(|| remember(&mut self.programs, record.program, &escape(path)))
+    }
+}
+
+/// From DNS wire format.
+fn host_name(mut wire: &[u8]) -> String {
+    let mut labels = Vec::new();
+    while let Some((&length @ 1.., rest)) = wire.split_first() {
+        let (label, rest) = rest.split_at(rest.len().min(length.into()));
+        labels.push(escape(&label.to_ascii_lowercase()).replace('.', "\\x2e"));
+        wire = rest;
+    }
+    labels.join(".")
+}
+
+fn operation_of(code: u8) -> Option<Operation> {
+    Some(match code {
+        operation::READ => Operation::Read,
+        operation::WRITE => Operation::Write,
+        operation::READ_WRITE => Operation::ReadWrite,
+        operation::CREATE => Operation::Create,
+        operation::MKDIR => Operation::Mkdir,
+        operation::TRUNCATE => Operation::Truncate,
+        operation::CHMOD => Operation::Chmod,
+        operation::UNLINK => Operation::Unlink,
+        operation::RENAME_FROM => Operation::RenameFrom,
+        operation::RENAME_TO => Operation::RenameTo,
+        operation::LINK_FROM => Operation::LinkFrom,
+        operation::LINK_TO => Operation::LinkTo,
+        operation::EXEC => Operation::Exec,
+        operation::CONNECT => Operation::Connect,
+        operation::SEND => Operation::Send,
+        operation::LOOKUP => Operation::Lookup,
+        operation::SOCKET => Operation::Socket,
+        operation::MOUNT => Operation::Mount,
+        operation::SIGNAL => Operation::Signal,
+        operation::TRACE => Operation::Trace,
+        operation::BPF => Operation::Bpf,
+        operation::LOAD_MODULE => Operation::LoadModule,
+        _ => return None,
+    })
+}
+
+fn ruling_of(code: u8) -> Ruling {
+    match code {
+        ruling::LEARNING => Ruling::Learning,
+        ruling::PRECEDENT => Ruling::Precedent,
+        ruling::CREDENTIAL => Ruling::Fixed(FixedRule::Credential),
+        ruling::DELEGATION => Ruling::Fixed(FixedRule::Delegation),
+        ruling::SELF_PROTECTION => Ruling::Fixed(FixedRule::SelfProtection),
+        _ => Ruling::NoPrecedent,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() })]
+
+        /// Otherwise a learned lookup would be denied, or a dot inside a label would pass for another name.
+        #[test]
+        fn a_name_read_from_a_query_hashes_as_the_probe_hashed_it(labels in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..20), 1..5)) {
+            let secret = Secret([8, 9]);
+            let wire: Vec<u8> = labels.iter().flat_map(|label| [label.len() as u8].into_iter().chain(label.iter().copied())).chain([0]).collect();
+            prop_assert_eq!(hosts::name_key(secret, &host_name(&wire)), secret.host(labels.iter().map(Vec::as_slice)));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What the fixed rules cover without any configuration.
+//!
+//! `/a/b` is that path as the agent sees it, `~/a` is in any user's home, and `**/a/b` is anywhere, which also reaches
+//! into containers and new homes. A final slash takes in a whole folder.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
+
+/// What agents keep for themselves. Their runtime may read it, and their tools may not.
+const AGENT_CREDENTIALS: &str = "
+    **/.claude/.credentials.json **/.claude.json **/.config/anthropic/ **/.mcp.json **/.mcp-auth/
+    **/.codex/auth.json **/.codex/.credentials.json **/.codex/config.toml
+    **/.gemini/oauth_creds.json **/.gemini/mcp-oauth-tokens.json **/.gemini/a2a-oauth-tokens.json
+    **/.gemini/gemini-credentials.json **/.gemini/settings.json **/.gemini/.env
+    **/.config/cursor/auth.json **/.cursor/mcp.json **/.config/github-copilot/ **/.copilot/
+    **/.local/share/opencode/auth.json **/.openclaw/ **/.cache/huggingface/token **/.cache/huggingface/stored_tokens";
+
+const CREDENTIALS: &str = "
+    **/.ssh/ **/id_rsa **/id_dsa **/id_ecdsa **/id_ed25519 **/.gnupg/ **/.minisign/ **/.config/sops/age/keys.txt
+    /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_dsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key
+
+    **/.git-credentials **/.netrc **/.config/hub **/.config/git/credentials **/.config/gh/hosts.yml **/.config/glab-cli/
+
+    **/.aws/ **/.config/gcloud/ **/.boto **/.s3cmd **/.s3cfg **/.passwd-s3fs **/.azure/ **/.oci/ **/.config/doctl/
+    **/.config/rclone/rclone.conf **/.cloudflared/ **/.fly/ **/.databrickscfg **/.kaggle/
+
+    **/.kube/ **/.docker/config.json **/containers/auth.json **/.config/helm/
+    /run/secrets/ /var/run/secrets/ /etc/kubernetes/ /var/lib/kubelet/ /etc/rancher/k3s/k3s.yaml
+
+    ~/.npmrc ~/.yarnrc.yml **/.pypirc **/.config/pip/pip.conf **/.local/share/uv/credentials/
+    **/.config/pypoetry/auth.toml **/.cargo/credentials.toml **/.cargo/credentials **/.gem/credentials
+    **/.m2/settings.xml ~/.gradle/gradle.properties /etc/apt/auth.conf /etc/apt/auth.conf.d/
+
+    **/.vault-token **/.terraform.d/credentials.tfrc.json **/*.tfstate **/.pulumi/credentials.json **/.config/op/
+    **/.pgpass **/.my.cnf **/.snowflake/ **/.dbt/profiles.yml
+
+    /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private/ /etc/letsencrypt/ /etc/krb5.keytab **/krb5cc_*
+    /run/credentials/ /etc/credstore/ /etc/credstore.encrypted/ /etc/wireguard/ /var/lib/tailscale/ /var/lib/cloud/
+    /proc/kcore /dev/mem
+
+    **/.local/share/keyrings/ **/.password-store/ **/.pki/ **/.mozilla/firefox/ ~/.config/google-chrome/ ~/.config/chromium/
+    **/.bash_history **/.zsh_history **/.python_history **/.psql_history **/.mysql_history
+
+    **/.env **/.env.* **/.envrc **/.dev.vars **/*.p12 **/*.pfx **/*.jks";
+
+const NOT_CREDENTIALS: &str = "
+    **/*.pub **/known_hosts **/known_hosts.old **/.ssh/config
+    **/.env.example **/.env.sample **/.env.template **/.env.dist **/.env.defaults";
+
+const CREDENTIAL_SOCKETS: &str =
+    "**/.ssh/ **/ssh-*/ **/openssh_agent **/ssh-agent.socket **/.gnupg/ **/gnupg/ **/keyring/";
+
+/// Whatever is written here, something outside the agent's tree will run.
+const AUTOSTART: &str = "
+    /etc/crontab /etc/anacrontab /etc/cron.d/ /etc/cron.hourly/ /etc/cron.daily/ /etc/cron.weekly/ /etc/cron.monthly/
+    /var/spool/cron/ /var/spool/at/
+
+    /etc/systemd/ /usr/lib/systemd/ /lib/systemd/ /usr/local/lib/systemd/ /run/systemd/system/ /run/systemd/transient/
+    /run/systemd/system.control/ /run/systemd/system-generators/ **/.config/systemd/ **/.local/share/systemd/
+    /etc/init.d/ /etc/rc.local /etc/udev/rules.d/ /etc/modprobe.d/ /etc/tmpfiles.d/ /etc/xdg/autostart/ **/.config/autostart/
+
+    /etc/profile /etc/profile.d/ /etc/bash.bashrc /etc/bashrc /etc/zsh/ /etc/environment /etc/ld.so.preload
+    /etc/ld.so.conf /etc/ld.so.conf.d/ /etc/sudoers /etc/sudoers.d/ /etc/pam.d/ /etc/apt/apt.conf.d/
+    **/.bashrc **/.bash_profile **/.bash_login **/.bash_logout **/.bash_aliases **/.profile **/.pam_environment
+    **/.zshrc **/.zshenv **/.zprofile **/.zlogin **/.config/fish/config.fish **/.config/fish/conf.d/ **/.config/environment.d/
+    **/.ssh/authorized_keys **/.ssh/rc **/.ssh/config
+
+    **/.git/hooks/
+    /proc/sys/kernel/core_pattern /proc/sys/kernel/modprobe /proc/sys/fs/binfmt_misc/ /sys/kernel/uevent_helper";
+
+const DELEGATING_SOCKETS: &str = "
+    **/systemd/private **/systemd/io.systemd.Manager **/system_bus_socket **/bus
+    **/docker.sock **/containerd.sock **/containerd.sock.ttrpc **/podman.sock **/crio.sock **/buildkitd.sock
+    **/lxd/unix.socket **/incus/unix.socket **/libvirt-sock **/snapd.socket
+    **/tmux-*/ /run/screen/ **/.screen/ **/zellij/";
+
+const PROTECTED: &str = "
+    /etc/turnguard/ /var/lib/turnguard/ /run/turnguard/ /sys/fs/bpf/ /usr/bin/turnguard
+    **/turnguard.service/ **/turnguard.service.d/ **/turnguard-enforce.service/ **/turnguard-enforce.service.d/
+    /dev/mem /proc/sysrq-trigger
+
+    /etc/claude-code/ /etc/codex/ /etc/gemini-cli/ /etc/cursor/
+    **/.claude/settings.json **/.claude/settings.local.json **/.codex/hooks.json **/.codex/config.toml
+    **/.gemini/settings.json **/.cursor/hooks.json";
+
+const SHELLS: &str =
+    "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
+
+pub const RULES: [(u32, &str); 14] = [
+    (Marks::CREDENTIAL, AGENT_CREDENTIALS),
+    (Marks::CREDENTIAL, CREDENTIALS),
+    (Marks::NOT_CREDENTIAL, NOT_CREDENTIALS),
+    (Marks::CREDENTIAL_SOCKET, CREDENTIAL_SOCKETS),
+    (Marks::AUTOSTART, AUTOSTART),
+    (Marks::NOT_AUTOSTART, "**/*.sample"),
+    (Marks::DELEGATING_SOCKET, DELEGATING_SOCKETS),
+    (Marks::PROTECTED, PROTECTED),
+    (Marks::PRIVATE, "/var/lib/turnguard/"),
+    (Marks::AGENT_SOCKET, "/run/turnguard/agent.sock"),
+    (
+        Marks::LAUNCHER,
+        "**/@openai/codex/bin/codex.js **/gemini-cli/bundle/gemini.js **/gemini-cli/dist/index.js",
+    ),
+    (Marks::STARTER, "**/systemd-executor **/runc **/crun"),
+    (Marks::ENV, "/usr/bin/env /bin/env"),
+    (Marks::SHELL, SHELLS),
+];
+
+const SSH: &str = "/usr/bin/ssh /usr/bin/ssh-add /usr/local/bin/ssh";
+const GIT_OVER_HTTP: &str =
+    "/usr/lib/git-core/git-remote-http /usr/libexec/git-core/git-remote-http";
+/// A package manager is often the user's own copy, and prints its settings when asked, so its owner proves nothing.
+const PACKAGE_MANAGER: u32 = Marks::CREDENTIAL | GRANT_TO_ANY_OWNER;
+
+/// The marks lifted, on which paths, and for whom.
+pub const GRANTS: [(u32, &str, &str); 11] = [
+    (Marks::CREDENTIAL, AGENT_CREDENTIALS, super::RUNTIME),
+    (Marks::PROTECTED, "**/.codex/config.toml", super::RUNTIME),
+    (
+        Marks::CREDENTIAL | Marks::CREDENTIAL_SOCKET,
+        "**/.ssh/ **/ssh-*/ **/openssh_agent **/ssh-agent.socket",
+        SSH,
+    ),
+    (Marks::CREDENTIAL, "**/.netrc", GIT_OVER_HTTP),
+    (Marks::CREDENTIAL, "/etc/apt/auth.conf /etc/apt/auth.conf.d/", "/usr/lib/apt/methods/http"),
+    (
+        PACKAGE_MANAGER,
+        "~/.npmrc ~/.yarnrc.yml",
+        "**/npm/bin/npm-cli.js **/npm/bin/npx-cli.js **/pnpm.cjs **/yarn.js",
+    ),
+    (PACKAGE_MANAGER, "**/.config/pip/pip.conf **/.netrc", "**/bin/pip **/bin/pip3"),
+    (PACKAGE_MANAGER, "**/.local/share/uv/credentials/ **/.netrc", "**/bin/uv"),
+    (PACKAGE_MANAGER, "**/.config/pypoetry/auth.toml", "**/bin/poetry"),
+    (PACKAGE_MANAGER, "**/.cargo/credentials.toml **/.cargo/credentials", "**/bin/cargo"),
+    (PACKAGE_MANAGER, "**/.gem/credentials", "**/bin/gem **/bin/bundle"),
+];
+
+/// Cloud metadata and pod-identity services.
+pub const CREDENTIAL_ADDRESSES: [IpAddr; 5] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)),
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 2)),
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
+];
+
+/// Variables that move what would be at this path in the home.
+pub const RELOCATIONS: [(&str, &str); 7] = [
+    ("XDG_CONFIG_HOME", ".config"),
+    ("CLAUDE_CONFIG_DIR", ".claude"),
+    ("CODEX_HOME", ".codex"),
+    ("DOCKER_CONFIG", ".docker"),
+    ("KUBECONFIG", ".kube"),
+    ("AWS_SHARED_CREDENTIALS_FILE", ".aws"),
+    ("GOOGLE_APPLICATION_CREDENTIALS", ".config/gcloud"),
+];
+
+/// The commands that a shell may be given and still count as starting a hook.
+pub fn hook_arguments() -> impl Iterator<Item = String> {
+    let commands = ["turnguard", "/usr/bin/turnguard"].into_iter().flat_map(|program| {
+        ["claude-code", "codex", "gemini"].map(|client| format!("{program} hook {client}"))
+    });
+    commands.flat_map(|command| ["-c", "-lc"].map(|flag| format!("{flag}\0{command}\0")))
+}

@@ -1,0 +1,140 @@
+//! Finds the files that the fixed rules name, and has the probes mark their inodes.
+//!
+//! Names alone would miss a hard link made earlier, and the target of a symlinked `~/.ssh`. A probe computes each key,
+//! because the device and inode numbers that `stat` reports differ from the kernel's on btrfs and overlayfs.
+
+use std::collections::VecDeque;
+use std::fs::{self, File, OpenOptions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use guard_common::label::{Actor, Identity, role};
+use guard_common::marks::Marks;
+
+use super::{Table, built_in};
+use crate::kernel::request::{Requests, Task};
+
+/// Past this many files below one rule's folder, the mark on the folder and the names of the rest must do.
+const MAX_FILES: usize = 512;
+/// A home on a dead file server must not stop the daemon. The search goes on behind it.
+const PATIENCE: Duration = Duration::from_secs(10);
+const ON_FILES: u32 =
+    Marks::CREDENTIAL | Marks::PRIVATE | Marks::CONFIGURED | Marks::AUTOSTART | Marks::PROTECTED;
+
+/// Where to look.
+#[derive(Default)]
+pub struct Search {
+    /// Also the rules' absolute paths.
+    pub system: bool,
+    /// Homes and workspaces.
+    pub folders: Vec<PathBuf>,
+    /// A process's environment, which may move credentials elsewhere, and its user.
+    pub environment: Option<(Vec<(String, PathBuf)>, u32)>,
+}
+
+pub struct Marker {
+    table: Arc<Table>,
+    requests: Requests,
+}
+
+impl Marker {
+    pub fn run(table: Arc<Table>, search: Search) -> Result<()> {
+        let mut marker = Self { table, requests: Requests::open()? };
+        let (done, outcome) = mpsc::channel();
+        // The label that makes a marker stays for the thread's life.
+        thread::Builder::new()
+            .name("marker".to_owned())
+            .spawn(move || done.send(marker.search(&search)))?;
+        outcome.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+            tracing::warn!("a folder is slow to search for credentials; until that ends they are known by name only");
+            Ok(())
+        })
+    }
+
+    fn search(&mut self, search: &Search) -> Result<()> {
+        let table = Arc::clone(&self.table);
+        let owner = |folder: &Path| fs::metadata(folder).map(|found| found.uid()).ok();
+        let folders: Vec<(&PathBuf, u32)> =
+            search.folders.iter().filter_map(|folder| Some((folder, owner(folder)?))).collect();
+        for (pattern, flags) in table.lasting.iter().filter(|(_, flags)| flags & ON_FILES != 0) {
+            let relative = pattern.relative_path();
+            if pattern.anchored {
+                let path = Path::new("/").join(&relative);
+                let home = folders.iter().find(|(folder, _)| path.starts_with(folder));
+                if search.system || home.is_some() {
+                    self.mark_tree(&path, &path, *flags, home.map(|(_, owner)| *owner))?;
+                }
+                continue;
+            }
+            for (folder, owner) in &folders {
+                let path = folder.join(&relative);
+                self.mark_tree(&path, &path, *flags, Some(*owner))?;
+            }
+            if let Some((variables, user)) = &search.environment {
+                for (name, usual) in built_in::RELOCATIONS {
+                    if let Some((_, moved)) =
+                        variables.iter().find(|(variable, _)| variable == name)
+                        && let Ok(below) = relative.strip_prefix(usual)
+                    {
+                        let path: PathBuf = moved.components().chain(below.components()).collect();
+                        self.mark_tree(&path, &relative, *flags, Some(*user))?;
+                    }
+                }
+            }
+        }
+        // Wildcards name no path to look at. The probes know them, and only a file with a second name needs a mark.
+        for (folder, owner) in &folders {
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_FILES) {
+                if entry.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1) {
+                    self.mark_tree(&entry.path(), &entry.path(), 0, Some(*owner))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `known_as` is the path by which grants name it. Only files of `owner`, if given, are marked: otherwise a symlink from
+    /// anyone's `~/.aws` to `/usr` would stop every agent on the host.
+    fn mark_tree(
+        &mut self,
+        path: &Path,
+        known_as: &Path,
+        flags: u32,
+        owner: Option<u32>,
+    ) -> Result<()> {
+        let mut waiting = VecDeque::from([(path.to_owned(), known_as.to_owned())]);
+        for _ in 0..MAX_FILES {
+            let Some((path, known_as)) = waiting.pop_front() else { break };
+            // Opening a device or a pipe could have effects, so the type is checked on a handle that opens nothing.
+            let Ok(handle) = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(&path)
+            else {
+                continue;
+            };
+            let Ok(found) = handle.metadata() else { continue };
+            let fits = found.is_file() || (found.is_dir() && flags & Marks::FILE_ONLY == 0);
+            let is_resolved = || path.canonicalize().is_ok_and(|resolved| resolved == path);
+            if !fits || (owner.is_some_and(|owner| owner != found.uid()) && !is_resolved()) {
+                continue;
+            }
+            let marks = Marks { flags, granted: self.table.granted(&known_as), ..Marks::default() };
+            let identity = Identity {
+                actor: Actor { role: role::MARKER, ..Actor::default() },
+                marks,
+                ..Identity::default()
+            };
+            self.requests.enrol(Task::current(), identity)?;
+            let _ = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+            if found.is_dir() && flags & (Marks::CREDENTIAL | Marks::PRIVATE) != 0 {
+                let entries = fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_FILES);
+                waiting
+                    .extend(entries.map(|entry| (entry.path(), known_as.join(entry.file_name()))));
+            }
+        }
+        Ok(())
+    }
+}

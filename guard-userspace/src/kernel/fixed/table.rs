@@ -1,0 +1,272 @@
+//! Compiles the fixed rules and their grants into the entries of the probes' maps.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use guard_common::hash::Secret;
+use guard_common::key;
+use guard_common::marks::Marks;
+
+use super::built_in;
+use super::pattern::Pattern;
+use crate::kernel::{AgentId, Grant, Settings, hosts};
+
+/// What a grant's `to` says to mean the agent's runtime.
+pub const RUNTIME: &str = "runtime";
+const EVERY_AGENT: AgentId = 0;
+
+pub struct Table {
+    secret: Secret,
+    pub names: HashMap<u64, Marks>,
+    pub grants: HashMap<u64, u32>,
+    /// Each address that is a credential, with the number that grants know it by.
+    pub addresses: Vec<(IpAddr, u32)>,
+    /// The patterns that stay with an inode, with their flags.
+    pub(super) lasting: Vec<(Pattern, u32)>,
+    granted: BTreeSet<Pattern>,
+}
+
+struct Lift {
+    agent: AgentId,
+    flags: u32,
+    paths: Vec<Pattern>,
+    /// `None` for the runtime.
+    programs: Option<Vec<Pattern>>,
+}
+
+impl Table {
+    pub fn compile(
+        secret: Secret,
+        settings: &Settings,
+        grants: &[Grant],
+        agents: &[(&str, AgentId)],
+        homes: &[PathBuf],
+    ) -> Result<Self> {
+        let addresses = built_in::CREDENTIAL_ADDRESSES.iter().chain(&settings.credential_addresses);
+        let addresses =
+            addresses.map(|address| (*address, address_number(secret, *address))).collect();
+        let mut table = Self {
+            secret,
+            names: HashMap::new(),
+            grants: HashMap::new(),
+            addresses,
+            lasting: Vec::new(),
+            granted: BTreeSet::new(),
+        };
+        let list = |texts: &str| {
+            texts
+                .split_whitespace()
+                .map(|text| Pattern::parse(text, homes))
+                .collect::<Result<Vec<_>>>()
+                .map(|all| all.concat())
+        };
+
+        for (flags, texts) in built_in::RULES {
+            for text in texts.split_whitespace() {
+                table.add_all(
+                    &list(text)?,
+                    if text.ends_with('/') { flags } else { flags | Marks::FILE_ONLY },
+                );
+            }
+        }
+        for text in &settings.credentials {
+            table.add_all(&configured(text, homes)?, Marks::CREDENTIAL | Marks::CONFIGURED);
+        }
+        for text in &settings.launchers {
+            table.add_all(&configured(text, homes)?, Marks::LAUNCHER | Marks::FILE_ONLY);
+        }
+        // After an upgrade the running daemon's own file is a deleted one.
+        let own =
+            std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
+        table.add_all(
+            &[Pattern::at(Path::new(&own)), Pattern::at(Path::new("/usr/bin/turnguard"))],
+            Marks::CHANNEL | Marks::PROTECTED | Marks::FILE_ONLY,
+        );
+        table.names.extend(built_in::hook_arguments().map(|text| {
+            (secret.name(text.as_bytes()), Marks { flags: Marks::CHANNEL, ..Marks::default() })
+        }));
+
+        let mut lifts = Vec::new();
+        for (flags, paths, to) in built_in::GRANTS {
+            lifts.push(Lift {
+                agent: EVERY_AGENT,
+                flags,
+                paths: list(paths)?,
+                programs: (to != RUNTIME).then(|| list(to)).transpose()?,
+            });
+        }
+        let mut address_lifts = Vec::new();
+        for Grant { path, to, agent } in grants {
+            let id = |name: &String| {
+                agents
+                    .iter()
+                    .find(|(known, _)| known == name)
+                    .map(|(_, id)| *id)
+                    .with_context(|| format!("a grant names the unknown agent `{name}`"))
+            };
+            let agent = agent.as_ref().map_or(Ok(EVERY_AGENT), id)?;
+            let programs =
+                (!to.eq_ignore_ascii_case(RUNTIME)).then(|| configured(to, homes)).transpose()?;
+            let address = path.parse().ok();
+            let paths = if address.is_some() { Vec::new() } else { configured(path, homes)? };
+            address_lifts
+                .extend(address.map(|address| (address_number(secret, address), lifts.len())));
+            lifts.push(Lift { agent, flags: Marks::LASTING, paths, programs });
+        }
+        table.grant(&lifts, &address_lifts);
+        Ok(table)
+    }
+
+    fn add_all(&mut self, patterns: &[Pattern], flags: u32) {
+        for pattern in patterns {
+            self.add(pattern, Marks { flags, ..Marks::default() });
+            if flags & Marks::LASTING != 0 {
+                self.lasting.push((pattern.clone(), flags));
+            }
+        }
+    }
+
+    fn add(&mut self, pattern: &Pattern, marks: Marks) {
+        let mut keys = pattern.keys(self.secret);
+        let Some(own) = keys.pop() else { return };
+        for key in keys {
+            self.names.entry(key).or_default().flags |=
+                Marks::CONTINUES | (marks.flags & Marks::LASTING) << Marks::LEADS_TO;
+        }
+        // An entry has one reach. Of two rules on one name, that on the folder prevails; a grant follows the rule.
+        let entry = self.names.entry(own).or_default();
+        let has_rule = entry.flags & (Marks::FILE_ONLY - 1) != 0;
+        let file_only = match (has_rule, marks.flags) {
+            (false, flags) => flags,
+            (true, 0) => entry.flags,
+            (true, flags) => flags & entry.flags,
+        };
+        entry.add(&marks);
+        entry.flags = entry.flags & !Marks::FILE_ONLY | file_only & Marks::FILE_ONLY;
+    }
+
+    /// The kernel knows only the narrowest granted path and program that match, so each inherits the wider ones' grants.
+    fn grant(&mut self, lifts: &[Lift], address_lifts: &[(u32, usize)]) {
+        let secret = self.secret;
+        let paths: BTreeSet<&Pattern> = lifts.iter().flat_map(|lift| &lift.paths).collect();
+        let programs: BTreeSet<&Pattern> =
+            lifts.iter().flat_map(|lift| lift.programs.iter().flatten()).collect();
+        let covered = |all: &BTreeSet<&Pattern>, own: &[Pattern]| -> Vec<u32> {
+            all.iter()
+                .filter(|narrow| own.iter().any(|wide| wide.covers(narrow)))
+                .map(|pattern| pattern.number(secret))
+                .collect()
+        };
+        for (index, lift) in lifts.iter().enumerate() {
+            let grantees = lift.programs.as_ref().map_or(vec![0], |own| covered(&programs, own));
+            let addresses =
+                address_lifts.iter().filter(|(_, lift)| *lift == index).map(|(number, _)| *number);
+            for granted in covered(&paths, &lift.paths).into_iter().chain(addresses) {
+                for grantee in &grantees {
+                    *self.grants.entry(key::grant(lift.agent, granted, *grantee)).or_default() |=
+                        lift.flags;
+                }
+            }
+        }
+        for path in &paths {
+            self.add(path, Marks { granted: path.number(secret), ..Marks::default() });
+        }
+        for program in programs {
+            self.add(program, Marks { grantee: program.number(secret), ..Marks::default() });
+        }
+        self.granted = paths.into_iter().cloned().collect();
+    }
+
+    /// The number that grants know the file at this path by.
+    pub(super) fn granted(&self, path: &Path) -> u32 {
+        let path = Pattern::at(path);
+        self.granted
+            .iter()
+            .filter(|pattern| pattern.covers(&path))
+            .map(|pattern| pattern.number(self.secret))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The flags on the file at this path, of the rules that name it whole.
+    pub fn flags(&self, path: &Path) -> u32 {
+        let Pattern { parts, .. } = Pattern::at(path);
+        let endings = (0..parts.len())
+            .map(|start| Pattern { anchored: false, parts: parts[start..].to_vec() });
+        let keys = endings
+            .chain([Pattern::at(path)])
+            .filter_map(|pattern| pattern.keys(self.secret).pop());
+        keys.filter_map(|key| self.names.get(&key)).fold(0, |flags, marks| flags | marks.flags)
+    }
+}
+
+/// The kernel sees paths with their symlinks resolved, so a configured one stands for that form too.
+fn configured(text: &str, homes: &[PathBuf]) -> Result<Vec<Pattern>> {
+    let mut patterns = Pattern::parse(text, homes)?;
+    if text.starts_with('/') {
+        patterns.extend(
+            Path::new(text)
+                .canonicalize()
+                .ok()
+                .map(|resolved| Pattern::at(&resolved))
+                .filter(|resolved| !resolved.parts.is_empty()),
+        );
+        patterns.dedup();
+    }
+    Ok(patterns)
+}
+
+fn address_number(secret: Secret, address: IpAddr) -> u32 {
+    hosts::address_key(secret, address) as u32 | 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: Secret = Secret([5, 6]);
+
+    fn table(grants: &[Grant]) -> Table {
+        Table::compile(
+            SECRET,
+            &Settings::default(),
+            grants,
+            &[("mailer", 7)],
+            &[PathBuf::from("/home/user")],
+        )
+        .unwrap()
+    }
+
+    fn number(text: &str) -> u32 {
+        Pattern::parse(text, &[]).unwrap()[0].number(SECRET)
+    }
+
+    #[test]
+    fn granting_one_key_keeps_the_grants_on_its_folder() {
+        let table = table(&[Grant {
+            path: "~/.ssh/deploy".into(),
+            to: "runtime".into(),
+            agent: Some("mailer".into()),
+        }]);
+        let (deploy, other) = (
+            table.granted(Path::new("/home/user/.ssh/deploy")),
+            table.granted(Path::new("/home/user/.ssh/id")),
+        );
+        assert!(table.grants.contains_key(&key::grant(7, deploy, 0)));
+        assert!(table.grants.contains_key(&key::grant(
+            EVERY_AGENT,
+            deploy,
+            number("/usr/bin/ssh")
+        )));
+        assert!(!table.grants.contains_key(&key::grant(EVERY_AGENT, deploy, 0)));
+        assert!(!table.grants.contains_key(&key::grant(7, other, 0)));
+    }
+
+    #[test]
+    fn granting_a_file_does_not_make_a_folder_of_that_name_a_credential() {
+        let table = table(&[Grant { path: "**/.env".into(), to: "runtime".into(), agent: None }]);
+        assert_ne!(table.flags(Path::new("/srv/.env")) & Marks::FILE_ONLY, 0);
+    }
+}

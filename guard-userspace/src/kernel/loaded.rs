@@ -1,0 +1,73 @@
+//! Lists the pinned programs and maps.
+
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::maps::MapData;
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::{ProgramInfo, loaded_programs};
+
+use super::pins;
+
+pub fn program_id(link: &Path) -> Result<u32> {
+    Ok(FdLink::from(PinnedLink::from_pin(link)?).info()?.program_id())
+}
+
+/// What is loaded, and what it costs the kernel.
+#[derive(serde::Serialize)]
+pub struct Loaded {
+    pub programs: Vec<LoadedProgram>,
+    pub maps: Vec<LoadedMap>,
+}
+
+#[derive(serde::Serialize)]
+pub struct LoadedProgram {
+    pub name: String,
+    pub verified_instructions: u32,
+}
+
+#[derive(serde::Serialize)]
+pub struct LoadedMap {
+    pub name: String,
+    pub max_entries: u32,
+    /// As the kernel accounts it. Before Linux 6.4 that is an estimate of the map when full.
+    pub bytes: u64,
+}
+
+pub fn loaded() -> Result<Loaded> {
+    let programs: Vec<ProgramInfo> = loaded_programs().filter_map(Result::ok).collect();
+    let mut all = Loaded { programs: Vec::new(), maps: Vec::new() };
+    for name in pinned("links")? {
+        let id = program_id(&pins::folder("links").join(&name))?;
+        let verified = programs
+            .iter()
+            .find(|program| program.id() == id)
+            .and_then(ProgramInfo::verified_instruction_count);
+        all.programs.push(LoadedProgram { name, verified_instructions: verified.unwrap_or(0) });
+    }
+    for name in pinned("maps")? {
+        let map = MapData::from_pin(pins::map_path(&name))?;
+        let details =
+            fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
+        let bytes =
+            details.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
+        all.maps.push(LoadedMap {
+            name,
+            max_entries: map.info()?.max_entries(),
+            bytes: bytes.unwrap_or(0),
+        });
+    }
+    Ok(all)
+}
+
+fn pinned(kind: &str) -> Result<Vec<String>> {
+    let entries = fs::read_dir(pins::folder(kind))
+        .context("no probes are loaded\n  fix: as root, `systemctl start turnguard`")?;
+    let mut names = entries
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect::<Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,276 @@
+//! The tracker that the probes make.
+
+use std::collections::HashMap as Entries;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya_log::EbpfLogger;
+use guard_common::event::Counters;
+use guard_common::hash::Secret;
+use guard_common::label::{Actor, Identity, role};
+use guard_common::marks::Marks;
+use guard_common::policy::state;
+
+use super::compile::path_key;
+use super::decode::Decoder;
+use super::fixed::{Marker, Search, Table};
+use super::pins::{self, State};
+use super::policy::Policies;
+use super::request::{Requests, Task};
+use super::{
+    AgentId, AgentPolicy, Coverage, Enrolment, Event, Grant, OpenCalls, Peer, Role, Settings,
+    Tracker, Unit,
+};
+use super::{folders, hosts, load, loaded, mode, units};
+use crate::engine::effects::Place;
+
+/// A flood must not keep the daemon from its sockets. This is more than the ring buffer holds by default.
+const MAX_EVENTS_AT_ONCE: usize = 1 << 16;
+
+struct Probes {
+    secret: Secret,
+    coverage: Coverage,
+    state: State,
+    requests: Requests,
+    policies: Policies,
+    events: RingBuf<MapData>,
+    counters: Array<MapData, Counters>,
+    decoder: Decoder,
+    log: EbpfLogger<&'static dyn log::Log>,
+    fixed: Arc<Table>,
+    homes: Vec<PathBuf>,
+    hosts_version: [Option<SystemTime>; 2],
+}
+
+/// Adopts the pinned probes, after loading them if they are missing or of another build.
+pub fn open(settings: &Settings) -> Result<Box<dyn Tracker>> {
+    load::require_host_pids()?;
+    if !load::is_current()? {
+        // Loading parses the kernel's BTF. In a process of its own, that memory is given back.
+        let arguments = ["probes", "load", &serde_json::to_string(settings)?];
+        let loader = Command::new("/proc/self/exe")
+            .args(arguments)
+            .output()
+            .context("cannot start the probes' loader")?;
+        ensure!(
+            loader.status.success(),
+            "{}",
+            String::from_utf8_lossy(&loader.stderr).trim().trim_start_matches("error: ")
+        );
+    }
+    let state = State::open()?;
+    let (secret, coverage) = (state.secret()?, mode::coverage()?);
+    let logging_probe = pins::folder("links").join(if coverage == Coverage::Full {
+        "lsm_task_alloc"
+    } else {
+        "fentry_task_alloc"
+    });
+    let mut probes = Probes {
+        secret,
+        coverage,
+        state,
+        requests: Requests::open()?,
+        policies: Policies::open(secret)?,
+        events: pins::open("EVENTS")?,
+        counters: pins::open("COUNTERS")?,
+        decoder: Decoder::new(secret),
+        log: EbpfLogger::init_from_id(loaded::program_id(&logging_probe)?)?,
+        fixed: Arc::new(Table::compile(secret, settings, &[], &[], &[])?),
+        homes: Vec::new(),
+        hosts_version: [None; 2],
+    };
+    probes.identify(std::process::id())?;
+    Ok(Box::new(probes))
+}
+
+impl Probes {
+    fn folder_key(&self, folder: Option<&Path>) -> u64 {
+        folder.map_or(0, |folder| {
+            path_key(self.secret, Place::Filesystem, folder.as_os_str().as_bytes())
+        })
+    }
+
+    fn read_hosts(&mut self) -> Result<()> {
+        self.hosts_version = hosts::version();
+        let known = hosts::read(self.secret, &self.fixed.addresses);
+        known.names.iter().for_each(|name| self.decoder.meet_host(name));
+        Ok(pins::replace(&mut pins::open("HOSTS")?, &known.addresses)?)
+    }
+
+    /// Marks outlast the rule that made them, so those of the configuration go when its list changes.
+    fn drop_configured_marks(&mut self, settings: &Settings) -> Result<()> {
+        let list = self.secret.name(settings.credentials.join("\0").as_bytes());
+        if self.state.get(state::CONFIGURED_CREDENTIALS)? != list {
+            let mut marks: HashMap<MapData, u64, Marks> = pins::open("MARKS")?;
+            let configured: Vec<u64> = marks
+                .iter()
+                .flatten()
+                .filter(|(_, marks)| marks.flags & Marks::CONFIGURED != 0)
+                .map(|(key, _)| key)
+                .collect();
+            configured.iter().try_for_each(|key| marks.remove(key))?;
+        }
+        self.state.set(state::CONFIGURED_CREDENTIALS, list)
+    }
+
+    fn enrol_units(&mut self, units: &[Unit]) -> Result<()> {
+        let template = |unit: &Unit| Identity {
+            actor: Actor { agent: unit.agent, role: role::RUNTIME, ..Actor::default() },
+            workspace: self.folder_key(
+                unit.workspace.filter(|folder| folders::may_be_workspace(folder, &self.homes)),
+            ),
+            ..Identity::default()
+        };
+        let templates: Vec<(&str, Identity)> =
+            units.iter().map(|unit| (unit.cgroup, template(unit))).collect();
+        let entries: Entries<u64, Identity> = templates
+            .iter()
+            .map(|(cgroup, identity)| (units::unit_key(self.secret, cgroup), *identity))
+            .collect();
+        pins::replace(&mut pins::open("UNITS")?, &entries)?;
+        self.state.set(state::HAS_UNITS, units.len() as u64)?;
+        templates.into_iter().try_for_each(|(cgroup, identity)| {
+            units::adopt(self.secret, &mut self.requests, &self.fixed, cgroup, identity)
+        })
+    }
+}
+
+fn peer(identity: &Identity) -> Peer {
+    let role = match identity.actor.role {
+        role::RUNTIME | role::LAUNCHER => Role::Runtime,
+        role::CHANNEL => Role::Channel,
+        _ => Role::Tool,
+    };
+    Peer {
+        agent: identity.actor.agent,
+        tree: identity.actor.tree,
+        role,
+        holder: identity.holder,
+        runtime: identity.runtime,
+    }
+}
+
+impl Tracker for Probes {
+    fn coverage(&self) -> Coverage {
+        self.coverage.clone()
+    }
+
+    fn configure(
+        &mut self,
+        settings: &Settings,
+        grants: &[Grant],
+        units: &[Unit],
+        agents: &[(&str, AgentId)],
+    ) -> Result<()> {
+        for map in load::stale_sizes(settings) {
+            tracing::warn!(
+                "the map {map} keeps its old size until a reboot or `turnguard probes unload`"
+            );
+        }
+        self.homes = folders::homes();
+        self.fixed = Arc::new(Table::compile(self.secret, settings, grants, agents, &self.homes)?);
+        pins::replace(&mut pins::open("GRANTS")?, &self.fixed.grants)
+            .context("there are too many grants")?;
+        pins::replace(&mut pins::open("NAMES")?, &self.fixed.names)
+            .context("there are too many credentials or homes")?;
+        self.read_hosts()?;
+        self.drop_configured_marks(settings)?;
+        self.state.advance_epoch()?;
+        let workspaces = units.iter().filter_map(|unit| unit.workspace.map(Path::to_owned));
+        let folders = self.homes.iter().cloned().chain(workspaces).collect();
+        self.enrol_units(units)?;
+        Marker::run(Arc::clone(&self.fixed), Search { system: true, folders, environment: None })
+    }
+
+    fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
+        let variables = folders::path_variables(pid);
+        let own_home = folders::home_of(enrolment.uid);
+        let home = variables
+            .iter()
+            .find(|(name, _)| name == "HOME")
+            .and_then(|(_, home)| folders::as_home(home))
+            .or(own_home.clone());
+        let mut folders: Vec<PathBuf> = home.iter().chain(&own_home).cloned().collect();
+        let is_workspace = folders::may_be_workspace(enrolment.workspace, &folders)
+            && folders::may_be_workspace(enrolment.workspace, &self.homes);
+        let workspace = is_workspace.then_some(enrolment.workspace);
+        folders.extend(workspace.map(Path::to_owned));
+        folders.dedup();
+        Marker::run(
+            Arc::clone(&self.fixed),
+            Search { system: false, folders, environment: Some((variables, enrolment.uid)) },
+        )?;
+
+        let role = if enrolment.role == Role::Channel { role::CHANNEL } else { role::RUNTIME };
+        let holder = pins::random()?;
+        // Trees of units are numbered by their cgroups, from the bottom. These stay clear of them, and within an `i64`.
+        let tree = pins::random()? >> 2 | 1 << 62;
+        let program =
+            self.folder_key(std::fs::read_link(format!("/proc/{pid}/exe")).ok().as_deref());
+        let identity = Identity {
+            actor: Actor { agent: enrolment.agent, role, tree, program, ..Actor::default() },
+            holder,
+            runtime: holder,
+            workspace: self.folder_key(workspace),
+            home: self.folder_key(home.as_deref()),
+            ..Identity::default()
+        };
+        ensure!(
+            self.requests.enrol(Task::leader(pid), identity)?,
+            "the process is guarded already"
+        );
+        for thread in units::threads(pid) {
+            // A thread may end meanwhile.
+            let _ = self.requests.enrol(Task { pid, thread }, identity);
+        }
+        Ok(peer(&identity))
+    }
+
+    fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
+        Ok(self.requests.identify(Task::leader(pid))?.as_ref().map(peer))
+    }
+
+    fn set_calls(&mut self, agent: AgentId, holder: u64, calls: Option<&OpenCalls>) -> Result<()> {
+        self.policies.set_calls(agent, holder, calls)
+    }
+
+    fn set_policy(&mut self, agent: AgentId, policy: &AgentPolicy) -> Result<()> {
+        let footprints =
+            policy.tools.iter().map(|(_, footprint)| *footprint).chain([policy.runtime]);
+        footprints
+            .flat_map(|footprint| footprint.rules())
+            .for_each(|rule| self.decoder.meet_rule(rule));
+        self.policies.set_policy(agent, policy)
+    }
+
+    fn drain(&mut self, handle: &mut dyn FnMut(Event)) {
+        for _ in 0..MAX_EVENTS_AT_ONCE {
+            let Some(event) = self.events.next().map(|bytes| self.decoder.decode(&bytes)) else {
+                break;
+            };
+            event.into_iter().for_each(&mut *handle);
+        }
+    }
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.events.as_fd())
+    }
+
+    fn lost(&self, agent: AgentId) -> u64 {
+        self.counters.get(&agent, 0).map_or(0, |counters| counters.lost)
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        self.log.flush();
+        if self.hosts_version != hosts::version() {
+            self.read_hosts()?;
+        }
+        self.policies.sweep_if_due()
+    }
+}

@@ -1,0 +1,154 @@
+//! Enrolment by cgroup. The probes label a process when it executes a program there; this labels those that did so earlier.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use guard_common::hash::Secret;
+use guard_common::key;
+use guard_common::label::{Identity, role};
+use guard_common::marks::Marks;
+
+use super::compile::path_key;
+use super::fixed::Table;
+use super::load::CGROUP_ROOT;
+use super::pins;
+use super::request::{Requests, Task};
+use crate::engine::effects::Place;
+
+/// Each pass labels the children that were forked during the one before.
+const MAX_PASSES: usize = 16;
+
+/// A path below the cgroup root, or else a unit's name.
+fn as_path(cgroup: &str) -> Option<&str> {
+    cgroup.contains('/').then(|| cgroup.trim_start_matches(CGROUP_ROOT).trim_matches('/'))
+}
+
+pub fn unit_key(secret: Secret, cgroup: &str) -> u64 {
+    as_path(cgroup).map_or_else(
+        || key::unit(secret, secret.name(cgroup.as_bytes())),
+        |path| path_key(secret, Place::Filesystem, path.as_bytes()),
+    )
+}
+
+fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+}
+
+fn below(top: PathBuf, descend: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let (mut found, mut next) = (vec![top], 0);
+    while let Some(folder) = found.get(next) {
+        if next == 0 || descend(folder) {
+            found.extend(subfolders(folder));
+        }
+        next += 1;
+    }
+    found
+}
+
+pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    subfolders(Path::new(&format!("/proc/{pid}/task")))
+        .filter_map(|task| task.file_name()?.to_str()?.parse().ok())
+}
+
+struct Running {
+    parent: u32,
+    program: PathBuf,
+    tree: u64,
+}
+
+fn running_in(cgroup: &str) -> HashMap<u32, Running> {
+    let root = PathBuf::from(CGROUP_ROOT);
+    let tops = match as_path(cgroup) {
+        Some(path) => vec![root.join(path)],
+        None => below(root, |folder| folder.extension().is_some_and(|ending| ending == "slice"))
+            .into_iter()
+            .filter(|folder| folder.ends_with(cgroup))
+            .collect(),
+    };
+    let mut running = HashMap::new();
+    for folder in tops.into_iter().flat_map(|top| below(top, |_| true)) {
+        let (Ok(pids), Ok(found)) =
+            (fs::read_to_string(folder.join("cgroup.procs")), folder.metadata())
+        else {
+            continue;
+        };
+        running.extend(pids.lines().filter_map(|pid| {
+            let pid: u32 = pid.parse().ok()?;
+            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+            let parent = String::from_utf8_lossy(&status)
+                .lines()
+                .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?;
+            Some((
+                pid,
+                Running {
+                    parent,
+                    program: fs::read_link(format!("/proc/{pid}/exe")).ok()?,
+                    tree: found.ino(),
+                },
+            ))
+        }));
+    }
+    running
+}
+
+/// Labels every thread in the cgroup that has no label. A process whose parent is elsewhere is the runtime, as are its
+/// forks; the rest are tools.
+pub fn adopt(
+    secret: Secret,
+    requests: &mut Requests,
+    table: &Table,
+    cgroup: &str,
+    template: Identity,
+) -> Result<()> {
+    let manager = fs::read_link("/proc/1/exe").ok();
+    for _ in 0..MAX_PASSES {
+        let running = running_in(cgroup);
+        let mut labelled_any = false;
+        for (&pid, process) in &running {
+            // These are still setting the unit up, and are labelled when they execute its program.
+            if pid == std::process::id()
+                || manager.as_ref() == Some(&process.program)
+                || table.flags(&process.program) & Marks::STARTER != 0
+            {
+                continue;
+            }
+            let ancestors =
+                std::iter::successors(Some(process), |process| running.get(&process.parent))
+                    .take(running.len());
+            let is_runtime = ancestors.skip(1).all(|ancestor| {
+                ancestor.program == process.program
+                    || table.flags(&ancestor.program) & Marks::LAUNCHER != 0
+            });
+            let Ok(known) = requests.identify(Task::leader(pid)) else { continue };
+            let mut identity = template;
+            identity.actor.role = if is_runtime { role::RUNTIME } else { role::TOOL };
+            (identity.actor.tree, identity.actor.program) = (
+                process.tree,
+                path_key(secret, Place::Filesystem, process.program.as_os_str().as_bytes()),
+            );
+            identity.holder = pins::random()?;
+            identity.runtime = identity.holder;
+
+            for thread in threads(pid) {
+                match requests.enrol(Task { pid, thread }, known.unwrap_or(identity)) {
+                    Ok(labelled) => labelled_any |= labelled,
+                    Err(error) if error.is::<std::io::Error>() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        if !labelled_any {
+            break;
+        }
+    }
+    Ok(())
+}
