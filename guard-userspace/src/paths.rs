@@ -37,3 +37,7 @@ pub fn enforce_flag() -> PathBuf {
 pub fn journal() -> PathBuf {
     rooted("run/systemd/journal/socket")
 }
+
+pub fn database() -> PathBuf {
+    state_folder().join("turnguard.db")
+}

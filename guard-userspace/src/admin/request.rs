@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Relief;
+use crate::engine::baseline::Baselines;
 use crate::engine::story::{Entry, Outcome};
 
 pub const VERSION: u32 = 1;
@@ -37,6 +38,22 @@ pub enum Request {
     Revoke { approval: u64 },
     /// Starts or, without a relief, ends one agent's time in audit or learning. Answered by null.
     Relieve { agent: String, relief: Option<(Relief, Duration)>, reason: Option<String> },
+    /// Answered by [`Baselines`](crate::engine::baseline::Baselines), with the approvals that were given for good.
+    Baselines { agent: Option<String> },
+    /// Answered by null, as are the three below.
+    Seal { agent: String },
+    /// Makes pending calls precedent.
+    Accept { agent: String, pending: Vec<String> },
+    /// Replaces these agents' baselines, and seals them.
+    Import(Baselines),
+    /// Forgets an agent's baseline and approvals, and lets it learn again.
+    Reset { agent: String },
+    /// Answered by a session's calls, as pairs of an id and an [`Observation`](crate::engine::observation::Observation).
+    Observations { agent: String, session: String },
+    /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](crate::store::KeptResult)s, newest first.
+    Receipts { id: String, agent: Option<String>, session: Option<String> },
+    /// Answered by the [`PublicKey`](crate::engine::reflection::PublicKey) that receipts are checked against.
+    HostKey,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::admin::{self, EffectCoverage, Request, Status};
+use crate::config::Config;
 use crate::engine::redact;
 use crate::kernel::{Coverage, load, mode};
 use crate::paths;
@@ -87,7 +88,7 @@ fn filesystems() -> Result<String> {
 }
 
 fn configuration() -> Result<String> {
-    Ok("is valid".to_owned())
+    Config::load(&crate::paths::config()).map(|_| "is valid".to_owned())
 }
 
 fn daemon() -> Result<String> {

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
+use crate::config::Config;
 use crate::kernel::mode;
 use crate::paths;
 
@@ -34,7 +35,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn uses_probes() -> Result<bool> {
-    Ok(true)
+    Ok(Config::load(&paths::config())?.kernel.probes)
 }
 
 fn on() -> Result<()> {

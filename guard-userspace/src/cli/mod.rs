@@ -1,7 +1,13 @@
 //! The command line: one module a command.
 
+mod agent;
+mod approve;
 mod author;
+mod baseline;
+mod config;
 mod connect;
+mod console;
+mod daemon;
 mod doctor;
 mod enforce;
 mod gateway;
@@ -9,13 +15,20 @@ mod generate;
 mod hook;
 mod input;
 mod inspect;
+mod inventory;
 mod learn;
 mod mcp;
 mod probes;
 mod receipt;
 mod replay;
+mod run;
+mod status;
+mod stories;
+mod story;
+mod timeline;
 mod traces;
 
+use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -29,6 +42,35 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a command as an agent, with the current folder as its workspace
+    Run(run::Args),
+    /// Show the mode, the coverage, and each agent's phase and readiness
+    Status(status::Args),
+    /// List Attack Stories, newest first
+    Stories(stories::Args),
+    /// Show one story: the result, the call and the effects
+    Story(story::Args),
+    /// Show every turn of a session
+    Timeline(timeline::Args),
+    /// Accept a story's deviations, for good or for a time
+    Approve(approve::Args),
+    /// List the approvals, with who gave them and why
+    Approvals(approve::ListArgs),
+    /// Take an approval back
+    Revoke(approve::RevokeArgs),
+    /// Show, seal, move and compare baselines
+    #[command(subcommand)]
+    Baseline(baseline::Args),
+    /// Put one agent into audit or learning for a time
+    #[command(subcommand)]
+    Agent(agent::Args),
+    /// Rank agents by untrusted fields times state-changing tools
+    Inventory(inventory::Args),
+    /// Check the configuration
+    #[command(subcommand)]
+    Config(config::Args),
+    /// Run the daemon, as turnguard.service does
+    Daemon,
     /// Guard an MCP server, over stdio or HTTP
     Mcp(mcp::Args),
     /// Answer one hook event of a coding agent
@@ -63,6 +105,14 @@ enum Command {
 
 pub fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
+        // Whoever read the output has seen enough.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+            && error.chain().len() == 1
+        {
+            return ExitCode::SUCCESS;
+        }
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
@@ -70,6 +120,19 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Run(args) => run::run(args),
+        Command::Status(args) => status::run(&args),
+        Command::Stories(args) => stories::run(args),
+        Command::Story(args) => story::run(args),
+        Command::Timeline(args) => timeline::run(args),
+        Command::Approve(args) => approve::run(args),
+        Command::Approvals(args) => approve::list(args),
+        Command::Revoke(args) => approve::revoke(&args),
+        Command::Baseline(args) => baseline::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Inventory(args) => inventory::run(&args),
+        Command::Config(args) => config::run(args),
+        Command::Daemon => daemon::run(),
         Command::Mcp(args) => mcp::run(args),
         Command::Hook(args) => hook::run(args),
         Command::Connect(args) => connect::run(&args),

@@ -9,9 +9,11 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::traces;
+use super::{console, traces};
+use crate::admin::{Request, SessionSummary, ask};
 use crate::engine::baseline::{self, Baselines};
 use crate::engine::judgement::{Deviation, Policy, Rule};
+use crate::engine::observation::Observation;
 use crate::engine::reflection::Guard;
 use crate::engine::replay::Replayed;
 use crate::engine::{Verdict, reflection};
@@ -19,8 +21,14 @@ use crate::engine::{Verdict, reflection};
 #[derive(clap::Args)]
 pub struct Args {
     /// Traces: one session a line, plain or gzipped
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required_unless_present = "history", value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Judge the calls that this host has stored instead, for the baseline's agents
+    #[arg(long, conflicts_with = "files")]
+    history: bool,
+    /// Only the stored sessions that were active since then: 7d, 2026-01-31
+    #[arg(long, value_name = "TIME", requires = "history", value_parser = console::moment)]
+    since: Option<Timestamp>,
     /// A file from `turnguard learn` or `turnguard baseline export`
     #[arg(long)]
     baseline: PathBuf,
@@ -67,12 +75,60 @@ impl<'a> From<&'a Replayed<'a>> for CallLine<'a> {
     }
 }
 
+#[derive(Default)]
+struct Totals {
+    calls: usize,
+    denied: usize,
+    sessions: usize,
+    stopped: usize,
+}
+
+impl Totals {
+    /// Counts a session, and returns what to print for it.
+    fn add(
+        &mut self,
+        args: &Args,
+        session: &str,
+        agent: &str,
+        calls: &[Replayed],
+    ) -> Result<Vec<u8>> {
+        let denials = calls.iter().filter(|call| call.judgement.verdict == Verdict::Deny).count();
+        self.calls += calls.len();
+        self.denied += denials;
+        self.sessions += 1;
+        self.stopped += usize::from(denials > 0);
+        let line =
+            SessionLine { session, agent, calls: calls.iter().map(CallLine::from).collect() };
+        let mut text = Vec::new();
+        if args.json {
+            serde_json::to_writer(&mut text, &line)?;
+            text.push(b'\n');
+        } else {
+            describe(&line, &mut text)?;
+        }
+        Ok(text)
+    }
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
     let baselines = read_baselines(&args.baseline)?;
-    let (guard, now) = (Guard::default(), Timestamp::now());
-    let (mut calls, mut denied, mut stopped) = (0, 0, 0);
-    let mut text = Vec::new();
-    let sessions = traces::each_session(&args.files, |recording, bar| {
+    let Totals { calls, denied, sessions, stopped } = if args.history {
+        replay_history(args, &baselines)
+    } else {
+        replay_traces(args, &baselines)
+    }?;
+    let summary = format!("Denied {denied} of {calls} calls, in {stopped} of {sessions} sessions.");
+    if args.json {
+        eprintln!("{summary}");
+    } else {
+        writeln!(io::stdout(), "{summary}")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
+    let (guard, now, mut totals) = (Guard::default(), Timestamp::now(), Totals::default());
+    traces::each_session(&args.files, |recording, bar| {
         let baseline = baselines.get(&recording.agent).with_context(|| {
             format!(
                 "{} has no agent {:?}\n  fix: learn that agent too, or use one of {:?}",
@@ -82,35 +138,41 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             )
         })?;
         let replayed = recording.replay(baseline, args.policy, &guard, now);
-        let denials =
-            replayed.iter().filter(|call| call.judgement.verdict == Verdict::Deny).count();
-        calls += replayed.len();
-        denied += denials;
-        stopped += usize::from(denials > 0);
-        let line = SessionLine {
-            session: &recording.id,
-            agent: &recording.agent,
-            calls: replayed.iter().map(CallLine::from).collect(),
-        };
-        text.clear();
-        if args.json {
-            serde_json::to_writer(&mut text, &line)?;
-            text.push(b'\n');
-        } else {
-            describe(&line, &mut text)?;
-        }
+        let text = totals.add(args, &recording.id, &recording.agent, &replayed)?;
         if !text.is_empty() {
             bar.suspend(|| io::stdout().write_all(&text))?;
         }
         Ok(())
     })?;
-    let summary = format!("Denied {denied} of {calls} calls, in {stopped} of {sessions} sessions.");
-    if args.json {
-        eprintln!("{summary}");
-    } else {
-        writeln!(io::stdout(), "{summary}")?;
+    Ok(totals)
+}
+
+/// The store keeps where each value came from, and no whole result, so the reflection gates do not run again.
+fn replay_history(args: &Args, baselines: &Baselines) -> Result<Totals> {
+    let mut totals = Totals::default();
+    for (agent, baseline) in baselines {
+        let mut sessions: Vec<SessionSummary> =
+            ask(Request::Sessions { agent: Some(agent.clone()), limit: u32::MAX })?;
+        sessions.retain(|it| it.calls > 0 && args.since.is_none_or(|since| it.last_seen >= since));
+        for SessionSummary { agent, session, .. } in sessions.into_iter().rev() {
+            let request = Request::Observations { agent: agent.clone(), session: session.clone() };
+            let stored: Vec<(String, Observation)> = ask(request)?;
+            let replayed = stored.iter().map(|(id, call)| Replayed {
+                id,
+                tool: &call.tool,
+                judgement: call.judge(baseline, args.policy),
+                reflection: None,
+                withheld: false,
+            });
+            io::stdout().write_all(&totals.add(
+                args,
+                &session,
+                &agent,
+                &replayed.collect::<Vec<_>>(),
+            )?)?;
+        }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(totals)
 }
 
 pub(super) fn read_baselines(path: &Path) -> Result<Baselines> {

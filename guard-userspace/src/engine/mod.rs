@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 pub mod baseline;
+pub mod branch;
 mod destination;
 pub mod effects;
+pub mod excerpt;
 pub mod judgement;
 mod names;
 pub mod observation;
@@ -12,6 +14,7 @@ pub mod provenance;
 pub mod readiness;
 pub mod redact;
 pub mod reflection;
+pub mod remedy;
 pub mod replay;
 pub mod session;
 mod shell;

@@ -98,6 +98,15 @@ pub fn text(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// A path or a host name. Every effect has one, so this looks only for what such a name can hold.
+pub fn name(name: &str) -> Cow<'_, str> {
+    let bytes = name.as_bytes();
+    let random = bytes.len() >= RANDOM_LENGTH
+        && bytes.iter().any(u8::is_ascii_uppercase)
+        && random_runs(bytes).next().is_some();
+    if random || PATTERNS.issued.is_match(bytes) { text(name) } else { Cow::Borrowed(name) }
+}
+
 /// A part of a text whose `secrets` were found in the whole, since half a secret is not recognisable.
 pub fn part(text: &str, secrets: &[Range<usize>], part: Range<usize>) -> String {
     let (mut at, end) = (text.floor_char_boundary(part.start), text.floor_char_boundary(part.end));

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::effects::{Operation, Process};
+use super::effects::{FixedRule, Operation, Process, Ruling};
 use super::{Verdict, redact};
 
 pub const VERSION: u32 = 1;
@@ -50,7 +50,39 @@ pub struct Story {
     pub next: Vec<Step>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+impl Story {
+    pub fn new(
+        headline: Headline,
+        timeline: Vec<Entry>,
+        approvable: Vec<String>,
+        approvals: Vec<Approval>,
+    ) -> Self {
+        let Headline { id, agent, .. } = &headline;
+        let mut next = Vec::new();
+        let mut suggest =
+            |purpose: &str, command| next.push(Step { purpose: purpose.to_owned(), command });
+        if !approvable.is_empty() {
+            suggest("If this was honest work, accept it", format!("turnguard approve {id}"));
+        }
+        if headline.session.is_some() {
+            suggest("See the whole session", format!("turnguard timeline --story {id}"));
+        }
+        let denies = |rule: FixedRule| {
+            timeline.iter().any(|entry| {
+            matches!(&entry.detail, Detail::Effect(effect) if effect.rule.as_deref() == Some(Ruling::Fixed(rule).name()))
+        })
+        };
+        if [FixedRule::Credential, FixedRule::Delegation].into_iter().any(denies) {
+            let purpose =
+                "Only a [[grants]] entry in the configuration lifts a fixed rule. After adding one";
+            suggest(purpose, "systemctl reload turnguard".to_owned());
+        }
+        suggest("See the agent's other stories", format!("turnguard stories --agent {agent}"));
+        Self { version: VERSION, headline, timeline, approvable, approvals, next }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// The call was refused, the effect failed or the result was withheld.

@@ -1,5 +1,6 @@
 //! The probes' side of the daemon: loading, maps, the ring buffer. The only unsafe code in this crate is here.
 
+mod ancestry;
 mod btf;
 mod compile;
 mod decode;
@@ -17,6 +18,7 @@ mod settings;
 mod tracker;
 mod units;
 
+pub use ancestry::{Ancestry, parent_of};
 pub use probes::open;
 pub use settings::{Grant, Settings};
 pub use tracker::{

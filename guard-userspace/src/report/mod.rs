@@ -6,4 +6,5 @@ pub mod html;
 pub mod inert;
 pub mod metrics;
 pub mod ocsf;
+pub mod terminal;
 pub mod tree;

@@ -1,0 +1,51 @@
+//! `turnguard agent`: one agent's time in audit or learning.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::console::{self, print};
+use crate::admin::{Relief, Request, ask};
+use crate::report::terminal;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Deny nothing to one agent for a time, and go on recording
+    Audit(Timed),
+    /// Let a sealed agent's baseline grow for a time, as after its upgrade
+    Learn(Timed),
+    /// End that time now
+    Resume {
+        /// The agent
+        name: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Timed {
+    /// The agent
+    name: String,
+    /// For how long, such as 30m or 2d
+    #[arg(long = "for", value_name = "DURATION", value_parser = console::duration)]
+    lasting: Duration,
+    /// Why, for the record
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let (kind, Timed { name, lasting, reason }) = match args {
+        Args::Audit(timed) => (Relief::Audit, timed),
+        Args::Learn(timed) => (Relief::Learning, timed),
+        Args::Resume { name } => {
+            ask::<()>(Request::Relieve { agent: name.clone(), relief: None, reason: None })?;
+            return print(format_args!("{name} follows the host's mode again.\n"));
+        }
+    };
+    ask::<()>(Request::Relieve { agent: name.clone(), relief: Some((kind, lasting)), reason })?;
+    let until = terminal::date(jiff::Timestamp::now().checked_add(lasting)?);
+    print(format_args!(
+        "{name} is in {kind} until {until}. To end that sooner: turnguard agent resume {name}\n"
+    ))
+}

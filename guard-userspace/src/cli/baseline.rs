@@ -1,0 +1,219 @@
+//! `turnguard baseline`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use super::console::{confirm, print, print_inert, print_json};
+pub(super) use super::replay::read_baselines as read;
+use crate::admin::{Request, ask};
+use crate::engine::baseline::{Baseline, Baselines, Change, diff, export};
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Print what an agent has precedent for, and what is pending
+    Show {
+        /// The agent [default: all]
+        name: Option<String>,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what deserves a look, then freeze the baseline
+    Seal(Confirmed),
+    /// List the calls that free text steered during learning, or make some of them precedent
+    Pending {
+        /// The agent
+        name: String,
+        /// Make these precedent
+        #[arg(long, value_name = "ID", num_args = 1..)]
+        accept: Vec<String>,
+    },
+    /// Write baselines as text for git
+    Export {
+        /// The agents [default: all]
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+        #[command(flatten)]
+        out: Out,
+    },
+    /// Replace and seal the baselines of a file's agents
+    Import {
+        /// From `baseline export` or `learn`
+        file: PathBuf,
+        /// Only this agent of the file
+        #[arg(long, value_name = "NAME")]
+        agent: Option<String>,
+        /// Accepted for scripts: an import asks nothing
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Compare two files, or this host with one, and mark what widens
+    Diff {
+        /// The old file or, alone, the one to compare this host with
+        #[arg(value_name = "FILE")]
+        first: PathBuf,
+        /// The new file
+        #[arg(value_name = "NEW")]
+        second: Option<PathBuf>,
+        /// Exit with 1 if anything widens
+        #[arg(long)]
+        check: bool,
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Combine the files of several hosts
+    Merge {
+        /// From `baseline export` or `learn`
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        out: Out,
+    },
+    /// Forget an agent's baseline and approvals, and let it learn again
+    Reset(Confirmed),
+}
+
+#[derive(clap::Args)]
+pub struct Confirmed {
+    /// The agent
+    name: String,
+    /// Ask nothing
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Out {
+    /// Write to this file instead of standard output
+    #[arg(long, short, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args {
+        Args::Show { name, json: true } => print_json(&live(name)?),
+        Args::Show { name, json: false } => show(&live(name)?),
+        Args::Seal(Confirmed { name, yes }) => {
+            print_inert(one(&name)?.preview())?;
+            confirm(&format!("Seal {name}?"), yes)?;
+            ask::<()>(Request::Seal { agent: name.clone() })?;
+            print(format_args!(
+                "Sealed {name}. `turnguard status` says when its deviation rate has settled.\n"
+            ))
+        }
+        Args::Pending { name, accept } => {
+            if !accept.is_empty() {
+                ask::<()>(Request::Accept { agent: name.clone(), pending: accept })?;
+            }
+            let pending: String =
+                one(&name)?.pending().map(|pending| format!("{pending}\n")).collect();
+            print_inert(if pending.is_empty() { "Nothing is pending." } else { &pending })
+        }
+        Args::Export { names, out } if names.is_empty() => out.write(&live(None)?),
+        Args::Export { names, out } => out.write(
+            &names.iter().map(|name| Ok((name.clone(), one(name)?))).collect::<Result<_>>()?,
+        ),
+        Args::Import { file, agent, .. } => import(&file, agent),
+        Args::Diff { first, second, check, json } => {
+            let changes = match second {
+                Some(second) => diff(&read(&first)?, &read(&second)?),
+                None => imported_changes(live(None)?, read(&first)?),
+            };
+            if json { print_json(&changes) } else { print_inert(describe(&changes)) }?;
+            Ok(ExitCode::from(u8::from(check && changes.iter().any(|change| change.widens))))
+        }
+        Args::Merge { files, out } => out.write(&merge(&files)?),
+        Args::Reset(Confirmed { name, yes }) => {
+            confirm(
+                &format!(
+                    "Forget the baseline of {name}? It is not guarded by one until the next seal."
+                ),
+                yes,
+            )?;
+            ask::<()>(Request::Reset { agent: name.clone() })?;
+            print(format_args!("{name} is learning again.\n"))
+        }
+    }
+}
+
+/// This host's baselines.
+pub(super) fn live(agent: Option<String>) -> Result<Baselines> {
+    ask(Request::Baselines { agent })
+}
+
+fn one(name: &str) -> Result<Baseline> {
+    live(Some(name.to_owned()))?.remove(name).context("the daemon answered for another agent")
+}
+
+fn show(baselines: &Baselines) -> Result<ExitCode> {
+    let mut text = export(baselines);
+    for (name, baseline) in baselines {
+        if let count @ 1.. = baseline.pending().count() {
+            text += &format!(
+                "\n# {count} pending, and no precedent: turnguard baseline pending {name}\n"
+            );
+        }
+    }
+    print_inert(text)
+}
+
+fn import(file: &Path, agent: Option<String>) -> Result<ExitCode> {
+    let mut baselines = read(file)?;
+    baselines.retain(|name, _| agent.as_ref().is_none_or(|only| only == name));
+    ensure!(
+        !baselines.is_empty(),
+        "{} has no such agent\n  fix: check the file and the agent's name",
+        file.display()
+    );
+    let changes = imported_changes(live(None)?, baselines.clone());
+    let names: Vec<_> = baselines.keys().cloned().collect();
+    ask::<()>(Request::Import(baselines))?;
+    let widening = changes.iter().filter(|change| change.widens).count();
+    print(format_args!(
+        "Imported and sealed {}: {} changes, of which {widening} widen.\n",
+        names.join(", "),
+        changes.len()
+    ))
+}
+
+/// What importing the file would change.
+fn imported_changes(before: Baselines, file: Baselines) -> Vec<Change> {
+    let mut after = before.clone();
+    for (name, baseline) in file {
+        after.entry(name).or_default().import(baseline);
+    }
+    diff(&before, &after)
+}
+
+fn describe(changes: &[Change]) -> String {
+    match changes {
+        [] => "No changes.".to_owned(),
+        _ => changes.iter().map(|change| format!("{change}\n")).collect(),
+    }
+}
+
+fn merge(files: &[PathBuf]) -> Result<Baselines> {
+    let mut merged = Baselines::new();
+    for file in files {
+        for (name, baseline) in read(file)? {
+            match merged.get_mut(&name) {
+                Some(earlier) => earlier.merge(baseline),
+                None => _ = merged.insert(name, baseline),
+            }
+        }
+    }
+    Ok(merged)
+}
+
+impl Out {
+    fn write(&self, baselines: &Baselines) -> Result<ExitCode> {
+        let text = export(baselines);
+        let Some(path) = &self.out else { return print(text) };
+        fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

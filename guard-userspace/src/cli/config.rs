@@ -1,0 +1,38 @@
+//! `turnguard config`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+
+use super::console::print;
+use crate::config::Config;
+use crate::engine::reflection::Guard;
+use crate::paths;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Check a configuration as the daemon would read it
+    Check {
+        /// [default: /etc/turnguard/turnguard.toml]
+        file: Option<PathBuf>,
+    },
+}
+
+pub fn run(Args::Check { file }: Args) -> Result<ExitCode> {
+    if let Some(file) = &file {
+        ensure!(file.exists(), "there is no file {}\n  fix: check the path", file.display());
+    }
+    let path = file.unwrap_or_else(paths::config);
+    let config = Config::load(&path)?;
+    for warning in config
+        .warnings()
+        .into_iter()
+        .chain(Guard::new(&config.reflection)?.warnings(Timestamp::now()))
+    {
+        eprintln!("warning: {warning}");
+    }
+    let verdict = if path.exists() { "is valid" } else { "does not exist, so the defaults apply" };
+    print(format_args!("{} {verdict}.\n", path.display()))
+}

@@ -1,0 +1,74 @@
+//! Printing, asking, and the values that several commands read.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::{Span, SpanRelativeTo, Timestamp, Zoned, civil, tz::TimeZone};
+use serde::Serialize;
+
+use crate::report::inert;
+use crate::report::terminal::Style;
+
+pub fn style() -> Style {
+    Style {
+        colour: io::stdout().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()),
+    }
+}
+
+pub fn print(text: impl Display) -> Result<ExitCode> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    write!(out, "{text}")?;
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// For text of several lines that quotes what an agent sent.
+pub fn print_inert(text: impl Display) -> Result<ExitCode> {
+    print(text.to_string().lines().map(|line| inert::line(line) + "\n").collect::<String>())
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<ExitCode> {
+    print(inert::json(value)? + "\n")
+}
+
+/// The answer, trimmed and in small letters.
+pub fn ask(question: &str) -> Result<String> {
+    eprint!("{question} ");
+    let mut answer = String::new();
+    ensure!(
+        io::stdin().read_line(&mut answer)? > 0,
+        "nothing was changed, since no answer came\n  fix: add --yes"
+    );
+    Ok(answer.trim().to_lowercase())
+}
+
+pub fn confirm(question: &str, yes: bool) -> Result<()> {
+    ensure!(
+        yes || matches!(&*ask(&format!("{question} [y/N]"))?, "y" | "yes"),
+        "nothing was changed"
+    );
+    Ok(())
+}
+
+pub fn duration(text: &str) -> Result<Duration> {
+    let span = text.trim().to_lowercase().parse::<Span>().ok();
+    let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
+    let length = length.filter(|length| length.is_positive()).map(|length| length.unsigned_abs());
+    length.context("give a length of time such as 90s, 30m, 12h or 7d")
+}
+
+/// A length of time back from now, or a date and time, which is local unless it has an offset.
+pub fn moment(text: &str) -> Result<Timestamp> {
+    let local = || {
+        text.parse::<civil::DateTime>()?
+            .to_zoned(TimeZone::system())
+            .map(|it: Zoned| it.timestamp())
+    };
+    let ago = duration(text).ok().and_then(|ago| Timestamp::now().checked_sub(ago).ok());
+    let moment = ago.or_else(|| text.parse().or_else(|_| local()).ok());
+    moment.context("give a time such as 2h, 2026-01-31 or \"2026-01-31 14:00\"")
+}

@@ -1,0 +1,16 @@
+//! `turnguard daemon`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+pub fn run() -> Result<ExitCode> {
+    // The journal adds the time. A log that cannot be written, as on a full disk, must end nothing.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    crate::daemon::run().map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,20 @@
+//! `turnguard status`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::console::{print, print_json, style};
+use crate::admin::{Request, Status, ask};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let status: Status = ask(Request::Status)?;
+    if args.json { print_json(&status) } else { print(style().status(&status)) }
+}

@@ -1,0 +1,110 @@
+//! `turnguard stories`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::console::{self, print, print_json};
+use crate::admin::{Request, StoryFilter, ask};
+use crate::engine::effects::escape;
+use crate::engine::story::{Headline, Outcome};
+use crate::report::terminal;
+
+const DEFAULT_LIMIT: u32 = 1000;
+const SHOWN_BEFORE_FOLLOWING: u32 = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this agent's
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Only those with this outcome
+    #[arg(long, value_enum, ignore_case = true)]
+    outcome: Option<Outcome>,
+    /// Only those seen since then: 2h, 2026-01-31, "2026-01-31 14:00"
+    #[arg(long, value_name = "TIME", value_parser = console::moment)]
+    since: Option<Timestamp>,
+    /// Only those that began by then
+    #[arg(long, value_name = "TIME", value_parser = console::moment)]
+    until: Option<Timestamp>,
+    /// Only those that deny an effect on this path, HOST:PORT, or end of a path
+    #[arg(long)]
+    path: Option<String>,
+    /// Only those that deny an effect of this process
+    #[arg(long)]
+    pid: Option<u32>,
+    /// The most to list, or 0 for all [default: 1000]
+    #[arg(long, short = 'n', value_name = "COUNT")]
+    limit: Option<u32>,
+    /// Go on printing new stories, oldest first; with --json, one object a line
+    #[arg(long, short)]
+    follow: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { agent, outcome, since, until, path, pid, limit, follow, json } = args;
+    let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
+    let typed = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));
+    let mut filter = StoryFilter {
+        agent,
+        outcome,
+        since,
+        until,
+        path: typed,
+        pid,
+        after: None,
+        limit: (most > 0).then_some(most),
+    };
+    let mut stories: Vec<Headline> = ask(Request::Stories(filter.clone()))?;
+    // The kernel records the file that a symbolic link leads to.
+    if let Some(resolved) =
+        path.and_then(|path| std::fs::canonicalize(path).ok()).filter(|_| stories.is_empty())
+    {
+        filter.path = Some(escape(resolved.as_os_str().as_encoded_bytes()));
+        stories = ask(Request::Stories(filter.clone()))?;
+    }
+    if follow {
+        return keep_printing(stories, filter, json);
+    }
+    if limit.is_none() && stories.len() == most as usize {
+        eprintln!("These are the newest {most}. For all of them, add --limit 0.");
+    }
+    match (json, stories.is_empty()) {
+        (true, _) => print_json(&stories),
+        (false, true) => print("No stories.\n"),
+        (false, false) => print(terminal::headlines(&stories)),
+    }
+}
+
+fn keep_printing(
+    mut stories: Vec<Headline>,
+    mut filter: StoryFilter,
+    json: bool,
+) -> Result<ExitCode> {
+    (filter.after, filter.limit) = (Some(0), None);
+    let mut reachable = true;
+    loop {
+        for story in stories.iter().rev() {
+            filter.after = Some(story.id.parse()?);
+            if json {
+                print_json(story)
+            } else {
+                print(terminal::headline(story).join("  ") + "\n")
+            }?;
+        }
+        let answer = ask(Request::Stories(filter.clone()));
+        if let Err(error) = &answer {
+            if reachable {
+                eprintln!("warning: waiting for the daemon: {error:#}");
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        reachable = answer.is_ok();
+        stories = answer.unwrap_or_default();
+    }
+}

@@ -1,0 +1,46 @@
+//! `turnguard timeline`.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::console::{print, print_json, style};
+use crate::admin::{Request, SessionSummary, Timeline, ask};
+use crate::engine::story::Story;
+use crate::report::terminal;
+
+const LISTED_SESSIONS: u32 = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Without one, the latest sessions are listed
+    session: Option<String>,
+    /// The agent, where several have a session of this name
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// The session of this story
+    #[arg(long, value_name = "ID", conflicts_with_all = ["session", "agent"])]
+    story: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { mut session, mut agent, story, json } = args;
+    if let Some(id) = story {
+        let story = ask::<Story>(Request::Story { id })?.headline;
+        let fix = "fix: `turnguard timeline` lists the sessions";
+        session = Some(
+            story.session.with_context(|| format!("that story is outside any session\n  {fix}"))?,
+        );
+        agent = Some(story.agent);
+    }
+    let Some(session) = session else {
+        let sessions: Vec<SessionSummary> =
+            ask(Request::Sessions { agent, limit: LISTED_SESSIONS })?;
+        return if json { print_json(&sessions) } else { print(terminal::sessions(&sessions)) };
+    };
+    let timeline: Timeline = ask(Request::Timeline { agent, session })?;
+    if json { print_json(&timeline) } else { print(style().timeline(&timeline)) }
+}

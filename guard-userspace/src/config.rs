@@ -1,0 +1,263 @@
+//! The configuration file. Every key is optional, and an unknown one is refused.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::engine::judgement::Policy;
+use crate::engine::reflection::{self, Guard};
+use crate::{kernel, users};
+
+const VERSION: u32 = 1;
+const LONGEST_NAME: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    version: Option<u32>,
+    pub daemon: Daemon,
+    pub retention: Retention,
+    pub agents: BTreeMap<AgentName, Agent>,
+    pub kernel: kernel::Settings,
+    pub grants: Vec<kernel::Grant>,
+    pub reflection: reflection::Settings,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Daemon {
+    /// Users besides root who may read stories, timelines and baselines.
+    pub readers: Vec<User>,
+    /// A call with no result by then is closed.
+    pub call_timeout_seconds: NonZeroU32,
+}
+
+impl Default for Daemon {
+    fn default() -> Self {
+        Self { readers: Vec::new(), call_timeout_seconds: positive::<3600>() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    pub story_days: NonZeroU32,
+    pub history_days: NonZeroU32,
+    pub max_mib: NonZeroU32,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self {
+            story_days: positive::<90>(),
+            history_days: positive::<14>(),
+            max_mib: positive::<1024>(),
+        }
+    }
+}
+
+fn positive<const N: u32>() -> NonZeroU32 {
+    const { NonZeroU32::new(N).expect("a default is not zero") }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    /// Who may enrol under this name. Absent, it belongs to the first who does.
+    pub users: Option<Vec<User>>,
+    pub unit: Option<String>,
+    pub cgroup: Option<String>,
+    pub workspace: Option<PathBuf>,
+    pub policy: Policy,
+    /// Absent, the baseline decides.
+    pub trust_prompts: Option<bool>,
+}
+
+impl Agent {
+    /// The unit's full name, or the cgroup's path, that enrols the agent.
+    pub fn enrolled_cgroup(&self) -> Option<String> {
+        let has_type =
+            |unit: &str| [".service", ".scope", ".slice"].iter().any(|t| unit.ends_with(t));
+        let unit = self.unit.as_deref();
+        let unit =
+            unit.map(|unit| if has_type(unit) { unit.into() } else { format!("{unit}.service") });
+        unit.or_else(|| {
+            let path = self.cgroup.as_deref()?;
+            Some(format!("/{}", path.trim_start_matches("/sys/fs/cgroup").trim_matches('/')))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "a user's name or number")]
+pub enum User {
+    Id(u32),
+    Name(String),
+}
+
+impl User {
+    pub fn id(&self) -> Option<u32> {
+        match self {
+            Self::Id(uid) => Some(*uid),
+            Self::Name(name) => users::id(name),
+        }
+    }
+}
+
+/// Safe to print, and to put in a label, a file name or a command.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct AgentName(String);
+
+impl TryFrom<String> for AgentName {
+    type Error = anyhow::Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        let valid = name.len() <= LONGEST_NAME
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
+        ensure!(
+            valid,
+            "an agent's name is up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, and starts with a letter or digit"
+        );
+        Ok(Self(name))
+    }
+}
+
+impl std::str::FromStr for AgentName {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        name.to_owned().try_into()
+    }
+}
+
+impl std::borrow::Borrow<str> for AgentName {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl AgentName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for AgentName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Config {
+    /// A missing file means the defaults.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = match fs::read_to_string(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        Self::parse(&text).map_err(|error| {
+            anyhow!(
+                "{}: {error:#}\n  fix: correct it, then run `turnguard config check`",
+                path.display()
+            )
+        })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message().trim_end())
+        })?;
+        if let Some(version) = config.version.filter(|&version| version != VERSION) {
+            bail!("this release reads version {VERSION} of the configuration, not {version}");
+        }
+        for (name, agent) in &config.agents {
+            config.check_agent(name, agent).with_context(|| format!("[agents.{name}]"))?;
+        }
+        for grant in &config.grants {
+            let agent = grant.agent.as_deref().map(str::parse::<AgentName>);
+            agent.transpose().context("[[grants]]")?;
+            grant.check().context("[[grants]]")?;
+        }
+        config.kernel.check().context("[kernel]")?;
+
+        Guard::new(&config.reflection).context("[reflection]")?;
+        Ok(config)
+    }
+
+    fn check_agent(&self, name: &AgentName, agent: &Agent) -> Result<()> {
+        ensure!(
+            agent.unit.is_none() || agent.cgroup.is_none(),
+            "give `unit` or `cgroup`, not both"
+        );
+        ensure!(
+            agent.workspace.as_deref().is_none_or(Path::is_absolute),
+            "`workspace` must be a full path"
+        );
+        let Some(cgroup) = agent.enrolled_cgroup() else { return Ok(()) };
+        ensure!(cgroup != "/", "the root cgroup would enrol every process on the host");
+        let mut others = self.agents.iter().filter(|(other, _)| *other != name);
+        match others.find(|(_, other)| other.enrolled_cgroup().as_ref() == Some(&cgroup)) {
+            Some((other, _)) => bail!("{cgroup} enrols the agent {other} too"),
+            None => Ok(()),
+        }
+    }
+
+    /// What is valid, but probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let listed = self.agents.values().flat_map(|agent| agent.users.iter().flatten());
+        let unknown = listed.chain(&self.daemon.readers).filter_map(|user| match user {
+            User::Name(name) if user.id().is_none() => Some(name),
+            _ => None,
+        });
+        let warning = |name| {
+            format!(
+                "the configuration names {name:?}, who is not in /etc/passwd: use the user's number"
+            )
+        };
+        unknown.map(warning).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        format!("{:#}", Config::parse(text).unwrap_err())
+    }
+
+    #[test]
+    fn a_wrong_key_or_value_is_refused_with_its_line() {
+        for (text, expected) in [
+            ("\n\nprobs = 1", "line 3: unknown field `probs`"),
+            ("[kernel]\r\n\r\nprobs = true\r\n", "line 3: unknown field `probs`"),
+            ("[agents.a]\npolicy = \"lax\"", "line 2: unknown variant `lax`"),
+            ("[retention]\nmax_mib = 0", "line 2: invalid value"),
+            ("\n[agents.\"a b\"]", "line 2: an agent's name"),
+        ] {
+            assert!(refusal(text).starts_with(expected), "{}", refusal(text));
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let clean = "[agents.support]\nusers = [\"root\", 1000]\n";
+        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        assert_eq!(Config::parse(&windows).unwrap(), Config::parse(clean).unwrap());
+    }
+
+    #[test]
+    fn a_cgroup_enrols_one_agent_and_never_the_whole_host() {
+        let twice = "[agents.a]\nunit = \"bot\"\n[agents.b]\nunit = \"bot.service\"";
+        assert!(refusal(twice).contains("enrols the agent b too"));
+        assert!(refusal("[agents.a]\ncgroup = \"/sys/fs/cgroup/\"").contains("every process"));
+    }
+}

@@ -1,0 +1,86 @@
+//! The files beside the database: the host's key, and the lock that also dates a crash.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+
+use crate::admin::Gap;
+use crate::engine::reflection::SecretKey;
+use crate::paths;
+
+/// The lock file's length while a daemon runs, and after one has stopped. Neither needs a free block.
+const RUNNING: u64 = 1;
+const STOPPED: u64 = 2;
+
+/// Held by the one daemon of a state folder. Its time of change is that daemon's last sign of life.
+pub struct Lock(File);
+
+impl Lock {
+    /// Also returns the time since the last daemon ran, if one ever did.
+    pub fn take(now: Timestamp) -> Result<(Self, Option<Gap>)> {
+        let (state, run) = (paths::state_folder(), paths::run_folder());
+        let open = || {
+            state.parent().map(fs::create_dir_all).transpose()?;
+            DirBuilder::new().recursive(true).mode(0o700).create(&state)?;
+            if !run.exists() {
+                fs::create_dir_all(&run)?;
+                fs::set_permissions(&run, Permissions::from_mode(0o755))?;
+            }
+            File::options().create(true).append(true).mode(0o600).open(state.join("daemon.lock"))
+        };
+        let file = open().map_err(|error| {
+            anyhow::anyhow!(
+                "cannot use {} and {}: {error}\n  fix: run the daemon as root",
+                state.display(),
+                run.display()
+            )
+        })?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("a daemon is running already\n  fix: stop it with `systemctl stop turnguard`")
+            }
+            locked => locked?,
+        }
+        let before = file.metadata()?;
+        let from = Timestamp::try_from(before.modified()?)?.min(now);
+        let gap =
+            (before.len() > 0).then_some(Gap { from, to: now, orderly: before.len() == STOPPED });
+        file.set_len(RUNNING)?;
+        Ok((Self(file), gap))
+    }
+
+    pub fn touch(&self) {
+        let _ = self.0.set_modified(SystemTime::now());
+    }
+
+    pub fn mark_stopped(&self) {
+        let _ = self.0.set_len(STOPPED);
+    }
+}
+
+/// Made at the first start.
+pub fn host_key() -> Result<SecretKey> {
+    let path = paths::state_folder().join("host.key");
+    let key = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => new_key(&path),
+        read => Ok(read?.parse()?),
+    };
+    key.with_context(|| format!("cannot use the host's key {}", path.display()))
+}
+
+fn new_key(path: &Path) -> Result<SecretKey> {
+    let mut seed = [0; 32];
+    File::open("/dev/urandom")?.read_exact(&mut seed)?;
+    let (key, draft) = (SecretKey::from_seed(seed), path.with_extension("new"));
+    let mut file =
+        File::options().create(true).write(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(key.to_hex().as_bytes())?;
+    file.sync_all()?;
+    fs::rename(draft, path)?;
+    Ok(key)
+}

@@ -1,0 +1,235 @@
+//! Follows agents' processes through `/proc` on a host without the probes. It sees no effects.
+//!
+//! A process whose parent exits leaves the tree, so this tells honest peers apart and contains nobody.
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AgentId, AgentPolicy, Coverage, Enrolment, Event, Grant, OpenCalls, Peer, Role, Settings,
+    Tracker, Unit,
+};
+
+/// `PF_FORKNOEXEC`, among the flags in `/proc/PID/stat`.
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
+/// Pids are below `PID_MAX_LIMIT`, which is 2 to this power.
+const PID_BITS: u32 = 22;
+const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ash", "busybox"];
+const CODEX_WRAPPER: &str = "@openai/codex/bin/codex.js";
+/// It starts itself again, so only a child that runs the same script is the runtime.
+const GEMINI_PACKAGE: &str = "/@google/gemini-cli/";
+
+pub struct Ancestry {
+    cause: String,
+    /// Keeps the roots across restarts of the daemon.
+    file: PathBuf,
+    roots: BTreeMap<u64, Root>,
+    own_program: Option<PathBuf>,
+    launchers: Vec<PathBuf>,
+    units: Vec<(String, AgentId)>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Root {
+    agent: AgentId,
+    channel: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Task {
+    pid: u32,
+    parent: u32,
+    /// The pid and the start time, which no later process shares.
+    id: u64,
+    executed: bool,
+}
+
+impl Task {
+    fn read(pid: u32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let mut fields = after_name.split_ascii_whitespace();
+        let parent = fields.nth(1)?.parse().ok()?;
+        let flags: u64 = fields.nth(4)?.parse().ok()?;
+        let start: u64 = fields.nth(12)?.parse().ok()?;
+        let id = start << PID_BITS | u64::from(pid);
+        Some(Self { pid, parent, id, executed: flags & FORKED_WITHOUT_EXEC == 0 })
+    }
+
+    fn program(self) -> Option<PathBuf> {
+        let link = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
+        Some(link.to_str()?.trim_end_matches(" (deleted)").into())
+    }
+
+    fn arguments(self) -> Vec<String> {
+        let line = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect()
+    }
+
+    /// The file that an interpreter runs.
+    fn script(self) -> Option<PathBuf> {
+        let first = self.arguments().into_iter().skip(1).find(|word| !word.starts_with('-'))?;
+        Path::new(&format!("/proc/{}/cwd", self.pid)).join(first).canonicalize().ok()
+    }
+
+    fn is_shell_with_one_command(self) -> bool {
+        let is_shell = |program: PathBuf| SHELLS.iter().any(|shell| program.ends_with(shell));
+        self.program().is_some_and(is_shell)
+            && matches!(&self.arguments()[..], [.., flags, command]
+                if flags.starts_with('-') && flags.ends_with('c') && is_one_command(command))
+    }
+
+    fn is_in_cgroup(self, cgroup: &str) -> bool {
+        let lines = fs::read_to_string(format!("/proc/{}/cgroup", self.pid)).unwrap_or_default();
+        let own = lines.lines().find_map(|line| line.strip_prefix("0::")).map(Path::new);
+        own.is_some_and(|own| match cgroup.contains('/') {
+            true => own.starts_with(Path::new("/").join(cgroup)),
+            false => own.iter().any(|part| part == cgroup),
+        })
+    }
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    Task::read(pid).map(|task| task.parent)
+}
+
+fn is_one_command(text: &str) -> bool {
+    !text.contains([';', '&', '|', '\n', '`', '(', '<', '>'])
+}
+
+impl Ancestry {
+    /// `cause` says why the probes are not used.
+    pub fn new(cause: String, file: PathBuf) -> Self {
+        let saved = fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        Self {
+            cause,
+            file,
+            roots: saved.unwrap_or_default(),
+            own_program: env::current_exe().ok(),
+            launchers: Vec::new(),
+            units: Vec::new(),
+        }
+    }
+
+    fn save(&self) -> Result<()> {
+        let draft = self.file.with_extension("new");
+        fs::write(&draft, serde_json::to_vec(&self.roots)?)?;
+        Ok(fs::rename(draft, &self.file)?)
+    }
+
+    /// The task and its ancestors, up to the root of its tree.
+    fn lineage(&self, task: Task) -> Option<(Vec<Task>, Root)> {
+        let mut line = Vec::new();
+        for ancestor in std::iter::successors(Some(task), |task| Task::read(task.parent)) {
+            line.push(ancestor);
+            if let Some(&root) = self.roots.get(&ancestor.id) {
+                return Some((line, root));
+            }
+        }
+        let (cgroup, agent) = self.units.iter().find(|(cgroup, _)| task.is_in_cgroup(cgroup))?;
+        line.truncate(line.iter().take_while(|task| task.is_in_cgroup(cgroup)).count());
+        Some((line, Root { agent: *agent, channel: false }))
+    }
+
+    fn launches(&self, parent: Task, child: Task) -> bool {
+        let script = parent.script();
+        let relaunches = |script: &PathBuf| {
+            script.to_string_lossy().contains(GEMINI_PACKAGE)
+                && child.script().as_ref() == Some(script)
+        };
+        let declared = |path: &PathBuf| self.launchers.contains(path);
+        script.iter().any(|script| script.ends_with(CODEX_WRAPPER) || relaunches(script))
+            || script.iter().chain(&parent.program()).any(declared)
+    }
+
+    fn is_ours(&self, task: Task) -> bool {
+        self.own_program.is_some() && task.program() == self.own_program
+    }
+}
+
+impl Tracker for Ancestry {
+    fn coverage(&self) -> Coverage {
+        Coverage::CallsOnly { cause: self.cause.clone() }
+    }
+
+    fn configure(
+        &mut self,
+        settings: &Settings,
+        _: &[Grant],
+        units: &[Unit],
+        _: &[(&str, AgentId)],
+    ) -> Result<()> {
+        self.launchers = settings.launchers.iter().flat_map(fs::canonicalize).collect();
+        self.units = units.iter().map(|unit| (unit.cgroup.to_owned(), unit.agent)).collect();
+        Ok(())
+    }
+
+    fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
+        let Enrolment { agent, role, .. } = *enrolment;
+        let id = Task::read(pid).with_context(|| format!("process {pid} is gone"))?.id;
+        self.roots.insert(id, Root { agent, channel: role == Role::Channel });
+        if let Err(error) = self.save() {
+            tracing::warn!("a restart will forget process {pid}: {error}");
+        }
+        Ok(Peer { agent, tree: id, role, holder: id, runtime: id })
+    }
+
+    fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
+        let task = Task::read(pid).with_context(|| format!("process {pid} is gone"))?;
+        let Some((mut line, root)) = self.lineage(task) else { return Ok(None) };
+        let Some(mut parent) = line.pop() else { return Ok(None) };
+        let role = if root.channel { Role::Channel } else { Role::Runtime };
+        let mut peer =
+            Peer { agent: root.agent, tree: parent.id, role, holder: task.id, runtime: parent.id };
+        let mut below_runtimes_shell = false;
+        for child in line.into_iter().rev() {
+            if child.executed {
+                let below_runtime = peer.role == Role::Runtime;
+                peer.role = if (below_runtime || below_runtimes_shell) && self.is_ours(child) {
+                    Role::Channel
+                } else if below_runtime && self.launches(parent, child) {
+                    Role::Runtime
+                } else {
+                    Role::Tool
+                };
+                below_runtimes_shell = below_runtime && child.is_shell_with_one_command();
+            }
+            if peer.role == Role::Runtime {
+                peer.runtime = child.id;
+            }
+            parent = child;
+        }
+        Ok(Some(peer))
+    }
+
+    fn set_calls(&mut self, _: AgentId, _: u64, _: Option<&OpenCalls>) -> Result<()> {
+        Ok(())
+    }
+
+    fn set_policy(&mut self, _: AgentId, _: &AgentPolicy) -> Result<()> {
+        Ok(())
+    }
+
+    fn drain(&mut self, _: &mut dyn FnMut(Event)) {}
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn lost(&self, _: AgentId) -> u64 {
+        0
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
+        self.roots.retain(|&id, _| Task::read(pid(id)).is_some_and(|task| task.id == id));
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! What the daemon keeps on disk, in one SQLite database. Callers redact what they hand in.
+
+#![forbid(unsafe_code)]
+
+mod agents;
+mod effect_log;
+mod history;
+mod retention;
+mod schema;
+mod stories;
+mod writer;
+
+use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags, Params, Row};
+use serde::de::DeserializeOwned;
+
+pub use agents::AgentRow;
+pub use effect_log::{EffectLog, LoggedEffect};
+pub use history::{Batch, CallRecord, ContextRecord, KeptResult, Lesson, OpenCall, Record};
+pub use stories::{Mark, StoryRow};
+pub use writer::{Cargo, Writer};
+
+const CACHE_KIB: i32 = 512;
+/// The write-ahead log shrinks back to this size.
+const LOG_BYTES: u32 = 4 << 20;
+
+pub struct Store {
+    db: Connection,
+}
+
+impl Store {
+    /// Opens the database for writing, and brings its schema up to date.
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            // SQLite gives its other files the mode of this one.
+            fs::File::options().create(true).append(true).mode(0o600).open(path)?;
+            let mut store = Self::connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            if schema::version(&store.db)? == 0 {
+                store.db.pragma_update(None, "auto_vacuum", "incremental")?;
+            }
+            store.db.pragma_update(None, "journal_mode", "wal")?;
+            store.db.pragma_update(None, "journal_size_limit", LOG_BYTES)?;
+            store.db.pragma_update(None, "foreign_keys", true)?;
+            // The log and its index then keep their blocks, which a start on a full disk needs.
+            store.db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+            schema::migrate(&mut store.db)?;
+            anyhow::Ok(store)
+        };
+        open().with_context(|| format!("cannot open the database {}", path.display()))
+    }
+
+    /// A reader never waits for the writer.
+    pub fn reader(path: &Path) -> Result<Self> {
+        Self::connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)
+    }
+
+    fn connect(path: &Path, access: OpenFlags) -> Result<Self> {
+        let db = Connection::open_with_flags(path, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        db.busy_timeout(Duration::from_secs(2))?;
+        db.pragma_update(None, "cache_size", -CACHE_KIB)?;
+        db.pragma_update(None, "temp_store", "memory")?;
+        Ok(Self { db })
+    }
+
+    /// All of `work` or none of it. Either kind survives a crash of the daemon, and a synced one a loss of power too.
+    pub fn transaction(&self, synced: bool, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.db.pragma_update(None, "synchronous", if synced { "full" } else { "normal" })?;
+        let transaction = self.db.unchecked_transaction()?;
+        work()?;
+        Ok(transaction.commit()?)
+    }
+
+    fn execute(&self, sql: &str, parameters: impl Params) -> Result<usize> {
+        Ok(self.db.prepare_cached(sql)?.execute(parameters)?)
+    }
+
+    fn rows<T>(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+        read: impl FnMut(&Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.db.prepare_cached(sql)?.query_and_then(parameters, read)?.collect()
+    }
+
+    fn number(&self, sql: &str, parameters: impl Params) -> Result<Option<u64>> {
+        Ok(self.rows(sql, parameters, |row| Ok(row.get(0)?))?.pop().flatten())
+    }
+}
+
+fn json<T: DeserializeOwned>(row: &Row, column: usize) -> Result<T> {
+    Ok(serde_json::from_str(row.get_ref(column)?.as_str()?)?)
+}
+
+fn time(row: &Row, column: usize) -> Result<jiff::Timestamp> {
+    Ok(jiff::Timestamp::from_microsecond(row.get(column)?)?)
+}

@@ -1,0 +1,81 @@
+//! The tables. Times are microseconds since the Unix epoch, and bodies are JSON.
+
+use anyhow::{Result, ensure};
+use rusqlite::Connection;
+
+/// The schema's version is the number of these that have run. Add to the end, and never edit a released one.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE agents (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, body TEXT NOT NULL) STRICT;
+    CREATE TABLE baselines (agent INTEGER PRIMARY KEY, body TEXT NOT NULL) STRICT;
+    CREATE TABLE approvals (id INTEGER PRIMARY KEY, body TEXT NOT NULL, remedies TEXT NOT NULL) STRICT;
+    CREATE TABLE gaps (id INTEGER PRIMARY KEY, body TEXT NOT NULL) STRICT;
+
+    CREATE TABLE stories (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, agent TEXT NOT NULL, session TEXT, outcome TEXT NOT NULL,
+        rule TEXT NOT NULL, summary TEXT NOT NULL,
+        first_seen INTEGER NOT NULL, last_seen INTEGER NOT NULL, count INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX stories_by_agent ON stories (agent);
+    CREATE INDEX stories_by_age ON stories (last_seen);
+    CREATE TABLE story_bodies (
+        story INTEGER PRIMARY KEY REFERENCES stories ON DELETE CASCADE,
+        timeline TEXT NOT NULL, remedies TEXT NOT NULL
+    ) STRICT;
+    CREATE TABLE story_marks (
+        mark TEXT NOT NULL, story INTEGER NOT NULL REFERENCES stories ON DELETE CASCADE,
+        PRIMARY KEY (mark, story)
+    ) STRICT, WITHOUT ROWID;
+    CREATE INDEX marks_by_story ON story_marks (story);
+
+    CREATE TABLE history (
+        id INTEGER PRIMARY KEY, agent TEXT NOT NULL, session TEXT NOT NULL, time INTEGER NOT NULL,
+        turn INTEGER NOT NULL, calls INTEGER NOT NULL, records TEXT NOT NULL, effects BLOB NOT NULL
+    ) STRICT;
+    CREATE INDEX history_by_session ON history (session, agent, time, turn, calls);
+    CREATE TABLE contexts (last INTEGER PRIMARY KEY, time INTEGER NOT NULL, body TEXT NOT NULL) STRICT;
+    CREATE TABLE holders (holder INTEGER PRIMARY KEY, agent INTEGER NOT NULL) STRICT;
+"];
+
+pub fn version(db: &Connection) -> Result<usize> {
+    Ok(db.pragma_query_value(None, "user_version", |row| row.get(0))?)
+}
+
+pub fn migrate(db: &mut Connection) -> Result<()> {
+    run(db, &MIGRATIONS)
+}
+
+fn run(db: &mut Connection, migrations: &[&str]) -> Result<()> {
+    let found = version(db)?;
+    ensure!(
+        found <= migrations.len(),
+        "a newer turnguard wrote it (schema {found}, and this release knows {})\n  fix: install that release again",
+        migrations.len()
+    );
+    for (done, migration) in migrations.iter().enumerate().skip(found) {
+        let transaction = db.transaction()?;
+        transaction.execute_batch(migration)?;
+        transaction.pragma_update(None, "user_version", done + 1)?;
+        transaction.commit()?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upgrade_keeps_rows_a_failed_one_changes_nothing_and_a_downgrade_is_refused() {
+        let mut db = Connection::open_in_memory().unwrap();
+        migrate(&mut db).unwrap();
+        db.execute("INSERT INTO gaps VALUES (1, 'kept')", []).unwrap();
+        let then = |next| [&MIGRATIONS[..], &[next]].concat();
+
+        assert!(run(&mut db, &then("DELETE FROM gaps; nonsense")).is_err());
+        assert_eq!(version(&db).unwrap(), MIGRATIONS.len());
+        run(&mut db, &then("ALTER TABLE gaps RENAME body TO text")).unwrap();
+        let kept: String = db.query_row("SELECT text FROM gaps", [], |row| row.get(0)).unwrap();
+        assert_eq!(kept, "kept");
+        assert!(migrate(&mut db).unwrap_err().to_string().contains("a newer turnguard"));
+    }
+}
