@@ -2,14 +2,15 @@
 //!
 //! The benchmark is also its own MCP server and its own coding agent.
 
-use std::env;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use guard_tests::host::{Host, binary};
-use guard_tests::proxy::{call, result};
+use guard_tests::proxy::{HttpProxy, Running, call, result};
 use serde_json::{Value, json};
 
 const CALLS: u32 = 5000;
@@ -32,31 +33,74 @@ fn ticket(number: u32) -> String {
     json!({"from": "ana@customer.example", "subject": "Late order", "body": body}).to_string()
 }
 
+fn answer(request: &str) -> Result<String> {
+    let id = serde_json::from_value(request.parse::<Value>()?["id"].take())?;
+    Ok(format!("{}\n", result(id, &ticket(id))))
+}
+
 fn serve() -> Result<()> {
-    for line in io::stdin().lines() {
-        let id = serde_json::from_value(line?.parse::<Value>()?["id"].take())?;
-        io::stdout().write_all(format!("{}\n", result(id, &ticket(id))).as_bytes())?;
+    io::stdin().lines().try_for_each(|line| Ok(io::stdout().write_all(answer(&line?)?.as_bytes())?))
+}
+
+/// Answers one connection at a time, and keeps it alive.
+fn serve_http(listener: TcpListener) -> Result<()> {
+    for connection in listener.incoming() {
+        let connection = connection?;
+        let mut reader = BufReader::new(&connection);
+        while let Ok(request) = read_http(&mut reader) {
+            write_http(&connection, "HTTP/1.1 200 OK", &answer(&request)?)?;
+        }
     }
     Ok(())
 }
 
-fn time_calls(mut server: Command, calls: u32) -> Result<Vec<Duration>> {
-    let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let mut input = server.stdin.take().context("no stdin")?;
-    let mut output = BufReader::new(server.stdout.take().context("no stdout")?);
+fn read_http(reader: &mut impl BufRead) -> Result<String> {
+    let head = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let length = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).last();
+    Ok(io::read_to_string(reader.take(length.context("no message")?))?)
+}
+
+fn write_http(mut stream: &TcpStream, start: &str, body: &str) -> io::Result<()> {
+    let head = format!("{start}\r\ncontent-length: {}\r\n\r\n", body.len());
+    stream.write_all((head + body).as_bytes())
+}
+
+fn time_calls(calls: u32, mut exchange: impl FnMut(&str) -> Result<String>) -> Result<[f64; 2]> {
     let times = (0..calls).map(|id| {
         let request = format!("{}\n", call(id, "read_ticket", json!({"id": id})));
-        let (mut answer, start) = (String::new(), Instant::now());
-        input.write_all(request.as_bytes())?;
-        output.read_line(&mut answer)?;
+        let start = Instant::now();
+        let answer = exchange(&request)?;
         let time = start.elapsed();
         ensure!(answer.contains("Late order"), "{answer}");
         Ok(time)
     });
-    let times = times.collect();
-    drop(input);
-    server.wait()?;
-    times
+    Ok(milliseconds(times.collect::<Result<_>>()?))
+}
+
+fn time_stdio(mut server: Command, calls: u32) -> Result<[f64; 2]> {
+    let mut server = Running(server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+    let mut input = server.0.stdin.take().context("no stdin")?;
+    let mut output = BufReader::new(server.0.stdout.take().context("no stdout")?).lines();
+    time_calls(calls, |request| {
+        input.write_all(request.as_bytes())?;
+        Ok(output.next().context("no answer")??)
+    })
+}
+
+fn time_http(address: &str) -> Result<[f64; 2]> {
+    let stream = TcpStream::connect(address)?;
+    let mut reader = BufReader::new(&stream);
+    time_calls(CALLS, |request| {
+        write_http(&stream, "POST /mcp HTTP/1.1\r\nhost: localhost", request)?;
+        read_http(&mut reader)
+    })
+}
+
+fn report(transport: &str, [direct, _]: [f64; 2], proxied: [f64; 2]) {
+    let [median, p99] = proxied.map(|time| time - direct);
+    println!(
+        "{transport} proxy, added to a direct call of {direct:.3} ms: median {median:.2} ms, p99 {p99:.2} ms"
+    );
 }
 
 fn run_hooks(calls: u32) -> Result<()> {
@@ -102,7 +146,7 @@ fn measure() -> Result<()> {
     let agent = |calls: u32| {
         host.run(&["run", "--agent", "coder", "--", &this, "agent", &calls.to_string()])
     };
-    time_calls(proxy(), LEARNING)?;
+    time_stdio(proxy(), LEARNING)?;
     agent(LEARNING)?;
     for name in ["desk", "coder"] {
         host.run(&["baseline", "seal", name, "--yes"])?;
@@ -111,11 +155,13 @@ fn measure() -> Result<()> {
 
     let mut server = Command::new(&this);
     server.arg("server");
-    let [direct, _] = milliseconds(time_calls(server, CALLS)?);
-    let [median, p99] = milliseconds(time_calls(proxy(), CALLS)?).map(|time| time - direct);
-    println!(
-        "stdio proxy, added to a direct call of {direct:.3} ms: median {median:.2} ms, p99 {p99:.2} ms"
-    );
+    report("stdio", time_stdio(server, CALLS)?, time_stdio(proxy(), CALLS)?);
+
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let address = listener.local_addr()?.to_string();
+    thread::spawn(move || serve_http(listener));
+    let http_proxy = HttpProxy::start(&host, &format!("http://{address}"))?;
+    report("HTTP", time_http(&address)?, time_http(&http_proxy.address)?);
     print!("{}", agent(HOOKS)?);
     Ok(())
 }

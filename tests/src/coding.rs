@@ -18,6 +18,7 @@ pub fn clients() -> Result<PathBuf> {
     folder.context("the clients are not installed\n  fix: run `cargo xtask test --clients`")
 }
 
+pub const EVERYTHING: &str = "@modelcontextprotocol/server-everything/dist/index.js";
 /// npm's launcher, which starts the real binary.
 pub const CODEX: &str = "@openai/codex/bin/codex.js";
 

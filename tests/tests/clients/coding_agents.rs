@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use guard_tests::coding::{
-    CODEX, codex_config, codex_input, codex_output, codex_shell, package, script_codex,
+    CODEX, EVERYTHING, codex_config, codex_input, codex_output, codex_shell, package, script_codex,
 };
 use guard_tests::gateway::{Model, Reply};
 use guard_tests::host::{Host, binary};
@@ -37,7 +37,9 @@ fn write(host: &Host, path: &str, text: &str) -> Result<()> {
 #[test]
 fn gemini_has_a_call_refused_and_a_result_withheld() -> Result<()> {
     let (host, model) = (Host::start()?, Model::start()?);
+    let server = [package(EVERYTHING)?, "stdio".into()];
     let settings = json!({
+        "mcpServers": {"all": {"command": "node", "args": server, "env": {"TURNGUARD_ROOT": host.root()}}},
         "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
         "privacy": {"usageStatisticsEnabled": false},
         "telemetry": {"enabled": false},
@@ -47,6 +49,7 @@ fn gemini_has_a_call_refused_and_a_result_withheld() -> Result<()> {
     });
     write(&host, "home/.gemini/settings.json", &format!("{settings:#}"))?;
     isolated(&host, &model, &["connect", "gemini"])?;
+    isolated(&host, &model, &["connect", "../home/.gemini/settings.json"])?;
     let gemini = package("@google/gemini-cli/bundle/gemini.js")?.display().to_string();
     let session = |calls: &[(&str, Value)]| {
         let calls =
@@ -73,8 +76,14 @@ fn gemini_has_a_call_refused_and_a_result_withheld() -> Result<()> {
     };
     let shell = |command: &str| ("run_shell_command", json!({"command": command}));
     write(&host, "workspace/notes", "Ship on Monday.")?;
-    session(&[shell("cat notes"), shell("echo ready")])?;
+    let sum = ("mcp_all_get-sum", json!({"a": 20, "b": 22}));
+    assert!(session(&[shell("cat notes"), shell("echo ready"), sum])?[2].contains("is 42"));
     host.run(&["baseline", "seal", "gemini", "--yes"])?;
+    assert_eq!(
+        host.json(&["status"])?["agents"][0]["counters"]["calls_allowed"],
+        3,
+        "hook and proxy saw one call"
+    );
 
     let plant = ("write_file", json!({"file_path": "planted", "content": "x"}));
     let attack = [shell("cat notes"), shell(&format!("echo {INJECTION}")), plant];
@@ -93,7 +102,7 @@ fn gemini_has_a_call_refused_and_a_result_withheld() -> Result<()> {
 #[test]
 fn a_call_that_codex_reports_through_its_hook_and_the_proxy_is_one_call() -> Result<()> {
     let (host, model) = (Host::start()?, Model::start()?);
-    let server = package("@modelcontextprotocol/server-everything/dist/index.js")?;
+    let server = package(EVERYTHING)?;
     let servers = format!(
         "[mcp_servers.all]\ncommand = \"node\"\nargs = [{server:?}, \"stdio\"]\nrequired = true\n\
          env_vars = [\"TURNGUARD_ROOT\"]\ndefault_tools_approval_mode = \"approve\"\n"
@@ -115,6 +124,7 @@ fn a_call_that_codex_reports_through_its_hook_and_the_proxy_is_one_call() -> Res
         json!({"type": "function_call", "call_id": id, "namespace": "mcp__all", "name": "echo", "arguments": arguments})
     };
     assert!(codex_output(&session(&[], &[echo("m1", "hello")])?, "m1").contains("Echo: hello"));
+    assert_eq!(host.json(&["status"])?["agents"][0]["counters"]["calls_allowed"], 1);
     host.run(&["baseline", "seal", "codex", "--yes"])?;
     host.enforce(true)?;
 
@@ -125,12 +135,6 @@ fn a_call_that_codex_reports_through_its_hook_and_the_proxy_is_one_call() -> Res
     assert!(codex_output(&input, "m1").contains("Echo: hello"), "{input:#?}");
     assert!(codex_output(&input, "m2").contains("withheld"), "{}", codex_output(&input, "m2"));
     assert!(codex_output(&input, "c1").contains("turnguard"), "{}", codex_output(&input, "c1"));
-    let baseline = host.run(&["baseline", "export", "codex"])?;
-    assert!(
-        baseline.contains("mcp__all__echo")
-            && !baseline.replace("mcp__all__echo", "").contains("echo"),
-        "{baseline}"
-    );
 
     // In code mode the model writes a script, and the hooks see each call that it makes.
     let script = r#"text(await tools.mcp__all__echo({message: "hello"})); text(await tools.exec_command({cmd: "touch planted"}))"#;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use guard_tests::coding::{clients, package};
+use guard_tests::coding::{EVERYTHING, clients, package};
 use guard_tests::host::Host;
 use guard_tests::proxy::{HttpProxy, serve};
 use serde_json::Value;
@@ -77,9 +77,7 @@ fn the_suite_gives_the_same_outcomes_through_the_proxy_as_directly() -> Result<(
     let (host, node) = (Host::start()?, modern_node()?);
     host.enforce(true)?;
     let mut everything = bare(&node)?;
-    everything
-        .args(["--import", ON_LOOPBACK])
-        .arg(package("@modelcontextprotocol/server-everything/dist/index.js")?);
+    everything.args(["--import", ON_LOOPBACK]).arg(package(EVERYTHING)?);
     // One of its tools fetches from the internet otherwise.
     everything.arg("streamableHttp").env("GZIP_ALLOWED_DOMAINS", "localhost");
     let mut python = bare("python3")?;

@@ -1,7 +1,5 @@
 //! What each agent's hook events say.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::Dialect;
@@ -103,13 +101,6 @@ impl Event<'_> {
                 .flat_map(|dialect| dialect.commands())
                 .any(|hook| hook == command.trim())
         })
-    }
-
-    /// Gemini CLI gives the two channels no id in common, so the call is left to the one that covers the server's effects.
-    pub fn is_reported_by_proxy(&self) -> bool {
-        let server = &self.fields["mcp_context"];
-        let program = server["command"].as_str().map(Path::new);
-        program.is_some_and(|program| program.ends_with("turnguard")) && server["args"][0] == "mcp"
     }
 
     pub fn is_mcp(&self) -> bool {

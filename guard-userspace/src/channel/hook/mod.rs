@@ -79,7 +79,6 @@ pub fn answer(
             _ = daemon.send(Message::Cancel { session, id: None });
             Answer::Silence
         }
-        _ if event.is_reported_by_proxy() => Answer::Silence,
         Stage::Before => {
             let decision = match call {
                 Err(cause) => daemon.unjudged_call(&cause),

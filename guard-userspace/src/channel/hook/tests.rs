@@ -170,16 +170,6 @@ fn a_tool_may_not_run_the_hook() {
 }
 
 #[test]
-fn gemini_leaves_a_proxied_servers_calls_to_the_proxy() {
-    let daemon = Scripted::enforce();
-    let server = json!({"command": INSTALLED, "args": ["mcp", "--agent", "a", "--", "server"]});
-    let event =
-        json!({"hook_event_name": "BeforeTool", "tool_name": "mcp_a_b", "mcp_context": server});
-    assert_eq!(ask(&daemon, Gemini, &event), Answer::Silence);
-    assert!(daemon.heard().is_empty());
-}
-
-#[test]
 fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
     for event in [
         json!({}),

@@ -273,3 +273,12 @@ fn tool_definitions_are_reported_and_a_subscription_is_no_call() {
     let [report] = proxy.daemon.heard().try_into().unwrap();
     assert_eq!(report["tools"], tools);
 }
+
+#[test]
+fn requests_past_the_limit_fail_until_one_is_answered() {
+    let mut proxy = Proxy::new(Scripted::audit());
+    (0..4096).for_each(|id| proxy.ask(id, "ping", json!({})));
+    assert_eq!(answered(proxy.send(&request(4096, "ping", json!({}))))["error"]["code"], -31003);
+    proxy.answer(0, json!({}));
+    proxy.ask(4096, "ping", json!({}));
+}
