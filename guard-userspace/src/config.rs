@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -22,6 +23,7 @@ pub struct Config {
     version: Option<u32>,
     pub daemon: Daemon,
     pub retention: Retention,
+    pub export: Export,
     pub agents: BTreeMap<AgentName, Agent>,
     pub kernel: kernel::Settings,
     pub grants: Vec<kernel::Grant>,
@@ -59,6 +61,15 @@ impl Default for Retention {
             max_mib: positive::<1024>(),
         }
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Export {
+    /// Where Prometheus scrapes.
+    pub metrics: Option<SocketAddr>,
+    /// The file that gets a line for each story.
+    pub ocsf: Option<PathBuf>,
 }
 
 fn positive<const N: u32>() -> NonZeroU32 {
@@ -188,6 +199,10 @@ impl Config {
         }
         config.kernel.check().context("[kernel]")?;
 
+        ensure!(
+            config.export.ocsf.as_deref().is_none_or(Path::is_absolute),
+            "[export]: `ocsf` must be a full path"
+        );
         Guard::new(&config.reflection).context("[reflection]")?;
         Ok(config)
     }

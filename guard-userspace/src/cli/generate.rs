@@ -9,6 +9,7 @@ use clap::{CommandFactory, Subcommand};
 use clap_complete::Shell;
 
 use super::Cli;
+use super::console::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +33,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Product::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "turnguard", &mut script);
-            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+            print(String::from_utf8(script)?)?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -21,6 +21,7 @@ mod mcp;
 mod probes;
 mod receipt;
 mod replay;
+mod report;
 mod run;
 mod status;
 mod stories;
@@ -66,6 +67,8 @@ enum Command {
     Agent(agent::Args),
     /// Rank agents by untrusted fields times state-changing tools
     Inventory(inventory::Args),
+    /// Print one HTML page of readiness, the inventory and recent stories
+    Report(report::Args),
     /// Check the configuration
     #[command(subcommand)]
     Config(config::Args),
@@ -131,6 +134,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Baseline(args) => baseline::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Inventory(args) => inventory::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Config(args) => config::run(args),
         Command::Daemon => daemon::run(),
         Command::Mcp(args) => mcp::run(args),

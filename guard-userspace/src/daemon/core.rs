@@ -10,6 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::agent::Agent;
 use super::effects::Clock;
+use super::export::Exporters;
 use super::host::Host;
 use super::messages::Sibling;
 use super::shelf::Shelf;
@@ -68,7 +69,7 @@ impl Core {
             key: state_folder::host_key()?,
             tracker: tracker(&config.kernel),
             reader: Store::reader(&paths::database())?,
-            shelf: Shelf::new(store.last_story()?),
+            shelf: Shelf::new(store.last_story()?, Exporters::new()?),
             enforce_flag: paths::enforce_flag(),
             boot: boot.chars().take(8).collect(),
             // The clock covers the numbers that a crash kept from the store.
@@ -133,6 +134,7 @@ impl Core {
 
     fn configure(&mut self, now: Timestamp) -> Result<()> {
         let config = self.host.config.clone();
+        self.host.shelf.exporters.write_findings_to(config.export.ocsf.as_ref())?;
         self.agents.values_mut().for_each(|agent| agent.apply(&mut self.host, now));
         let mut cgroups = Vec::new();
         for (name, settings) in &config.agents {

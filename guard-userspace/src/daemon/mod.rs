@@ -9,6 +9,7 @@ mod case;
 mod conversation;
 mod core;
 mod effects;
+mod export;
 mod host;
 mod ledger;
 mod lines;
@@ -73,6 +74,8 @@ async fn serve(config: Config) -> Result<()> {
     let wakeup = wakeup.map(|fd| AsyncFd::with_interest(fd, Interest::READABLE)).transpose()?;
     spawn_local(serve::agents(Rc::clone(&core), Listener::bind(&paths::agent_socket())?));
     spawn_local(serve::administrators(Rc::clone(&core), Listener::bind(&paths::admin_socket())?));
+    let mut metrics = export::Endpoint::default();
+    metrics.follow(&core).await;
     notify(NotifyState::Ready);
     tracing::info!("turnguard {} is ready", env!("CARGO_PKG_VERSION"));
 
@@ -95,13 +98,17 @@ async fn serve(config: Config) -> Result<()> {
                 core.borrow_mut().drain();
                 tokio::task::yield_now().await;
             }
-            _ = hangup.recv() => core.borrow_mut().reload(),
+            _ = hangup.recv() => {
+                core.borrow_mut().reload();
+                metrics.follow(&core).await;
+            }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
     }
     notify(NotifyState::Stopping);
     core.borrow_mut().stop();
+    core.borrow().host.shelf.exporters.flush();
     Ok(())
 }
 

@@ -6,7 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use crate::engine::story::{Outcome, Story};
+use super::export::Exporters;
+use crate::engine::story::Outcome;
 use crate::store::{Cargo, Mark, Store, StoryRow, Writer};
 
 /// After this long without a repeat, a deviation makes a new story.
@@ -22,6 +23,7 @@ pub struct Shelf {
     marks: HashSet<(u64, Mark)>,
     /// The newest story that was handed to the store.
     pub newest: watch::Sender<u64>,
+    pub exporters: Exporters,
 }
 
 /// The same for every repeat of one agent's deviation with one outcome.
@@ -31,7 +33,7 @@ pub fn deviation(agent: &str, outcome: Outcome, parts: &[&str]) -> Mark {
 }
 
 impl Shelf {
-    pub fn new(last_id: u64) -> Self {
+    pub fn new(last_id: u64, exporters: Exporters) -> Self {
         Self {
             last_id,
             absences: 0,
@@ -39,6 +41,7 @@ impl Shelf {
             repeats: HashMap::new(),
             marks: HashSet::new(),
             newest: watch::Sender::new(last_id),
+            exporters,
         }
     }
 
@@ -84,7 +87,7 @@ impl Shelf {
     /// Stores a new story, or what an earlier one has grown to.
     pub fn save(&mut self, writer: &Writer, id: u64, row: StoryRow, is_new: bool) {
         if is_new {
-            self.announce(&row.clone().into_story(Vec::new()));
+            self.exporters.announce(&row.clone().into_story(Vec::new()));
         }
         let marks: Vec<_> = self.marks.extract_if(|(story, _)| *story == id).collect();
         writer.write(Cargo::Story, 2048 * row.timeline.len(), move |store| {
@@ -92,10 +95,6 @@ impl Shelf {
             marks.iter().try_for_each(|(story, mark)| store.mark_story(*story, mark))
         });
         self.newest.send_modify(|newest| *newest = id.max(*newest));
-    }
-
-    fn announce(&self, story: &Story) {
-        tracing::debug!("story {}", story.headline.id);
     }
 
     /// Stores the repeats. Every story that has an id must have been saved.

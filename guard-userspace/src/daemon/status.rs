@@ -24,6 +24,7 @@ impl Core {
             format!("stories, history and what is learned are not being stored: {error}. Decisions go on")
         }));
         warnings.extend(host.config.warnings());
+        warnings.extend(host.shelf.exporters.warnings());
         warnings.extend(host.guard.warnings(now));
         Status {
             mode: if host.enforcing() { Mode::Enforce } else { Mode::Audit },

@@ -8,3 +8,8 @@ pub mod metrics;
 pub mod ocsf;
 pub mod terminal;
 pub mod tree;
+
+/// Names this host in reports that leave it.
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

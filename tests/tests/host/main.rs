@@ -1,10 +1,13 @@
 //! Tests of the real binary against a private daemon, with the probes off.
 
 mod durability;
+mod export;
 mod hooks;
+mod incident;
 mod mcp_http;
 mod mcp_stdio;
 mod operating;
+mod pages;
 mod socket;
 mod stories;
 mod support;

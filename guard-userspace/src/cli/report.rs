@@ -1,0 +1,46 @@
+//! `turnguard report`.
+
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+
+use super::baseline::live;
+use super::console::print;
+use crate::admin::{Request, StoryFilter, ask};
+use crate::engine::baseline::rank;
+use crate::report::hostname;
+use crate::report::html::{self, Overview};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Write the page to this file [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// How many of the latest stories to list
+    #[arg(long, value_name = "COUNT", default_value_t = 25)]
+    stories: u32,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let latest = StoryFilter { limit: Some(args.stories), ..StoryFilter::default() };
+    let page = html::overview(&Overview {
+        hostname: hostname(),
+        time: Timestamp::now(),
+        status: ask(Request::Status)?,
+        inventory: rank(&live(None)?),
+        stories: ask(Request::Stories(latest))?,
+    });
+    if let Some(path) = &args.out {
+        fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    print(page)?;
+    if io::stdout().is_terminal() {
+        eprintln!("That was an HTML page. To keep it: turnguard report --out report.html");
+    }
+    Ok(ExitCode::SUCCESS)
+}

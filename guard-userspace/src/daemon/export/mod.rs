@@ -1,0 +1,73 @@
+//! Hands stories and metrics to other systems. No decision waits for any of them.
+
+mod journal;
+mod line_file;
+mod outlet;
+mod scrape;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+pub use scrape::Endpoint;
+
+use self::journal::Log;
+use self::line_file::LineFile;
+use self::outlet::Outlet;
+use crate::engine::story::Story;
+use crate::report::{hostname, inert, ocsf};
+
+pub struct Exporters {
+    log: (Log, Outlet),
+    ocsf: Option<(PathBuf, Outlet)>,
+    /// Why the configured metrics are not served.
+    metrics_error: Option<String>,
+}
+
+impl Exporters {
+    pub fn new() -> Result<Self> {
+        let log = Log::of_this_process();
+        let outlet = Outlet::spawn("journal", move |record| log.write(record))?;
+        Ok(Self { log: (log, outlet), ocsf: None, metrics_error: None })
+    }
+
+    pub fn write_findings_to(&mut self, path: Option<&PathBuf>) -> Result<()> {
+        if self.ocsf.as_ref().map(|(current, _)| current) != path {
+            let open = |path: &PathBuf| {
+                let mut file = LineFile::new(path.clone());
+                anyhow::Ok((path.clone(), Outlet::spawn("ocsf", move |line| file.append(line))?))
+            };
+            self.ocsf = path.map(open).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub fn announce(&self, story: &Story) {
+        let (log, outlet) = &self.log;
+        outlet.offer(log.record(&story.headline));
+        if let Some((_, outlet)) = &self.ocsf {
+            let finding = ocsf::finding(story, &hostname());
+            outlet.offer(inert::json(&finding).expect("a JSON value can be written"));
+        }
+    }
+
+    fn outlets(&self) -> impl Iterator<Item = &Outlet> {
+        [&self.log.1].into_iter().chain(self.ocsf.as_ref().map(|(_, outlet)| outlet))
+    }
+
+    /// How many stories each exporter could not hand on.
+    fn dropped(&self) -> Vec<(&'static str, u64)> {
+        self.outlets().map(|outlet| (outlet.name, outlet.dropped())).collect()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let losses = self.dropped().into_iter().filter(|&(_, count)| count > 0);
+        let losses =
+            losses.map(|(name, count)| format!("the {name} exporter lost {count} stories"));
+        losses.chain(self.metrics_error.clone())
+    }
+
+    /// Gives the consumers a moment to take the last stories.
+    pub fn flush(&self) {
+        self.outlets().for_each(Outlet::flush);
+    }
+}

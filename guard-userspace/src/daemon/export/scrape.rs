@@ -1,0 +1,90 @@
+//! Serves the metrics to Prometheus.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::daemon::Shared;
+use crate::report::metrics;
+
+const MAX_CONNECTIONS: usize = 32;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Scrapes share the daemon's thread with decisions, so no more than 20 a second are taken.
+const PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Endpoint {
+    address: Option<SocketAddr>,
+    server: JoinSet<()>,
+}
+
+impl Endpoint {
+    /// Listens where the configuration says. A port that is taken is no reason to stop guarding.
+    pub async fn follow(&mut self, core: &Shared) {
+        let wanted = core.borrow().host.config.export.metrics;
+        if wanted == self.address && !self.server.is_empty() {
+            return;
+        }
+        self.server.shutdown().await;
+        self.address = wanted;
+        let error = match wanted {
+            Some(address) => self.listen(address, Rc::clone(core)).await.err(),
+            None => None,
+        };
+        error.iter().for_each(|error| tracing::error!("{error}"));
+        core.borrow_mut().host.shelf.exporters.metrics_error = error;
+    }
+
+    async fn listen(&mut self, address: SocketAddr, core: Shared) -> Result<(), String> {
+        let listener = TcpListener::bind(address).await.map_err(|error| {
+            format!("cannot serve metrics on {address}: {error}. Change [export], and reload")
+        })?;
+        self.server.spawn_local(serve(listener, move || {
+            let core = core.borrow();
+            metrics::render(&core.status(), &core.host.shelf.exporters.dropped())
+        }));
+        Ok(())
+    }
+}
+
+async fn serve(listener: TcpListener, page: impl Fn() -> String + 'static) {
+    let page = Rc::new(page);
+    let mut connections = JoinSet::new();
+    loop {
+        if let Ok((stream, _)) = listener.accept().await {
+            let page = Rc::clone(&page);
+            let service = service_fn(move |request| {
+                std::future::ready(Ok::<_, Infallible>(answer(&request, &*page)))
+            });
+            let mut http = http1::Builder::new();
+            let connection = http.keep_alive(false).serve_connection(TokioIo::new(stream), service);
+            connections.spawn_local(timeout(PATIENCE, connection));
+        }
+        sleep(PAUSE).await;
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.join_next().await;
+        }
+    }
+}
+
+fn answer<B>(request: &Request<B>, page: &impl Fn() -> String) -> Response<String> {
+    let (status, body) = match request.uri().path() {
+        "/metrics" => (StatusCode::OK, page()),
+        _ => (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".to_owned()),
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(metrics::CONTENT_TYPE));
+    response
+}
