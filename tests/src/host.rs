@@ -130,8 +130,7 @@ impl Host {
     }
 
     pub fn enforce(&self, on: bool) -> Result<()> {
-        let flag = self.path("run/turnguard/enforce");
-        Ok(if on { fs::write(flag, "") } else { fs::remove_file(flag) }?)
+        self.run(&["enforce", if on { "on" } else { "off" }]).map(drop)
     }
 
     /// The binary, aimed at this daemon, in an empty workspace.
