@@ -2,3 +2,5 @@
 
 mod coding_agents;
 mod conformance;
+mod frameworks;
+mod reflection;

@@ -2,12 +2,14 @@
 
 mod durability;
 mod export;
+mod gateway;
 mod hooks;
 mod incident;
 mod mcp_http;
 mod mcp_stdio;
 mod operating;
 mod pages;
+mod reflection;
 mod socket;
 mod stories;
 mod support;

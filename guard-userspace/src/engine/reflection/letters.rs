@@ -1,5 +1,6 @@
 //! The letters and digits of normalised text, which are all that an echo must keep.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 /// A run that goes this far into a neighbouring word, and no further, got there by chance.
@@ -42,6 +43,8 @@ pub struct Letters<'a> {
     pub letters: Vec<u8>,
     /// How many letters come before each block of the text.
     before_block: Vec<u32>,
+    /// Where the last look-up ended. When look-ups are many, the next one is close behind it.
+    last_block: Cell<usize>,
 }
 
 impl<'a> Letters<'a> {
@@ -58,11 +61,19 @@ impl<'a> Letters<'a> {
             })
             .collect();
         letters.truncate(count);
-        Self { text, letters, before_block }
+        Self { text, letters, before_block, last_block: Cell::new(0) }
     }
 
     fn offset(&self, letter: usize) -> usize {
-        let block = self.before_block.partition_point(|&before| before as usize <= letter) - 1;
+        let reached = |&before: &u32| before as usize <= letter;
+        let last = self.last_block.get();
+        let block = match self.before_block.get(last..last + 3) {
+            Some([here, next, far]) if reached(here) && !reached(far) => {
+                last + usize::from(reached(next))
+            }
+            _ => self.before_block.partition_point(reached) - 1,
+        };
+        self.last_block.set(block);
         self.skip(block * Self::BLOCK, letter - self.before_block[block] as usize)
     }
 

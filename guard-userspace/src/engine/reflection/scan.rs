@@ -106,7 +106,8 @@ fn compile(rules: &[Rule]) -> Result<Regex, String> {
     let patterns: Vec<_> = rules.iter().map(|rule| expand(&rule.pattern)).collect();
     Regex::builder()
         .syntax(syntax::Config::new().unicode(false).utf8(false))
-        .configure(Regex::config().hybrid_cache_capacity(DFA_CACHE))
+        // The rules start with common words, so a search for those first would only slow prose down.
+        .configure(Regex::config().hybrid_cache_capacity(DFA_CACHE).auto_prefilter(false))
         .build_many(&patterns)
         .map_err(|error| error.syntax_error().map_or(error.to_string(), ToString::to_string))
 }
