@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod client;
+pub mod gateway;
 pub mod connect;
 pub mod hook;
 pub mod http;
@@ -20,4 +21,3 @@ use std::hash::{BuildHasher, RandomState};
 fn unique_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }
-pub mod gateway;

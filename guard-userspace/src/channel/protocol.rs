@@ -109,6 +109,8 @@ pub struct Greeting {
     pub agent: String,
     /// The host enforces, and the agent is not put into audit.
     pub enforcing: bool,
+    /// Changes when the daemon restarts, and so forgets the text of every session.
+    pub instance: u32,
 }
 
 /// Every answer is `{"ok":true}` with the fields of its reply type, or `{"ok":false,"error":…}`.

@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::input;
+use super::{console, input};
+use crate::config::Config;
 use crate::engine::reflection::{Guard, Inspection, Place, Prompts, Settings, Span, Subject};
 
 const SHAPE: &str = r#"one JSON object, {"result_id", "tool_id", "arguments", "content"}"#;
@@ -61,24 +62,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let Input { result_id: id, tool_id: tool, arguments, content, .. } = &input;
     let inspection =
         guard.inspect(&Subject { id, tool, arguments, prompts: &prompts, content }, now);
-    let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::to_string(&inspection)?)?;
-    } else {
-        describe(&mut out, &inspection)?;
+        return console::print_json(&inspection);
     }
+    describe(&mut io::stdout().lock(), &inspection)?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn settings(path: &Path) -> Result<Settings> {
-    #[derive(Deserialize)]
-    struct File {
-        #[serde(default)]
-        reflection: Settings,
-    }
-    let file: File = toml::from_str(&input::text(path)?)
-        .with_context(|| format!("cannot use {}", path.display()))?;
-    Ok(file.reflection)
+    let config = Config::parse(&input::text(path)?);
+    Ok(config.with_context(|| format!("cannot use {}", path.display()))?.reflection)
 }
 
 fn describe(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {

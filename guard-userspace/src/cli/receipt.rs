@@ -1,22 +1,45 @@
 //! `turnguard receipt`: the signed records of a result.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 
-use super::input;
+use super::{console, input};
+use crate::admin::{Request, ask};
 use crate::engine::reflection::{PublicKey, Receipt};
+use crate::store::KeptResult;
 
 const FIND_KEY: &str =
     "fix: give what `turnguard receipt key` prints on the host that made the receipt";
 
 #[derive(clap::Subcommand)]
 pub enum Args {
+    /// Print a result's signed records, as JSON
+    Show(Show),
+    /// Print the public key that this host's receipts are checked against
+    Key,
     /// Check a receipt against a host's public key, with no daemon
     Verify(Verify),
+}
+
+#[derive(clap::Args)]
+pub struct Show {
+    /// The call's id, or the receipt number in a notice
+    id: String,
+    /// Look only at this agent's results
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Look only at this session's results
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// Print the withheld result instead, with secrets redacted
+    #[arg(long)]
+    content: bool,
+    /// The output is JSON with or without this
+    #[arg(long, hide = true)]
+    json: bool,
 }
 
 #[derive(clap::Args)]
@@ -36,11 +59,28 @@ pub struct Verify {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let output = match args {
-        Args::Verify(args) => verify(&args)?,
-    };
-    writeln!(io::stdout(), "{output}")?;
-    Ok(ExitCode::SUCCESS)
+    match args {
+        Args::Show(args) => show(args),
+        Args::Key => console::print(format_args!("{}\n", ask::<PublicKey>(Request::HostKey)?)),
+        Args::Verify(args) => console::print(verify(&args)? + "\n"),
+    }
+}
+
+fn show(Show { id, agent, session, content, json: _ }: Show) -> Result<ExitCode> {
+    let found: Vec<KeptResult> = ask(Request::Receipts { id: id.clone(), agent, session })?;
+    let (newest, older) = found.split_first().with_context(|| {
+        format!(
+            "there is no receipt for {id:?}\n  fix: find the call's id with `turnguard timeline`"
+        )
+    })?;
+    if !older.is_empty() {
+        eprintln!("note: this is the newest of several; choose another with --agent or --session");
+    }
+    if !content {
+        return console::print_json(&newest.receipt);
+    }
+    let kept = newest.content.as_ref();
+    console::print_json(kept.context("that result was not withheld, so its content was not kept")?)
 }
 
 fn verify(args: &Verify) -> Result<String> {

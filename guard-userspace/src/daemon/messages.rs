@@ -296,6 +296,7 @@ impl Core {
         Ok(Reply::Greeting(Greeting {
             agent: agent.row.name.clone(),
             enforcing: agent.is_enforced(host, now),
+            instance: std::process::id(),
         }))
     }
 

@@ -48,25 +48,26 @@ pub struct Runtime {
     peer: Arc<Mutex<Peer>>,
     agent: String,
     enforcing: bool,
+    daemon_instance: Option<u32>,
 }
 
 impl Runtime {
     /// With the daemon down, audit serves a stranger too, unless that would lend it the gateway's key.
     pub fn identify(peer: Arc<Mutex<Peer>>, holds_key: bool) -> Result<Self, Fault> {
         let mut known = lock(&peer);
-        let enforcing = match known.attach() {
-            Ok(Greeting { agent, enforcing }) => {
+        let (enforcing, daemon_instance) = match known.attach() {
+            Ok(Greeting { agent, enforcing, instance }) => {
                 known.agent = Some(agent);
-                enforcing
+                (enforcing, Some(instance))
             }
             Err(client::Error::Refused(cause)) => return Err(Fault::NotEnrolled(cause)),
             Err(cause) if holds_key && known.agent.is_none() => return Err(Fault::Daemon(cause)),
-            Err(cause) if known.daemon.tolerates(&cause) => false,
+            Err(cause) if known.daemon.tolerates(&cause) => (false, None),
             Err(cause) => return Err(Fault::Daemon(cause)),
         };
         let agent = known.agent.clone().unwrap_or_default();
         drop(known);
-        Ok(Self { peer, agent, enforcing })
+        Ok(Self { peer, agent, enforcing, daemon_instance })
     }
 
     /// What cannot be judged passes in audit, with a warning.
@@ -162,6 +163,10 @@ impl Exchange {
 
     fn report(&self, list: &Value, entries: &[Entry]) -> Changes {
         let (session, daemon) = (&mut *lock(&self.session), &mut lock(&self.runtime.peer).daemon);
+        if session.reported_to != self.runtime.daemon_instance {
+            session.reported_to = self.runtime.daemon_instance;
+            session.reported.clear();
+        }
         let mut latest = HashMap::new();
         for (position, entry) in entries.iter().enumerate() {
             if let Entry::Result(slot) = entry {
@@ -228,10 +233,11 @@ fn find_session(
 
 fn report_prompt(session: &mut Session, daemon: &mut Client, text: &str) {
     let key = fingerprint(&text);
-    if text.is_empty() || session.prompts.contains_key(&key) {
+    if text.is_empty() || session.reported.contains(&key) {
         return;
     }
-    let subagent = session.delegates(text);
+    let delegated = session.delegates(text);
+    let subagent = *session.prompts.entry(key).or_insert(delegated);
     let prompt = Prompt {
         session: Some(session.name.clone()),
         text: text.to_owned(),
@@ -240,7 +246,7 @@ fn report_prompt(session: &mut Session, daemon: &mut Client, text: &str) {
     };
     // A prompt that is lost grants less trust, and the next request sends it again.
     if daemon.send(Message::Prompt(prompt)).is_ok() {
-        session.prompts.insert(key, subagent);
+        session.reported.insert(key);
     }
 }
 
@@ -255,7 +261,8 @@ fn review(
 ) -> Review {
     let content = history::inspected(content);
     let key = fingerprint(&(slot.id, call, &content));
-    if let (None, Some(review)) = (&open, session.reviews.get(&key)) {
+    let earlier = session.reviews.get(&key).filter(|_| open.is_none()).cloned();
+    if let Some(review) = earlier.as_ref().filter(|_| session.reported.contains(&key)) {
         return review.clone();
     }
     let (id, issued) = open.unzip();
@@ -270,8 +277,13 @@ fn review(
         arguments: call.map_or_else(|| Map::new().into(), |call| call.arguments.clone()),
     };
     match daemon.request::<ResultReply>(Message::Result(result)) {
-        Ok(reply) => session.reviews.entry(key).insert_entry(reply.into()).get().clone(),
-        Err(error) => daemon.unjudged_result(&error),
+        Ok(reply) => {
+            let review = earlier.unwrap_or_else(|| reply.into());
+            session.reported.insert(key);
+            session.reviews.insert(key, review.clone());
+            review
+        }
+        Err(error) => earlier.unwrap_or_else(|| daemon.unjudged_result(&error)),
     }
 }
 

@@ -1,7 +1,6 @@
 //! Model APIs name no session, so a request is tied to one by what it repeats of earlier replies.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -36,7 +35,10 @@ pub enum Link<'a> {
 
 pub struct Session {
     pub name: String,
-    /// The prompts that were reported, and whether the model wrote each.
+    /// The prompts and results that one instance of the daemon has heard.
+    pub reported: HashSet<Fingerprint>,
+    pub reported_to: Option<u32>,
+    /// Whether the model wrote each prompt.
     pub prompts: HashMap<Fingerprint, bool>,
     /// The daemon's answers, so that history is rewritten the same way on every request.
     pub reviews: HashMap<Fingerprint, Review>,
@@ -49,9 +51,11 @@ pub struct Session {
 
 impl Session {
     pub fn new(name: Option<&str>) -> Arc<Mutex<Self>> {
-        let random = || format!("gateway-{:016x}", RandomState::new().hash_one(()));
+        let random = || format!("gateway-{}", crate::channel::unique_id());
         Arc::new(Mutex::new(Self {
             name: name.map_or_else(random, str::to_owned),
+            reported: HashSet::new(),
+            reported_to: None,
             prompts: HashMap::new(),
             reviews: HashMap::new(),
             open: HashMap::new(),
