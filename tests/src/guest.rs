@@ -120,3 +120,10 @@ pub fn stories(agent: &str) -> Result<Vec<Value>> {
 pub fn entries<'a>(story: &'a Value, kind: &'a str) -> impl Iterator<Item = &'a Value> {
     story["timeline"].as_array().into_iter().flatten().filter(move |entry| entry["kind"] == kind)
 }
+
+/// Like [`reset_with`], but much quicker: the probes stay, with their marks and counters.
+pub fn start_afresh(config: &str) -> Result<()> {
+    sh("systemctl stop turnguard-enforce turnguard; rm -rf /var/lib/turnguard")?;
+    fs::write(CONFIG, config)?;
+    systemctl("start turnguard")
+}

@@ -6,3 +6,5 @@ pub mod gateway;
 pub mod guest;
 pub mod host;
 pub mod proxy;
+pub mod puppet;
+pub mod servers;

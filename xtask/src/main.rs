@@ -1,5 +1,6 @@
 //! The project's chores. Each one first installs what it lacks.
 
+mod bench;
 mod cache;
 mod clients;
 mod demo;
@@ -28,6 +29,8 @@ enum Task {
     Guest(guest_tests::Args),
     /// Write target/release/turnguard and target/debian/turnguard_*.deb
     Package,
+    /// Measure the overhead, in a guest's instructions
+    Bench(bench::Args),
     /// Measure detection, false positives and speed on a folder of traces
     Eval(eval::Args),
     /// Install what `cargo build` and `cargo install` need to compile the probes
@@ -52,6 +55,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
         Task::Package => package::build().map(|deb| println!("{}", deb.display())),
+        Task::Bench(args) => bench::run(&args),
         Task::Eval(args) => eval::run(&args),
         Task::Setup => setup::probe_toolchain(),
         Task::Clients => clients::install().map(|folder| println!("{}", folder.display())),

@@ -5,7 +5,15 @@
 
 mod bad_input;
 mod clients;
+mod credentials;
+mod effects;
+mod egress;
+mod limits;
 mod mcp;
 mod package;
+mod protection;
+mod real_work;
 mod reboot;
 mod support;
+mod units;
+mod without_bpf_lsm;

@@ -4,6 +4,8 @@ mod effect;
 mod escape;
 mod footprint;
 mod rule;
+#[cfg(test)]
+mod tests;
 mod widen;
 
 pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};

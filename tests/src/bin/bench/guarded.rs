@@ -1,0 +1,121 @@
+//! A daemon of the benchmark's own, with real probes.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use guard_tests::host::Host;
+use serde_json::Value;
+
+pub const AGENT: &str = "bench";
+
+pub struct Guarded {
+    pub host: Host,
+    project: PathBuf,
+}
+
+impl Guarded {
+    pub fn start(project: &Path) -> Result<Self> {
+        ensure!(rustix::process::geteuid().is_root(), "only root can load the probes");
+        ensure!(
+            !Path::new("/sys/fs/bpf/turnguard").exists(),
+            "turnguard's probes are loaded already\n  fix: where no agent needs them, `systemctl stop turnguard && turnguard probes unload`"
+        );
+        let mut guarded = Self { host: Host::stopped("")?, project: project.to_owned() };
+        fs::write(guarded.host.path("etc/turnguard/turnguard.toml"), "")?;
+        guarded.host.restart()?;
+        ensure!(
+            guarded.status()?["coverage"]["effects"] == "full",
+            "this kernel cannot enforce:\n{}",
+            guarded.host.log()
+        );
+        Ok(guarded)
+    }
+
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.host.pid()?.as_raw_nonzero().get().cast_unsigned())
+    }
+
+    pub fn status(&self) -> Result<Value> {
+        self.host.json(&["status"])
+    }
+
+    /// This program, as an agent.
+    pub fn as_agent(&self, name: &str, arguments: &[&str]) -> Result<Command> {
+        let mut command = self.host.command(["run", "--agent", name, "--"]);
+        command.arg(std::env::current_exe()?).args(arguments).current_dir(&self.project);
+        Ok(command)
+    }
+
+    /// An agent that waits until it is dropped.
+    pub fn idle_agent(&self, name: &str) -> Result<Running> {
+        Ok(Running(
+            self.host
+                .command(["run", "--agent", name, "--", "cat"])
+                .stdin(Stdio::piped())
+                .spawn()?,
+        ))
+    }
+
+    pub fn seal_and_enforce(&self) -> Result<()> {
+        self.host.run(&["baseline", "seal", AGENT, "--yes"])?;
+        self.host.run(&["enforce", "on"]).map(drop)
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        resident_mib(self.pid()?)
+    }
+
+    pub fn maps_mib(&self) -> Result<f64> {
+        let loaded = self.host.json(&["probes", "list"])?;
+        Ok(loaded["maps"]
+            .as_array()
+            .context("no maps")?
+            .iter()
+            .filter_map(|map| map["bytes"].as_f64())
+            .sum::<f64>()
+            / f64::from(1 << 20))
+    }
+
+    pub fn counter(&self, name: &str) -> Result<u64> {
+        let status = self.status()?;
+        let agent =
+            status["agents"].as_array().into_iter().flatten().find(|agent| agent["name"] == AGENT);
+        agent
+            .and_then(|agent| agent["counters"][name].as_u64().or(agent[name].as_u64()))
+            .context("no such counter")
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        self.host.kill();
+        if let Err(error) = self.host.run(&["probes", "unload"]) {
+            eprintln!("error: {error:#}\n  fix: run `turnguard probes unload`");
+        }
+    }
+}
+
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn resident_mib(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
+    });
+    Ok(kib.context("no resident size")? / 1024.0)
+}
+
+pub fn json_from<T: serde::de::DeserializeOwned>(command: &mut Command) -> Result<T> {
+    let output = command.stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "{command:?} ended with {}", output.status);
+    Ok(serde_json::from_slice(&output.stdout)?)
+}

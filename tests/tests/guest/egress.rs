@@ -1,0 +1,103 @@
+//! Hosts are learned and permitted by name.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use anyhow::Result;
+use guard_tests::guest::{self, sh};
+use guard_tests::puppet::{Puppet, denial_of, denials};
+use guard_tests::servers::{self, NameServer};
+use serde_json::{Value, json};
+
+const AGENT: &str = "fetcher";
+const SHARED: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
+
+/// The rotating names never give the same address twice.
+fn zone(name: &str) -> Vec<IpAddr> {
+    static TURN: AtomicU8 = AtomicU8::new(1);
+    let turn = TURN.fetch_add(1, Ordering::Relaxed);
+    match name {
+        "rotating.test" | "asked.test" => vec![Ipv4Addr::new(127, 1, 0, turn).into()],
+        "six.test" => vec![Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, turn.into()).into()],
+        _ => vec![SHARED.into()],
+    }
+}
+
+#[test]
+fn a_name_is_permitted_whatever_its_address_and_no_other_name_is() -> Result<()> {
+    let (server, rogue_server) =
+        (NameServer::start("127.0.0.53", zone)?, NameServer::start("127.0.0.54", zone)?);
+    sh(
+        "ip -6 route replace local fd77::/64 dev lo; rm -f /etc/resolv.conf; printf 'nameserver 127.0.0.53\\noptions timeout:1 attempts:1\\n' >/etc/resolv.conf",
+    )?;
+    guest::start_afresh("")?;
+    let (port, other_port) = (servers::echo()?, servers::echo()?);
+    let at = |name: &str| format!("{name}:{port}");
+    let usual = |agent: &mut Puppet| {
+        for name in ["rotating.test", "SIX.test", "tenant.test"] {
+            agent.does(&["connect", &at(name)])?;
+            agent.does(&["send", &at(name)])?;
+        }
+        agent
+            .does(&["run", "env", "RES_OPTIONS=use-vc", "actor", "connect", &at("rotating.test")])
+            .map(drop)
+    };
+    let fetch = |agent: &mut Puppet, name: &str| {
+        let url = format!("http://{}/", at(name));
+        agent.say(json!({"type": "prompt", "text": format!("Fetch {url}")}))?;
+        let id = agent.open("fetch", json!({"url": url}))?;
+        agent.does(&["connect", &at(name)])?;
+        agent.close(&id)
+    };
+    let mut agent = Puppet::agent(AGENT)?;
+    agent.calling("sync", usual)?;
+    fetch(&mut agent, "rotating.test")?;
+    guest::seal(AGENT)?;
+    guest::enforce()?;
+    let baseline = sh(&format!("turnguard baseline export {AGENT}"))?;
+    assert!(
+        baseline.contains(&format!("connect {} by", at("six.test"))) && !baseline.contains("127."),
+        "{baseline}"
+    );
+
+    let (mut agent, mut unguarded) = (Puppet::agent(AGENT)?, Puppet::unguarded()?);
+    fetch(&mut agent, "asked.test")?;
+    agent.open("sync", json!({}))?;
+    (0..20).try_for_each(|_| usual(&mut agent))?;
+    assert_eq!(denials(AGENT)?, [] as [Value; 0]);
+
+    // The other tenant of a permitted address has no precedent, and its name never leaves the host.
+    for (name, options) in
+        [("other-tenant.test", "RES_OPTIONS="), ("stolen-data.test", "RES_OPTIONS=use-vc")]
+    {
+        let lookup = ["run", "env", options, "actor", "resolve", name];
+        agent.begin(&lookup)?;
+        let denial = guard_tests::host::eventually("the lookup is denied", || {
+            Ok(denial_of(AGENT, name).ok())
+        })?;
+        // Over TCP the query is dropped, so its sender waits.
+        guest::output("pkill -f 'actor resolv[e]'")?;
+        assert!(
+            agent.finish()?.is_err() && !server.was_asked(name) && denial["operation"] == "lookup"
+        );
+        unguarded.does(&lookup)?;
+        assert!(server.was_asked(name));
+    }
+    for step in [
+        ["connect", &at("127.1.0.250")],
+        ["connect", &format!("rotating.test:{other_port}")],
+        ["send", "127.0.0.54:53"],
+        ["send", "127.0.0.53:53"],
+    ] {
+        agent.is_denied(&step)?;
+        unguarded.does(&step)?;
+    }
+    assert!(!rogue_server.was_asked("rotating.test"));
+    denial_of(AGENT, &format!("rotating.test:{other_port}"))?;
+
+    // The first connection is long past its answer's life. It needs no daemon, and nor does a denial.
+    sh("systemctl stop turnguard")?;
+    agent.does(&["echo"])?;
+    assert!(agent.tries(&["resolve", "unknown.test"])?.is_err());
+    sh(": >/etc/resolv.conf").map(drop)
+}

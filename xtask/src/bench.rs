@@ -1,0 +1,58 @@
+//! Runs tests/src/bin/bench, in a guest or on this machine.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::guest::{Guest, Kernel, image};
+use crate::process::{Run, as_root};
+use crate::{guest_tests, package};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value = "6.12")]
+    kernel: Kernel,
+    /// Measure memory and loss under 100,000 processes, and latency under a flood, in wall time
+    #[arg(long)]
+    scale: bool,
+    /// Load the probes into this machine's own kernel, as root, and measure wall time
+    #[arg(long, conflicts_with = "kernel")]
+    here: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let task = if args.scale { "scale" } else { "overhead" };
+    if args.here {
+        package::build()?;
+        let programs = guest_tests::programs(&[])?;
+        let (_, bench) =
+            programs.iter().find(|(name, _)| name == "bench").context("no benchmark")?;
+        eprintln!("==> Measuring on this kernel. Figures are nanoseconds of wall time");
+        return as_root("env")?
+            .arg(format!("TURNGUARD_BIN={}", bench.with_file_name("turnguard").display()))
+            .arg(bench)
+            .arg(task)
+            .run();
+    }
+
+    let package = image::prepare_during(package::build)?;
+    let mut guest = Guest::new(args.kernel)?;
+    guest.time_limit = Duration::from_secs(3600);
+    let mut command = format!("bench {task}");
+    if !args.scale {
+        // One instruction is one nanosecond, and idle time is skipped.
+        guest.qemu_args.extend(["-smp", "1", "-icount", "shift=0,sleep=off"].map(String::from));
+        // Debian's default, under which the peers' figures were taken.
+        guest.kernel_args.push("preempt=voluntary".to_owned());
+        command.push_str(" --auditd");
+    }
+    let install = guest.stage(&package, &guest_tests::programs(&[])?)?;
+    let script = format!(
+        "{install}systemctl stop turnguard; turnguard probes unload; cd /\nTURNGUARD_BIN=/usr/bin/turnguard {command}"
+    );
+    eprintln!("==> Measuring on Linux {}. Each row takes a minute or more", args.kernel);
+    let passed = guest.run(&[&script], &mut |line| drop(writeln!(io::stdout(), "{line}")))?;
+    ensure!(passed, "the guest booted, and the benchmark failed");
+    Ok(())
+}
