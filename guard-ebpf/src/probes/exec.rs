@@ -93,8 +93,6 @@ fn note_program(label: &mut Label, binprm: u64, file: u64) {
 pub fn executed(args: Args) {
     // While the probes are being swapped, the old and the new one both run.
     let Some(label) = subject::current().filter(|label| label.next_program != 0) else { return };
-    let is_first_of_branch = label.identity.actor.pid == label.identity.actor.branch
-        && label.identity.actor.flags & Actor::FORKED != 0;
     let role = next_role(label, typed_member(args.get(2), Field::BinprmArgc));
     let identity = &mut label.identity;
     identity.marks = label.next_marks;
@@ -110,7 +108,8 @@ pub fn executed(args: Args) {
         label.identity.actor.flags |= Actor::UNTAMPERED;
     }
     let actor = &label.identity.actor;
-    if is_first_of_branch && actor.calls.flags & Calls::SHARED != 0 {
+    // Every program of the branch's first process: Codex starts with a helper that names no call.
+    if actor.pid == actor.branch && actor.calls.flags & Calls::SHARED != 0 {
         report_start(actor);
     }
 }

@@ -129,6 +129,9 @@ impl Marker {
             };
             self.requests.enrol(Task::current(), identity)?;
             let _ = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+            // Otherwise the next folder that this thread lists would take these marks too.
+            self.requests
+                .enrol(Task::current(), Identity { marks: Marks::default(), ..identity })?;
             if found.is_dir() && flags & (Marks::CREDENTIAL | Marks::PRIVATE) != 0 {
                 let entries = fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_FILES);
                 waiting
