@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 pub mod client;
-pub mod gateway;
 pub mod connect;
+pub mod gateway;
 pub mod hook;
 pub mod http;
 pub mod json;

@@ -22,10 +22,11 @@ pub fn is_shell_call(arguments: &Value) -> bool {
 /// among its arguments. `strings` holds both, separated by NUL bytes.
 pub fn matching(strings: &[u8], candidates: &[Candidate]) -> Vec<usize> {
     let strings = String::from_utf8_lossy(strings);
-    let values = || strings.split('\0').filter_map(|string| Some(string.split_once('=')?.1));
+    let variables = || strings.split('\0').filter_map(|string| string.split_once('='));
     let text = words([&*strings], usize::MAX);
     let fit = |candidate: &Candidate| {
-        if candidate.id.len() >= SHORTEST_ID && values().any(|value| value == candidate.id) {
+        let telling = |name: &str| candidate.id.len() >= SHORTEST_ID || name.ends_with("CALL_ID");
+        if variables().any(|(name, value)| value == candidate.id && telling(name)) {
             return usize::MAX;
         }
         let command = COMMAND_ARGUMENTS.iter().map(|name| &candidate.arguments[name]);
@@ -63,5 +64,8 @@ mod tests {
         assert_eq!(matching(b"bash\0-c\0eval 'ls it'\\''s' < /dev/null\0", &open), [1]);
         assert_eq!(matching(b"bash\0-c\0ls\0CALL=call_0003\0", &open), [2]);
         assert_eq!(matching(b"git\0status\0PATH=/tools\0", &open), [0; 0]);
+        let short = [Candidate { id: "1", arguments: &arguments[0] }];
+        assert_eq!(matching(b"sandbox\0CODEX_TOOL_CALL_ID=1\0", &short), [0]);
+        assert_eq!(matching(b"sandbox\0SHLVL=1\0", &short), [0; 0]);
     }
 }
