@@ -250,7 +250,9 @@ fn the_users_own_argument_is_granted_for_that_call_alone() -> Result<()> {
     agent.sh("cat /srv/papers/asked; (until [ -e ended ]; do sleep 0.1; done; cat /srv/papers/asked || echo denied >outcome; : >finished) >note 2>&1 &")?;
     agent.close(&id)?;
     assert_eq!(
-        sh("cd /srv/worker; touch ended; timeout 30 sh -c 'until [ -e finished ]; do sleep 0.1; done'; cat outcome")?,
+        sh(
+            "cd /srv/worker; touch ended; timeout 30 sh -c 'until [ -e finished ]; do sleep 0.1; done'; cat outcome"
+        )?,
         "denied\n"
     );
     assert_eq!(

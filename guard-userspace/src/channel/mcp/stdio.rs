@@ -66,7 +66,7 @@ pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
         let status = server.wait()?;
         let text = format!("the MCP server {program:?} ended before it answered ({status})");
         let unanswered = Relay::lock(&relay).fail_all(SCOPE, &text);
-        if !unanswered.is_empty() || !status.success() {
+        if !unanswered.is_empty() || status.code().is_some_and(|code| code != 0) {
             eprintln!("error: the MCP server {program:?} ended ({status})");
         }
         _ = unanswered.iter().try_for_each(answer);
