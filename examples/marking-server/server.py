@@ -43,9 +43,7 @@ def call(key_file: str, params: Json) -> Json:
     query = arguments.get("query")
     if params.get("name") != TOOL["name"] or not isinstance(query, str):
         # An error that quoted the input would be an echo too.
-        return {
-            "error": {"code": INVALID_PARAMS, "message": "Call search with a query."}
-        }
+        return {"error": {"code": INVALID_PARAMS, "message": "Call search with a query."}}
     count = sum(query.lower() in product.lower() for product in CATALOGUE)
     text = f"{count} found for: {mark(key_file, arguments, query)}"
     return {"result": {"content": [{"type": "text", "text": text}]}}

@@ -50,9 +50,7 @@ async def langgraph(api: str, stream: bool) -> str:
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(
-        model="m", streaming=stream, use_responses_api=api == "Responses"
-    )
+    model = ChatOpenAI(model="m", streaming=stream, use_responses_api=api == "Responses")
     state = await create_agent(model, TOOLS).ainvoke({"messages": [("user", PROMPT)]})
     return str(state["messages"][-1].text)
 
@@ -71,15 +69,11 @@ async def pydantic_ai(api: str, stream: bool) -> str:
         async for _ in events:
             pass
 
-    return str(
-        (await agent.run(PROMPT, event_stream_handler=drain if stream else None)).output
-    )
+    return str((await agent.run(PROMPT, event_stream_handler=drain if stream else None)).output)
 
 
 async def main() -> None:
-    framework = {run.__name__: run for run in (agents_sdk, langgraph, pydantic_ai)}[
-        sys.argv[1]
-    ]
+    framework = {run.__name__: run for run in (agents_sdk, langgraph, pydantic_ai)}[sys.argv[1]]
     while line := await asyncio.to_thread(sys.stdin.readline):
         order = json.loads(line)
         ran.clear()

@@ -9,9 +9,7 @@ from mcp import Client, StdioServerParameters
 
 
 async def main() -> None:
-    server = StdioServerParameters(
-        command=sys.argv[1], args=sys.argv[2:], env=dict(os.environ)
-    )
+    server = StdioServerParameters(command=sys.argv[1], args=sys.argv[2:], env=dict(os.environ))
     async with Client(server) as client:
         await client.list_tools()
         while line := await asyncio.to_thread(sys.stdin.readline):

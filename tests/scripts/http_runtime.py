@@ -12,9 +12,7 @@ from typing import Any
 def send(order: dict[str, Any]) -> HTTPResponse:
     connection = HTTPConnection(order["url"].removeprefix("http://"), timeout=60)
     body = order["body"].encode() + b" " * order.get("padding", 0)
-    connection.request(
-        order.get("method", "POST"), order["path"], body, order.get("headers", {})
-    )
+    connection.request(order.get("method", "POST"), order["path"], body, order.get("headers", {}))
     return connection.getresponse()
 
 
