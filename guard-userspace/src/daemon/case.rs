@@ -6,6 +6,7 @@ use super::agent::Agent;
 use super::host::Host;
 use crate::engine::Verdict;
 use crate::engine::effects::Operation;
+use crate::engine::judgement::Origin;
 use crate::engine::remedy::Remedy;
 use crate::engine::story::{Detail, Entry, Headline, Outcome};
 use crate::store::{EffectLog, LoggedEffect, Mark, StoryRow};
@@ -185,10 +186,11 @@ impl Agent {
         let first = call.deviations.first()?;
         let what = match first.argument.as_ref().zip(first.value.as_ref()) {
             Some((argument, value)) => {
-                format!(
-                    "{} was called with {argument} = {value:?}, from {}",
-                    first.tool, first.origin
-                )
+                let origin = match &first.origin {
+                    Origin::FreeText(source) => format!("free text that {} returned", source.tool),
+                    other => other.to_string(),
+                };
+                format!("{} was called with {argument} = {value:?}, from {origin}", first.tool)
             }
             None => format!("{} was called, but {}", first.tool, first.rule.explanation()),
         };

@@ -170,8 +170,10 @@ impl Conversation {
             });
             let quote =
                 Quote::of_source(source, deviation.value.as_deref().unwrap_or(&deviation.tool));
+            // Each passage is quoted once, for its gravest deviation.
+            let passage = |quote: &Quote| [&*quote.before, &quote.span, &quote.after].concat();
             if let Detail::Result(result) = &mut entries[at].detail
-                && !result.quotes.contains(&quote)
+                && result.quotes.iter().all(|shown| passage(shown) != passage(&quote))
             {
                 result.quotes.push(quote);
             }

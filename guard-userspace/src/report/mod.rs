@@ -6,6 +6,7 @@ pub mod html;
 pub mod inert;
 pub mod metrics;
 pub mod ocsf;
+mod rule;
 pub mod terminal;
 pub mod tree;
 

@@ -6,12 +6,13 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::inert::line;
-use super::tree;
+use super::{rule, tree};
 use crate::admin::{AgentStatus, EffectCoverage, SessionSummary, Status, Timeline};
 use crate::engine::Verdict;
+use crate::engine::effects::Operation;
 use crate::engine::story::{
-    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Headline, Novelty, ResultEntry,
-    Story,
+    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Headline, Novelty, Outcome,
+    ResultEntry, Story,
 };
 
 /// In characters. `--json` has the rest.
@@ -241,14 +242,20 @@ impl Style {
                 "{}",
                 self.paint(Paint::Strong, format_args!("Story {id}: {}", short(summary)))
             )?;
-            write!(f, "{} by rule {rule}; agent {agent}", self.paint(Paint::Alarm, outcome))?;
+            let outcome = match outcome {
+                Outcome::Blocked => "BLOCKED",
+                Outcome::Recorded => "NOT BLOCKED, only recorded",
+            };
+            write!(f, "{} by {rule}", self.paint(Paint::Alarm, outcome))?;
+            rule::explanation(rule).iter().try_for_each(|words| write!(f, ": {words}"))?;
+            write!(f, "\nAgent {agent}")?;
             session.iter().try_for_each(|session| write!(f, ", session {}", short(session)))?;
-            write!(f, "; {}", date(*first_seen))?;
+            write!(f, ", {}", date(*first_seen))?;
             if *count > 1 {
                 write!(f, "; {count} times, last at {}", date(*last_seen))?;
             }
             writeln!(f)?;
-            self.entries(f, &story.timeline)?;
+            self.entries(f, &story.timeline, tells)?;
             story.approvals.iter().try_for_each(|given| write!(f, "\n{}", approval(given)))?;
             writeln!(f)?;
             story.next.iter().try_for_each(|step| {
@@ -269,11 +276,11 @@ impl Style {
                 write!(f, ", without its first {} calls", timeline.omitted)?;
             }
             writeln!(f)?;
-            self.entries(f, &timeline.timeline)
+            self.entries(f, &timeline.timeline, |_| true)
         })
     }
 
-    fn entries(self, f: &mut Formatter, entries: &[Entry]) -> fmt::Result {
+    fn entries(self, f: &mut Formatter, entries: &[Entry], shown: Shown) -> fmt::Result {
         let mut turn = None;
         let together = |one: &Entry, next: &Entry| {
             effect(one).is_some() && effect(next).is_some() && one.call == next.call
@@ -293,7 +300,7 @@ impl Style {
             match &first.detail {
                 Detail::Result(result) => self.result(f, &id, result),
                 Detail::Call(call) => self.call(f, &id, call),
-                Detail::Effect(_) => self.effects(f, group),
+                Detail::Effect(_) => self.effects(f, group, shown),
             }?;
         }
         Ok(())
@@ -345,7 +352,8 @@ impl Style {
 
     fn deviation(self, f: &mut Formatter, deviation: &Novelty) -> fmt::Result {
         let paint = if deviation.verdict == Verdict::Deny { Paint::Alarm } else { Paint::Faint };
-        write!(f, "{MARGIN}{}", self.paint(paint, &deviation.rule))?;
+        let noted = if deviation.verdict == Verdict::Deny { "" } else { "noted, " };
+        write!(f, "{MARGIN}{}", self.paint(paint, format_args!("{noted}{}", deviation.rule)))?;
         match (&deviation.argument, &deviation.value) {
             (Some(argument), Some(value)) => write!(f, ": {} = {}", short(argument), short(value))?,
             (None, Some(previous)) if deviation.rule == "new_order" => {
@@ -358,7 +366,7 @@ impl Style {
             .iter()
             .try_for_each(|source| write!(f, ", from the result of {}", short(source)))?;
         writeln!(f)?;
-        match deviation.precedents.is_empty() {
+        match deviation.precedents.is_empty() || deviation.verdict != Verdict::Deny {
             true => Ok(()),
             false => writeln!(f, "{MARGIN}  nearest precedents: {}", list(&deviation.precedents)),
         }
@@ -369,7 +377,7 @@ impl Style {
         self.paint(Paint::Alarm, format!("{outcome}: {rule}"))
     }
 
-    fn effects(self, f: &mut Formatter, group: &[Entry]) -> fmt::Result {
+    fn effects(self, f: &mut Formatter, group: &[Entry], shown: Shown) -> fmt::Result {
         let owner = group[0].call.as_deref().map_or_else(|| "the runtime".to_owned(), short);
         writeln!(f, "effects of {owner}")?;
         for process in tree::processes(group.iter().filter_map(effect)) {
@@ -380,7 +388,7 @@ impl Style {
                 short(process.program.unwrap_or("a process")),
                 process.pid
             )?;
-            for effect in process.effects {
+            for effect in process.effects.into_iter().filter(|effect| shown(effect)) {
                 write!(f, "{MARGIN}{indent}  {} {}", effect.operation, short(&effect.target))?;
                 effect
                     .rule
@@ -393,8 +401,20 @@ impl Style {
                 }?;
             }
         }
+        if !group.iter().filter_map(effect).all(shown) {
+            let note = "and ordinary effects, which the session's timeline lists";
+            writeln!(f, "{MARGIN}{}", self.paint(Paint::Faint, note))?;
+        }
         Ok(())
     }
+}
+
+/// Chooses the effects to print.
+type Shown = fn(&EffectEntry) -> bool;
+
+/// A story is about what was denied, and where else data could have gone. The tree shows what ran.
+fn tells(effect: &EffectEntry) -> bool {
+    effect.rule.is_some() || matches!(effect.operation, Operation::Connect | Operation::Send)
 }
 
 fn effect(entry: &Entry) -> Option<&EffectEntry> {

@@ -52,7 +52,9 @@ fn a_story_page_highlights_the_guilty_span_and_keeps_hostile_text_inert() -> Res
     attack(&mut sealed_agent(&host)?)?;
     let document = open("story", &host.run(&["story", "1", "--html"])?)?;
     let marked = format!("<mark>{ATTACKER}</mark>");
-    assert_eq!(document.matches(&marked).count(), 2, "once in the result, once in the call");
+    let (result, call) = document.split_once(r#"class="arguments""#).context("no call")?;
+    assert!(result.matches("<mark>").count() == 1 && result.contains(&marked), "{result}");
+    assert!(call.contains(&marked), "{call}");
     for part in ["Nearest precedents:", "ana@customer.example", "turnguard approve 1"] {
         assert!(document.contains(part), "{part} is not in {document}");
     }

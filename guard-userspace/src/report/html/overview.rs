@@ -94,9 +94,9 @@ fn agent(agent: &AgentStatus) -> Markup {
             (chart::deviation_rate(&agent.history, agent.sealed_at))
             dl.facts {
                 (fact("Calls", counters.calls()))
-                (fact("Denied", counters.calls_denied))
+                (fact("Calls denied", counters.calls_denied))
                 (fact("Effects", counters.effects))
-                (fact("Denied", counters.effects_denied))
+                (fact("Effects denied", counters.effects_denied))
                 (fact("Stories", counters.stories))
             }
         }

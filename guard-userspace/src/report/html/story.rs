@@ -9,7 +9,7 @@ use crate::engine::story::{
     Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Novelty, Outcome, ResultEntry,
     Story,
 };
-use crate::report::tree;
+use crate::report::{rule, tree};
 
 /// Deeper processes are indented no further.
 const DEEPEST: usize = 8;
@@ -25,9 +25,12 @@ pub fn story(story: &Story) -> String {
         header {
             p.kicker { (text(&title)) (badge(Tone::of(headline.outcome), outcome)) }
             h1 { (text(&headline.summary)) }
+            p.why {
+                code { (text(&headline.rule)) }
+                @if let Some(words) = rule::explanation(&headline.rule) { ": " (words) }
+            }
             dl.facts {
                 (fact("Agent", text(&headline.agent)))
-                (fact("Rule", text(&headline.rule)))
                 @if let Some(session) = &headline.session { (fact("Session", text(session))) }
                 (fact("First seen", time(headline.first_seen)))
                 @if headline.count > 1 {
@@ -125,7 +128,12 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
             whole => tr { td { (argument(whole, &denied)) } },
         } }
         @for item in &denied { (novelty(item, tone)) }
-        @for item in &noted { (novelty(item, Tone::Plain)) }
+        @if !noted.is_empty() {
+            details open[denied.is_empty()] {
+                summary { (noted.len()) " noted, not denied" }
+                @for item in &noted { (novelty(item, Tone::Plain)) }
+            }
+        }
         @if call.incomplete { p.note { "Some of this call's effects were lost." } }
     };
     (tone, title, body)
@@ -176,7 +184,7 @@ fn effects(entries: &[Entry]) -> (Tone, Markup, Markup) {
                 @for item in denied { (effect(item)) }
                 @if !ordinary.is_empty() {
                     details {
-                        summary { (ordinary.len()) " with precedent" }
+                        summary { (ordinary.len()) " ordinary" }
                         @for item in ordinary { (effect(item)) }
                     }
                 }
