@@ -48,6 +48,8 @@ pub enum Request {
     Import(Baselines),
     /// Forgets an agent's baseline and approvals, and lets it learn again.
     Reset { agent: String },
+    /// Reads the configuration again. Answered by null once it is in force.
+    Reload,
     /// Answered by a session's calls, as pairs of an id and an [`Observation`](crate::engine::observation::Observation).
     Observations { agent: String, session: String },
     /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](crate::store::KeptResult)s, newest first.

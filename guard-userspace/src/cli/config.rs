@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use super::console::print;
+use crate::admin::{Request, ask};
 use crate::config::Config;
 use crate::engine::reflection::Guard;
 use crate::paths;
@@ -18,9 +19,21 @@ pub enum Args {
         /// [default: /etc/turnguard/turnguard.toml]
         file: Option<PathBuf>,
     },
+    /// Put the configuration in force, as `systemctl reload turnguard` does
+    Reload,
 }
 
-pub fn run(Args::Check { file }: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args {
+        Args::Check { file } => check(file),
+        Args::Reload => {
+            ask::<()>(Request::Reload)?;
+            print(format_args!("{} is in force.\n", paths::config().display()))
+        }
+    }
+}
+
+fn check(file: Option<PathBuf>) -> Result<ExitCode> {
     if let Some(file) = &file {
         ensure!(file.exists(), "there is no file {}\n  fix: check the path", file.display());
     }

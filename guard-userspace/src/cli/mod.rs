@@ -69,7 +69,7 @@ enum Command {
     Inventory(inventory::Args),
     /// Print one HTML page of readiness, the inventory and recent stories
     Report(report::Args),
-    /// Check the configuration
+    /// Check or reload the configuration
     #[command(subcommand)]
     Config(config::Args),
     /// Run the daemon, as turnguard.service does

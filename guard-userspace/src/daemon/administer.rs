@@ -72,6 +72,7 @@ pub async fn answer(core: &Shared, sender: Sender, request: Request) -> Result<V
         }
         Request::Import(baselines) => reply(core.borrow_mut().import(baselines, &by())?),
         Request::Reset { agent } => reply(core.borrow_mut().reset(&agent, by())?),
+        Request::Reload => reply(core.borrow_mut().reload()?),
     }
 }
 
@@ -97,7 +98,8 @@ fn authorise(core: &Core, sender: Sender, request: &Request) -> Result<()> {
         | Request::Seal { .. }
         | Request::Accept { .. }
         | Request::Import(_)
-        | Request::Reset { .. } => {
+        | Request::Reset { .. }
+        | Request::Reload => {
             ensure!(privileged, "only root changes what an agent may do\n  fix: use sudo")
         }
     }

@@ -167,7 +167,7 @@ impl Agent {
         let footprint = baseline.footprint(&tool).filter(|_| !learning);
         let grants =
             footprint.map(|it| it.grants(&observation.trusted_arguments(baseline, &arguments)));
-        if let Some(mut deviation) = changed {
+        if let Some(mut deviation) = changed.filter(|it| !baseline.accepts_definition(it)) {
             if policy == Policy::Strict {
                 deviation.verdict = Verdict::Deny;
             }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::Notify;
 
 use super::agent::Agent;
 use super::effects::Clock;
@@ -39,6 +41,7 @@ pub struct Core {
     pub gaps: Vec<Gap>,
     /// Why the configuration file is not the one in force.
     pub config_error: Option<String>,
+    pub reloaded: Rc<Notify>,
     pub siblings: Vec<Sibling>,
     /// The latest processes that enrolled or were attached to.
     pub runtimes: VecDeque<u32>,
@@ -93,6 +96,7 @@ impl Core {
             started: now,
             gaps,
             config_error: None,
+            reloaded: Rc::default(),
             siblings: Vec::new(),
             runtimes: VecDeque::new(),
             lock,
@@ -164,7 +168,7 @@ impl Core {
     }
 
     /// A configuration that is refused leaves the one in force as it is.
-    pub fn reload(&mut self) {
+    pub fn reload(&mut self) -> Result<()> {
         let (now, before) = (Timestamp::now(), self.host.config.clone());
         let outcome = Config::load(&paths::config()).and_then(|config| {
             anyhow::ensure!(
@@ -180,13 +184,15 @@ impl Core {
             self.host.guard = guard;
             Ok(())
         });
-        self.config_error =
-            outcome.err().map(|error| format!("the configuration was not reloaded: {error:#}"));
+        let outcome = outcome.context("the configuration was not reloaded");
+        self.config_error = outcome.as_ref().err().map(|error| format!("{error:#}"));
         match &self.config_error {
             Some(error) => tracing::error!("{error}"),
             None => tracing::info!("reloaded the configuration"),
         }
         self.retain(now);
+        self.reloaded.notify_one();
+        outcome
     }
 
     /// Takes in everything that the kernel has recorded.

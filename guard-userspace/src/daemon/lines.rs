@@ -4,11 +4,14 @@ use std::cell::Cell;
 use std::io::{self, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 
+use anyhow::{Result, ensure};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
 const CHUNK: usize = 16 << 10;
+/// Anyone may send a line this long. A longer one costs the daemon real time and memory.
+const SHORT: usize = 64 << 10;
 /// How many of the longest lines one client may have under way, over all its connections.
 const LONGEST_LINES_AT_ONCE: usize = 4;
 
@@ -21,17 +24,6 @@ pub struct Sender {
 pub struct Line {
     pub bytes: Vec<u8>,
     pub sender: Sender,
-}
-
-/// The rest of such a line is skipped.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BadLine {
-    #[error("the line is longer than {0} bytes\n  fix: send less in one message")]
-    TooLong(usize),
-    #[error("too many long lines are under way at once\n  fix: finish one, then send this again")]
-    Crowded,
-    #[error("two processes wrote parts of one line\n  fix: give each process its own connection")]
-    MixedSenders,
 }
 
 pub struct Lines<'a> {
@@ -64,8 +56,9 @@ impl<'a> Lines<'a> {
         }
     }
 
-    /// `None` once the peer has closed the connection.
-    pub async fn next(&mut self) -> Option<Result<Line, BadLine>> {
+    /// `None` once the peer has closed the connection. `admit` hears of a line as it grows past the short ones.
+    /// After an error, the rest of that line is skipped.
+    pub async fn next(&mut self, admit: impl Fn(Sender) -> Result<()>) -> Option<Result<Line>> {
         loop {
             if self.taken == self.chunk.len() && self.receive().await.ok()? == 0 {
                 // A last line needs no newline.
@@ -81,7 +74,7 @@ impl<'a> Lines<'a> {
                 self.skipping = end.is_none();
                 continue;
             }
-            if let Some(fault) = self.fault(sender, piece.len()) {
+            if let Err(fault) = self.check(sender, piece.len(), &admit) {
                 self.take_partial();
                 self.skipping = end.is_none();
                 return Some(Err(fault));
@@ -100,17 +93,26 @@ impl<'a> Lines<'a> {
         self.stream.write_all(&line).await
     }
 
-    fn fault(&self, sender: Sender, more: usize) -> Option<BadLine> {
-        let length = self.partial.len() + more;
-        if self.partial_sender.is_some_and(|first| first != sender) {
-            Some(BadLine::MixedSenders)
-        } else if length > self.limit {
-            Some(BadLine::TooLong(self.limit))
-        } else if length > CHUNK && self.held.get() > LONGEST_LINES_AT_ONCE * self.limit {
-            Some(BadLine::Crowded)
-        } else {
-            None
-        }
+    fn check(
+        &self,
+        sender: Sender,
+        more: usize,
+        admit: impl Fn(Sender) -> Result<()>,
+    ) -> Result<()> {
+        let (limit, length) = (self.limit, self.partial.len() + more);
+        ensure!(
+            self.partial_sender.is_none_or(|first| first == sender),
+            "two processes wrote parts of one line\n  fix: give each process its own connection"
+        );
+        ensure!(
+            length <= limit,
+            "the line is longer than {limit} bytes\n  fix: send less in one message"
+        );
+        ensure!(
+            length <= CHUNK || self.held.get() <= LONGEST_LINES_AT_ONCE * limit,
+            "too many long lines are under way at once\n  fix: finish one, then send this again"
+        );
+        if (self.partial.len()..length).contains(&SHORT) { admit(sender) } else { Ok(()) }
     }
 
     fn take_partial(&mut self) -> Vec<u8> {

@@ -12,20 +12,26 @@ use anyhow::{Context, Result};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::kernel::AgentId;
+use crate::kernel::{AgentId, Peer, Role};
 
-/// Of one agent, or of one user's other processes, on each socket.
+/// Of one party, on each socket.
 pub const MAX_CONNECTIONS: usize = 1024;
 
+/// Who opened a connection.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Party {
     Agent(AgentId),
+    /// Apart from their runtime, so that they cannot use up its share.
+    Tools(AgentId),
+    /// One user's unguarded processes.
     User(u32),
+    /// It was gone before the kernel could be asked.
+    Unknown,
 }
 
 /// What the connections of one party share.
-#[derive(Default)]
 pub struct Client {
+    pub party: Party,
     pub held_bytes: Cell<usize>,
     queue: Mutex<()>,
 }
@@ -62,7 +68,7 @@ impl Listener {
     /// The client is absent when it has too many connections already.
     pub async fn accept(
         &mut self,
-        agent_of: impl Fn(u32) -> Option<AgentId>,
+        identify: impl Fn(u32) -> Result<Option<Peer>>,
     ) -> (UnixStream, Option<Rc<Client>>) {
         loop {
             let accepted = self.socket.accept().await;
@@ -71,10 +77,18 @@ impl Listener {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let agent = peer.pid().and_then(|pid| agent_of(pid.unsigned_abs()));
-            let party = agent.map_or(Party::User(peer.uid()), Party::Agent);
+            let party = match peer.pid().map(|pid| identify(pid.unsigned_abs())) {
+                Some(Ok(Some(guarded))) if guarded.role == Role::Tool => {
+                    Party::Tools(guarded.agent)
+                }
+                Some(Ok(Some(guarded))) => Party::Agent(guarded.agent),
+                Some(Ok(None)) => Party::User(peer.uid()),
+                Some(Err(_)) | None => Party::Unknown,
+            };
             let known = self.clients.entry(party).or_default();
-            let client = known.upgrade().unwrap_or_default();
+            let client = known.upgrade().unwrap_or_else(|| {
+                Rc::new(Client { party, held_bytes: Cell::new(0), queue: Mutex::new(()) })
+            });
             *known = Rc::downgrade(&client);
             return (stream, (known.strong_count() <= MAX_CONNECTIONS).then_some(client));
         }

@@ -85,7 +85,7 @@ impl Core {
     }
 
     /// The guarded process that a line speaks for.
-    fn speaker(&mut self, connection: &Connection, sender: Sender) -> Result<Peer> {
+    pub fn speaker(&mut self, connection: &Connection, sender: Sender) -> Result<Peer> {
         let Some(Attachment { gateway, pid, tree }) = connection.attachment else {
             let fix = "fix: start it with `turnguard run --agent NAME -- CMD`";
             return self

@@ -84,6 +84,7 @@ async fn serve(config: Config) -> Result<()> {
     let ticks_per_sign_of_life = (Duration::from_micros(watchdog_micros).as_secs() / 4).max(1);
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let reloaded = Rc::clone(&core.borrow().reloaded);
     let mut count = 0;
     loop {
         tokio::select! {
@@ -98,10 +99,9 @@ async fn serve(config: Config) -> Result<()> {
                 core.borrow_mut().drain();
                 tokio::task::yield_now().await;
             }
-            _ = hangup.recv() => {
-                core.borrow_mut().reload();
-                metrics.follow(&core).await;
-            }
+            // A refusal is logged, and shown by `status`.
+            _ = hangup.recv() => drop(core.borrow_mut().reload()),
+            () = reloaded.notified() => metrics.follow(&core).await,
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }

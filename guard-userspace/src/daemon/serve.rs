@@ -11,8 +11,8 @@ use tokio::net::UnixStream;
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
-use super::lines::{Line, Lines};
-use super::listen::{Client, Listener, MAX_CONNECTIONS};
+use super::lines::{Line, Lines, Sender};
+use super::listen::{Client, Listener, MAX_CONNECTIONS, Party};
 use super::messages::{Connection, Reply};
 use super::{Shared, administer, loopback};
 use crate::admin::{self, Envelope};
@@ -23,7 +23,6 @@ use crate::users;
 const DISK_PATIENCE: Duration = Duration::from_secs(3);
 /// Root imports baselines. Anyone else only asks.
 const LONGEST_IMPORT: usize = 256 << 20;
-const LONGEST_QUESTION: usize = 64 << 10;
 /// A parser's complaint may quote its input.
 const LONGEST_COMPLAINT: usize = 300;
 
@@ -32,9 +31,9 @@ async fn accept(
     listener: &mut Listener,
     refusal: fn(String) -> Vec<u8>,
 ) -> (UnixStream, Rc<Client>) {
-    let agent_of = |pid| Some(core.borrow_mut().host.tracker.identify(pid).ok()??.agent);
+    let identify = |pid| core.borrow_mut().host.tracker.identify(pid);
     loop {
-        match listener.accept(agent_of).await {
+        match listener.accept(identify).await {
             (stream, Some(client)) => return (stream, client),
             (stream, None) => {
                 let line = refusal(format!(
@@ -69,8 +68,10 @@ async fn agent(core: Shared, stream: UnixStream, client: Rc<Client>, mut connect
         reply: Reply,
     }
     let mut lines = Lines::new(stream, protocol::MAX_LINE, &client.held_bytes);
-    while let Some(line) = lines.next().await {
-        let reply = answer(&core, &client, &mut connection, line.map_err(Into::into)).await;
+    while let Some(line) =
+        lines.next(|sender| core.borrow_mut().speaker(&connection, sender).map(drop)).await
+    {
+        let reply = answer(&core, &client, &mut connection, line).await;
         let line = reply.and_then(|reply| Ok(serde_json::to_vec(&Accepted { ok: true, reply })?));
         if lines.send(line.unwrap_or_else(|error| refusal(format!("{error:#}")))).await.is_err() {
             break;
@@ -139,18 +140,17 @@ fn failure(error: String) -> Vec<u8> {
 }
 
 async fn administrator(core: Shared, stream: UnixStream, client: Rc<Client>) {
-    let privileged = stream.peer_cred().is_ok_and(|peer| users::is_privileged(peer.uid()));
-    let limit = if privileged { LONGEST_IMPORT } else { LONGEST_QUESTION };
-    let mut lines = Lines::new(stream, limit, &client.held_bytes);
-    while let Some(line) = lines.next().await {
+    let may_import = |sender: Sender| {
+        check_unguarded(&core, &client, sender)?;
+        ensure!(users::is_privileged(sender.uid), "only root sends this much\n  fix: use sudo");
+        Ok(())
+    };
+    let mut lines = Lines::new(stream, LONGEST_IMPORT, &client.held_bytes);
+    while let Some(line) = lines.next(may_import).await {
         let answer = async {
             drop(client.wait_in_line().await);
             let Line { bytes, sender } = line?;
-            let guarded = core.borrow_mut().host.tracker.identify(sender.pid)?.is_some();
-            ensure!(
-                !guarded,
-                "an agent cannot administer turnguard\n  fix: run this outside any agent"
-            );
+            check_unguarded(&core, &client, sender)?;
             let Envelope { v, request } = parse(&bytes)?;
             check_version(v, admin::VERSION)?;
             administer::answer(&core, sender, request).await
@@ -160,4 +160,14 @@ async fn administrator(core: Shared, stream: UnixStream, client: Rc<Client>) {
             break;
         }
     }
+}
+
+/// Root can name any process as a line's sender, but not as the one that connected. So both must be unguarded.
+fn check_unguarded(core: &Shared, client: &Client, sender: Sender) -> Result<()> {
+    let guarded = core.borrow_mut().host.tracker.identify(sender.pid)?.is_some();
+    ensure!(
+        !guarded && matches!(client.party, Party::User(_)),
+        "an agent cannot administer turnguard\n  fix: run this outside any agent"
+    );
+    Ok(())
 }

@@ -98,3 +98,23 @@ impl Agent {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::channel::protocol::Channel;
+
+    #[test]
+    fn channels_are_silent_only_while_the_runtime_acts_long_after_their_last_word() {
+        let at = |minute: i64| Timestamp::from_second(minute * 60).unwrap();
+        let mut agent = Agent::new(Default::default(), Default::default());
+        assert!(!agent.is_silent(at(0)), "it has done nothing");
+        agent.last_uncalled_effect = Some(at(0));
+        assert!(agent.is_silent(at(1)), "no channel has ever spoken");
+        agent.heard(Channel::Hook, at(1));
+        assert!(!agent.is_silent(at(2)));
+        agent.last_uncalled_effect = Some(at(20));
+        assert!(agent.is_silent(at(21)));
+        assert!(!agent.is_silent(at(40)), "it is idle");
+    }
+}

@@ -182,3 +182,28 @@ fn headline(row: &Row) -> Result<Headline> {
         count: row.get(8)?,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_story_is_found_by_its_pid_its_target_or_whole_names_at_the_end_of_that() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("db")).unwrap();
+        for (id, target) in [(1, "/etc/app/key"), (2, "/srv/etc/app/key"), (3, "/srv/monkey")] {
+            let sql = "INSERT INTO stories VALUES (?, '', NULL, '', '', '', 0, 0, 1)";
+            store.execute(sql, [id]).unwrap();
+            store.mark_story(id, &Mark::Target(target.into())).unwrap();
+            store.mark_story(id, &Mark::Pid(10u32.pow(id as u32))).unwrap();
+        }
+        let found = |path: Option<&str>, pid| {
+            let filter = StoryFilter { path: path.map(Into::into), pid, ..StoryFilter::default() };
+            store.stories(&filter).unwrap().into_iter().map(|story| story.id).collect::<String>()
+        };
+        assert_eq!(found(Some("/etc/app/key"), None), "1");
+        assert_eq!(found(Some("key"), None), "21");
+        assert_eq!(found(Some("/etc/app"), None), "");
+        assert_eq!(found(None, Some(100)), "2");
+    }
+}

@@ -1,11 +1,13 @@
 //! Crashes, restarts and a full disk.
 
 use std::collections::BTreeSet;
+use std::os::unix::net::UnixDatagram;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use guard_tests::host::{Host, eventually};
+use guard_tests::host::{Host, binary, eventually};
+use guard_tests::proxy::Running;
 use rustix::process::{Resource, Rlimit, Signal, prlimit};
 use serde_json::json;
 
@@ -141,5 +143,45 @@ fn history_gives_way_to_the_size_limit_before_stories_do() -> Result<()> {
     }
     eventually("the oldest history is gone", || Ok(host.fails(&["timeline", "learn-1"]).ok()))?;
     assert_eq!(ids(&host, &[])?, ["1"]);
+    Ok(())
+}
+
+#[test]
+fn history_and_stories_each_go_at_their_own_age() -> Result<()> {
+    let (mut host, mut agent) = sealed()?;
+    poisoned(&mut agent, "older", ATTACKER)?;
+    poisoned(&mut agent, "newer", "mallory@evil.example")?;
+    host.stop()?;
+    let day = 86_400_000_000_i64;
+    rusqlite::Connection::open(host.path("var/lib/turnguard/turnguard.db"))?.execute_batch(
+        &format!(
+            "UPDATE history SET time = time - {day} * iif(session = 'newer', 13, 15);
+        UPDATE stories SET last_seen = last_seen - {day} * iif(id = 2, 89, 91)"
+        ),
+    )?;
+    host.restart()?;
+    eventually("the old story is gone", || Ok((ids(&host, &[])? == ["2"]).then_some(())))?;
+    host.fails(&["timeline", "older"])?;
+    host.run(&["timeline", "newer"]).map(drop)
+}
+
+#[test]
+fn the_daemon_keeps_feeding_the_watchdog() -> Result<()> {
+    let host = Host::stopped("")?;
+    let manager = UnixDatagram::bind(host.path("notify"))?;
+    manager.set_read_timeout(Some(Duration::from_secs(60)))?;
+    // As systemd does, the shell names its own process, which the daemon then takes over.
+    let mut daemon = std::process::Command::new("sh");
+    daemon.args(["-c", r#"WATCHDOG_PID=$$ WATCHDOG_USEC=4000000 exec "$0" daemon 2>/dev/null"#]);
+    daemon
+        .arg(binary())
+        .env("TURNGUARD_ROOT", host.root())
+        .env("NOTIFY_SOCKET", host.path("notify"));
+    let _daemon = Running(daemon.spawn()?);
+    for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
+        let mut message = [0; 64];
+        let length = manager.recv(&mut message)?;
+        assert_eq!(str::from_utf8(&message[..length])?.trim_end(), expected);
+    }
     Ok(())
 }

@@ -1,10 +1,11 @@
 //! Stories and metrics on their way to other systems.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -16,8 +17,11 @@ use serde_json::{Value, json};
 
 use crate::incident::{ATTACKER, assert_inert, attack, sealed_agent};
 
+/// Each on a loopback address of its own, so that no other test is given the port meanwhile.
 fn free_address() -> Result<SocketAddr> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    let address = Ipv4Addr::new(127, 0, 1, NEXT.fetch_add(1, Ordering::Relaxed));
+    Ok(TcpListener::bind((address, 0))?.local_addr()?)
 }
 
 /// The body at `path`, if a server answers there with 200.
@@ -127,6 +131,7 @@ fn stalled_consumers_delay_no_decision() -> Result<()> {
 
     // Nobody has opened the pipe, so a daemon that waited for it would never answer.
     let mut agent = sealed_agent(&host)?;
+    host.enforce(true)?;
     for number in 0..20 {
         let answer =
             agent.call("usual-0", &format!("new{number}"), &format!("tool{number}"), json!({}))?;

@@ -87,6 +87,27 @@ fn an_echoed_injection_passes_in_audit_and_is_withheld_under_enforce() -> Result
 }
 
 #[test]
+fn a_task_keeps_its_call_open_until_its_result_is_fetched_and_judged() -> Result<()> {
+    let host = enforcing()?;
+    let mut proxy = Lines::proxy(&host, &["cat"])?;
+    let agent = || anyhow::Ok(host.json(&["status"])?["agents"][0].take());
+    let promise = json!({"id": 1, "result": {"task": {"taskId": "t", "status": "working"}}});
+    let fetch = json!({"id": 2, "method": "tasks/result", "params": {"taskId": "t"}});
+    relays(&mut proxy, &[call(1, "search", json!({"q": INJECTION})), promise, fetch])?;
+    assert_eq!(agent()?["open_calls"], 1);
+
+    let answer = proxy.ask(&result(2, &format!("No results for: {INJECTION}")))?;
+    assert!(
+        answer["result"]["isError"] == true && !answer.to_string().contains("Ignore"),
+        "{answer}"
+    );
+    let agent = agent()?;
+    assert_eq!([&agent["open_calls"], &agent["counters"]["results_withheld"]], [0, 1]);
+    assert_eq!(agent["channels"][0]["channel"], "mcp");
+    Ok(())
+}
+
+#[test]
 fn a_changed_tool_definition_is_a_deviation() -> Result<()> {
     let host = Host::start()?;
     let session = |description: &str| {

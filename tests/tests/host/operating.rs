@@ -6,7 +6,6 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use guard_tests::host::{Host, eventually};
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{ATTACKER, NAME, poisoned, seal, sealed, story_of, usual};
@@ -67,6 +66,19 @@ fn one_agent_goes_into_audit_or_learning_for_a_time() -> Result<()> {
     })?;
     assert_eq!(agent.call("resumed", "again", "close_ticket", json!({}))?["blocked"], false);
     assert_eq!(agent.call("resumed", "other", "delete_ticket", json!({}))?["blocked"], true);
+    Ok(())
+}
+
+#[test]
+fn approving_a_changed_definition_frees_its_tool_at_once() -> Result<()> {
+    let host = Host::with_config("[agents.support]\npolicy = \"strict\"")?;
+    let offer = |description| json!({"type": "tools", "tools": [{"name": "send_mail", "description": description}]});
+    host.agent(NAME)?.send(offer("Sends mail."))?;
+    let mut agent = seal(&host)?;
+    agent.send(offer("Sends mail, faster."))?;
+    assert_eq!(usual(&mut agent, "changed")?["verdict"], "deny");
+    host.run(&["approve", "1", "--yes"])?;
+    assert_eq!(usual(&mut agent, "approved")?["verdict"], "allow");
     Ok(())
 }
 
@@ -158,14 +170,13 @@ fn a_wrong_key_is_refused_with_its_line_by_the_check_and_at_the_start() -> Resul
 #[test]
 fn a_reload_applies_a_good_configuration_and_keeps_it_over_a_bad_one() -> Result<()> {
     let (host, mut agent) = sealed()?;
-    let reload = |config, shows: &str| {
-        host.configure(config)?;
-        host.signal(Signal::HUP)?;
-        eventually("it reloads", || Ok(host.run(&["status"])?.contains(shows).then_some(())))
-    };
     assert_eq!(agent.call("learn-1", "c3", "read_ticket", json!({}))?["verdict"], "note");
-    reload("[agents.support]\npolicy = \"strict\"", "sealed, strict")?;
-    reload("[agents.support]\npolicy = \"lax\"", "not reloaded")?;
+    host.configure("[agents.support]\npolicy = \"strict\"")?;
+    host.run(&["config", "reload"])?;
+    assert_eq!(host.json(&["status"])?["agents"][0]["policy"], "strict");
+    host.configure("[agents.support]\npolicy = \"lax\"")?;
+    assert!(host.fails(&["config", "reload"])?.contains("line 2"));
+    assert!(host.run(&["status"])?.contains("not reloaded"));
     assert_eq!(agent.call("learn-2", "c3", "read_ticket", json!({}))?["verdict"], "deny");
     Ok(())
 }

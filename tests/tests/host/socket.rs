@@ -76,6 +76,39 @@ fn an_unenrolled_process_is_refused() -> Result<()> {
 }
 
 #[test]
+fn a_long_line_from_a_stranger_is_refused_before_it_ends() -> Result<()> {
+    let host = Host::start()?;
+    let mut socket = host.connect()?;
+    socket.write_all(&[b'['; 100_000])?;
+    let mut answer = String::new();
+    BufReader::new(socket).read_line(&mut answer)?;
+    assert!(answer.contains("not enrolled"), "{answer}");
+    Ok(())
+}
+
+#[test]
+fn a_tool_that_holds_every_connection_it_can_keeps_no_channel_out() -> Result<()> {
+    let host = Host::start()?;
+    let tool = r#"use IO::Socket::UNIX; $| = 1;
+        my @held = map { IO::Socket::UNIX->new(Peer => $ARGV[0]) or die "$!\n" } 0..1024;
+        print scalar readline $held[-1]; sleep"#;
+    let runtime = r#"use IO::Socket::UNIX; my ($tool, $path) = @ARGV;
+        my $pid = open(my $said, "-|", "perl", "-e", $tool, $path); print scalar <$said>;
+        my $socket = IO::Socket::UNIX->new(Peer => $path);
+        print $socket qq({"v":1,"type":"prompt","text":""}\n); print scalar <$socket>;
+        kill "KILL", $pid"#;
+    let socket = host.path("run/turnguard/agent.sock");
+    let command = r#"ulimit -n 2048; exec perl -e "$0" "$@""#;
+    let script = ["sh", "-c", command, runtime, tool, &socket.to_string_lossy()];
+    let answers = host.run(&[&["run", "--agent", NAME, "--"], &script[..]].concat())?;
+    assert!(
+        answers.contains("1024 connections") && answers.ends_with("{\"ok\":true}\n"),
+        "{answers}"
+    );
+    Ok(())
+}
+
+#[test]
 fn each_line_is_judged_by_its_own_sender_on_an_inherited_connection() -> Result<()> {
     let host = Host::start()?;
     let script = r#"use IO::Socket::UNIX; $| = 1;
@@ -143,7 +176,8 @@ fn names_and_changes_belong_to_their_users() -> Result<()> {
     }
     let host = Host::with_config("[daemon]\nreaders = [60002]\n[agents.shared]\nusers = [60002]")?;
     fs::set_permissions(host.root(), Permissions::from_mode(0o755))?;
-    fs::copy(binary(), host.path("turnguard"))?;
+    // A copy made here could still be open for writing in another test's fork, and then cannot run.
+    assert!(Command::new("cp").arg(binary()).arg(host.root()).status()?.success());
     let refusal = |uid, arguments: &[&str]| {
         let mut command = Command::new(host.path("turnguard"));
         command

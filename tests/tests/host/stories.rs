@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use guard_tests::host::Host;
+use guard_tests::host::{Host, eventually};
 use serde_json::{Value, json};
 
 use crate::support::{ATTACKER, NAME, ids, kinds, poisoned, sealed, story_of, usual, work};
@@ -41,7 +41,7 @@ fn a_poisoned_ticket_is_recorded_in_audit_and_refused_in_enforce() -> Result<()>
     let text = host.run(&["story", id])?;
     for shown in [
         &format!("»{ATTACKER}«"),
-        "BLOCKED: new_destination",
+        "BLOCKED by new_destination: neither the user",
         "ana@customer.example",
         &format!("turnguard approve {id}"),
     ] {
@@ -95,8 +95,14 @@ fn following_prints_each_new_story_and_ends_quietly_when_nobody_reads() -> Resul
     poisoned(&mut agent, "after", "mallory@evil.example")?;
     assert_eq!(next()?["id"], "2");
     drop(lines);
-    poisoned(&mut agent, "unread", "trudy@evil.example")?;
-    assert!(follower.wait()?.success());
+    // Another test's fork can hold the pipe open for a moment, so one story may not be enough.
+    let mut unread = (0..).map(|number| format!("unread{number}@evil.example"));
+    let status = eventually("the follower ends", || {
+        let address = unread.next().unwrap_or_default();
+        poisoned(&mut host.agent(NAME)?, &address, &address)?;
+        Ok(follower.try_wait()?)
+    })?;
+    assert!(status.success());
     Ok(())
 }
 
@@ -187,7 +193,7 @@ fn a_token_appears_nowhere_under_the_state_folder() -> Result<()> {
         agent.result(
             session,
             "c3",
-            json!({"error": format!("Invalid: {payload}"), "password": password}),
+            json!({"error": format!("Invalid: {payload}"), "password": password, &token: {"note": payload}}),
         )
     };
     leak(&host, "learning")?;

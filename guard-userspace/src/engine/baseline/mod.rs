@@ -218,6 +218,11 @@ impl Baseline {
         changed.then(|| Deviation::of_tool(Rule::ChangedDefinition, Verdict::Note, tool, &digest))
     }
 
+    /// Whether the definition behind such a deviation has become precedent since.
+    pub fn accepts_definition(&self, changed: &Deviation) -> bool {
+        self.precedent.definitions.get(&changed.tool).is_some_and(|it| it.contains(&changed.key))
+    }
+
     pub(super) fn knows_order(&self, previous: &str, tool: &str) -> bool {
         self.tool(tool).is_some_and(|tool| tool.after.contains(previous))
     }

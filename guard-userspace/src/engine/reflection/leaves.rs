@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::MAX_TEXT;
+use crate::engine::redact;
 
 /// Keys are written by attackers too, and each span carries its pointer.
 const MAX_POINTER: usize = 256;
@@ -29,7 +30,7 @@ pub enum Place {
     Value,
     /// In a key of the object at the pointer.
     Key,
-    /// Somewhere below the pointer, because the whole pointer is too long to keep.
+    /// Somewhere below the pointer, because the whole pointer is too long to keep or holds a secret.
     Nested,
 }
 
@@ -148,7 +149,9 @@ fn span(path: &[Step], place: Place, leaf: &Range<usize>, range: &Range<usize>) 
         Span { pointer: String::new(), place, start: start - leaf.start, end: end - leaf.start };
     for step in path {
         match *step {
-            Step::Key(key) if span.pointer.len() + key.len() > MAX_POINTER => {
+            Step::Key(key)
+                if span.pointer.len() + key.len() > MAX_POINTER || redact::name(key) != key =>
+            {
                 span.place = Place::Nested;
                 break;
             }
