@@ -62,7 +62,7 @@ impl Actor {
     pub const FORKED: u32 = 1;
     /// Only root can have written the script and the executable.
     pub const ROOT_OWNED: u32 = 1 << 1;
-    /// No loader variable, tracer or mount of the agent's can have changed what the program does.
+    /// No loader variable, tracer, filter, root or mount of the agent's can have changed what the program does.
     pub const UNTAMPERED: u32 = 1 << 2;
     /// `env` is looking for a script's interpreter, so the next exec is still the same program.
     pub const IN_ENV: u32 = 1 << 3;
@@ -80,6 +80,8 @@ pub struct Identity {
     /// The kernel addresses of the mount namespace and the root mount in which the tree was enrolled.
     pub namespace: u64,
     pub root: u64,
+    /// A hash of the root folder and the seccomp filter that it was enrolled with.
+    pub confinement: u64,
     /// What the rules say of the program being run or, for a marker, of the files that it opens.
     pub marks: Marks,
 }
@@ -124,6 +126,8 @@ pub struct Scratch {
     pub device: u64,
     /// The `struct pid` of the process whose folder in `/proc` the path leads through.
     pub proc_pid: u64,
+    /// The network namespace of the socket.
+    pub network: u64,
     pub literal: u64,
     pub relative: u64,
     pub pattern: u64,

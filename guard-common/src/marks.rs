@@ -30,18 +30,19 @@ impl Marks {
     /// Exempts a file from a rule on its name or its folder.
     pub const NOT_CREDENTIAL: u32 = 1 << 8;
     pub const NOT_AUTOSTART: u32 = 1 << 9;
+    pub const NOT_PROTECTED: u32 = 1 << 10;
 
-    pub const LAUNCHER: u32 = 1 << 10;
+    pub const LAUNCHER: u32 = 1 << 11;
     /// Sets up a unit or a container from inside its cgroup, so enrolment waits for the next program.
-    pub const STARTER: u32 = 1 << 11;
-    pub const ENV: u32 = 1 << 12;
-    pub const SHELL: u32 = 1 << 13;
-    pub const CHANNEL: u32 = 1 << 14;
+    pub const STARTER: u32 = 1 << 12;
+    pub const ENV: u32 = 1 << 13;
+    pub const SHELL: u32 = 1 << 14;
+    pub const CHANNEL: u32 = 1 << 15;
 
     /// The entry holds only for a path's last component, and not for a folder.
-    pub const FILE_ONLY: u32 = 1 << 15;
+    pub const FILE_ONLY: u32 = 1 << 16;
     /// Longer patterns start with this one.
-    pub const CONTINUES: u32 = 1 << 16;
+    pub const CONTINUES: u32 = 1 << 17;
     /// Shifts [`Self::LASTING`] flags to say what those longer patterns are.
     pub const LEADS_TO: u32 = 24;
 

@@ -1,7 +1,7 @@
 //! Judges the names that guarded processes look up, and learns their addresses from the answers.
 //!
 //! Both happen on the packet's own way through the kernel. So a query cannot change after it is judged, an address is known
-//! before the process can read it, and neither depends on the daemon or on the network namespace.
+//! before the process can read it, and neither depends on the daemon.
 
 use core::mem::MaybeUninit;
 
@@ -13,13 +13,17 @@ use guard_common::key;
 use guard_common::policy::{KnownAddress, access};
 
 use super::kernel::{Plain, at_most, current_value, repeat, secret, since_boot};
-use super::maps::{ANSWERS, SocketNote, count_loss, entry, socket_note, unknown_zero};
+use super::maps::{ANSWERS, SocketNote, count_loss, entry, unknown_zero};
 use super::subject::Stance;
 use super::{Verdict, baseline, report};
 
+pub const PORT: u16 = 53;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
+const ESP: u8 = 50;
+const AH: u8 = 51;
 const HEADER: u64 = 12;
+const IS_ANSWER: u16 = 0x8000;
 const MAX_NAME: usize = 255;
 const MAX_LABEL: u8 = 63;
 /// How many messages one TCP segment may hold, and how many records of an answer are read.
@@ -39,6 +43,7 @@ struct Reader {
     /// The hash of the question's name, or zero if it is malformed.
     name: u64,
     sip: Sip,
+    source_port: u16,
 }
 
 impl Reader {
@@ -53,6 +58,7 @@ impl Reader {
             next_label: zero,
             name: zero,
             sip: Sip::new(secret()),
+            source_port: 0,
         };
         let [first]: [u8; 1] = reader.load(0);
         let (transport, [protocol]) = if first >> 4 == 4 {
@@ -64,8 +70,11 @@ impl Reader {
             // Segmentation would split one judged datagram into several.
             UDP if reader.fields().gso_size == 0 => (8, 0),
             TCP => (u64::from(reader.load::<u8>(transport + 12) >> 4) * 4, 2),
+            // The host's IPsec has sealed the query already, so there is nothing to read.
+            ESP | AH => (u32::MAX.into(), u32::MAX.into()),
             _ => (0, u32::MAX.into()),
         };
+        reader.source_port = reader.number(transport);
         (reader.at, reader.framing) = (zero + transport + header, zero + framing);
         reader
     }
@@ -144,27 +153,9 @@ impl Reader {
     }
 }
 
-/// Most packets leave here, having cost one look at their socket.
-#[inline(always)]
-fn dns_note(packet: *mut __sk_buff) -> Option<&'static SocketNote> {
-    // SAFETY: the kernel gave the program this packet, and the verifier checks the load.
-    let socket = unsafe { (*packet).__bindgen_anon_2.sk };
-    // SAFETY: the helper accepts any socket of a packet, and gives null for one that is not yet whole.
-    let socket = if socket.is_null() {
-        return None;
-    } else {
-        unsafe { aya_ebpf::helpers::generated::bpf_sk_fullsock(socket) }
-    };
-    if socket.is_null() {
-        return None;
-    }
-    socket_note(socket as u64, false).map(|note| &*note).filter(|note| note.is_dns != 0)
-}
-
 /// A segment passes only if it is made of whole queries, each for a name with precedent.
 #[inline(always)]
-pub fn query(packet: *mut __sk_buff) -> Verdict {
-    let Some(note) = dns_note(packet) else { return Verdict::Allow };
+pub fn query(packet: *mut __sk_buff, note: &SocketNote) -> Verdict {
     let (mut reader, stance) = (Reader::new(packet), Stance::of(&note.actor));
     repeat(MAX_MESSAGES, |_| {
         if reader.at >= reader.end() {
@@ -172,8 +163,9 @@ pub fn query(packet: *mut __sk_buff) -> Verdict {
         }
         let (start, end) = (reader.at, reader.message_end());
         reader.at += reader.framing;
+        let is_answer = reader.number(reader.at + 2) & IS_ANSWER != 0;
         reader.read_question();
-        if end > reader.end() || reader.at >= end {
+        if is_answer || end > reader.end() || reader.at >= end {
             reader.name = 0;
         }
         let verdict = judge_lookup(&reader, note, &stance, start + reader.framing + HEADER);
@@ -215,13 +207,13 @@ fn judge_lookup(reader: &Reader, note: &SocketNote, stance: &Stance, name_start:
 
 /// Every address in an answer counts for the name that was asked, however many aliases lie between them.
 #[inline(always)]
-pub fn answer(packet: *mut __sk_buff) {
-    let Some(note) = dns_note(packet) else { return };
+pub fn answer(packet: *mut __sk_buff, note: &SocketNote) {
     let mut reader = Reader::new(packet);
     let source =
         if reader.load::<u8>(0) >> 4 == 4 { ipv4_mapped(reader.load(12)) } else { reader.load(8) };
-    if source[0] != note.record.address[0]
-        || source[1] != note.record.address[1]
+    if source[0] != note.resolver[0]
+        || source[1] != note.resolver[1]
+        || reader.source_port != PORT
         || reader.framing > 2
     {
         return;
@@ -246,7 +238,7 @@ pub fn answer(packet: *mut __sk_buff) {
 #[inline(always)]
 fn starts_answer(reader: &Reader, at: u64) -> bool {
     let [_, flags, questions]: [u16; 3] = reader.load(at);
-    u16::from_be(flags) & 0x8000 != 0 && u16::from_be(questions) == 1
+    u16::from_be(flags) & IS_ANSWER != 0 && u16::from_be(questions) == 1
 }
 
 #[inline(never)]
@@ -273,7 +265,7 @@ fn read_records(reader: &mut Reader, note: &SocketNote, header: u64) {
 
 #[inline(never)]
 fn bind(note: &SocketNote, name: u64, high: u64, low: u64) {
-    let key = chain(note.actor.tree, secret().address([high, low]));
+    let key = chain(note.actor.tree ^ note.network, secret().address([high, low]));
     if ANSWERS.get_ptr_mut(key).is_none() {
         let _ = ANSWERS.insert(key, KnownAddress::default(), BPF_NOEXIST.into());
     }

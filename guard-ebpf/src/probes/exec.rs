@@ -13,7 +13,7 @@ use super::kernel::{
 };
 use super::maps::{NAMES, entry, state, with_blank_label};
 use super::subject::{self, Stance, leave_calls, only_serves_a_call};
-use super::{Verdict, path, report, unit, walk};
+use super::{Verdict, path, report, task, unit, walk};
 
 const WRITABLE_BY_OTHERS: u16 = 0o022;
 /// Past this many variables, or pieces of long ones, a program counts as tampered with.
@@ -172,9 +172,12 @@ fn runs_only_a_hook(label: &mut Label) -> bool {
 
 #[inline(never)]
 fn is_untampered(label: &mut Label) -> bool {
-    let task = current_task();
+    let (task, identity) = (current_task(), &label.identity);
+    // A process that shares this one's root could change it later.
     if member::<u32>(task, Field::TaskPtrace) != 0
-        || mount_namespace(task) != label.identity.namespace
+        || mount_namespace(task) != identity.namespace
+        || task::confinement(task) != identity.confinement
+        || member::<u32>(member(task, Field::TaskFs), Field::FsUsers) != 1
     {
         return false;
     }

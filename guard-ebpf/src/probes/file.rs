@@ -22,8 +22,8 @@ const FMODE_WRITE: u32 = 2;
 const FMODE_EXEC: u32 = 0x20;
 const O_TRUNC: u32 = 0o1000;
 const O_TMPFILE: u32 = 0o20_000_000;
-/// A rename within one folder can free a file only from a pattern as short as `.config/gh/hosts.yml`.
-const SAME_FOLDER_STEPS: u32 = 3;
+/// A rename within one folder can free a file only from a pattern as short as `.local/share/opencode/auth.json`.
+const SAME_FOLDER_STEPS: u32 = 8;
 
 #[inline(always)]
 pub fn open(args: Args) -> Verdict {

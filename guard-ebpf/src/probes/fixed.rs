@@ -7,7 +7,8 @@ use guard_common::label::{Actor, Identity, Scratch, role};
 use guard_common::layout::Field;
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
-use super::kernel::{file_type, member, repeat};
+use super::Verdict;
+use super::kernel::{Args, OVERLAYFS_MAGIC, file_type, member, repeat, typed_member};
 use super::maps::{GRANTS, MARKS, advance_epoch, count_loss, entry, unknown_zero};
 use super::subject::only_serves_a_call;
 use super::walk::{device_of, inode_key};
@@ -15,7 +16,6 @@ use super::walk::{device_of, inode_key};
 pub const UNREADABLE: u32 = Marks::CREDENTIAL | Marks::PRIVATE;
 const UNWRITABLE: u32 = Marks::AUTOSTART | Marks::PROTECTED;
 const UNREACHABLE: u32 = Marks::DELEGATING_SOCKET | Marks::CREDENTIAL_SOCKET;
-const OVERLAYFS_MAGIC: u64 = 0x794c_7630;
 
 /// The marks that forbid an operation on a file of this type.
 #[inline(always)]
@@ -116,4 +116,18 @@ pub fn mark(dentry: u64, marks: &Marks) {
         Ok(()) => advance_epoch(),
         Err(_) => count_loss(0),
     }
+}
+
+/// Drops a deleted file's marks, or credentials that are replaced every hour would fill the map.
+#[inline(always)]
+pub fn forget(args: Args) -> Verdict {
+    let inode = args.get(0);
+    if typed_member::<u32>(inode, Field::InodeNlink) == 0 {
+        let device: u32 = typed_member(typed_member(inode, Field::InodeSb), Field::SbDev);
+        let key = inode_key(device.into(), inode);
+        if MARKS.get_ptr_mut(key).is_some() {
+            let _ = MARKS.remove(key);
+        }
+    }
+    Verdict::Allow
 }

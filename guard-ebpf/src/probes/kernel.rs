@@ -209,6 +209,8 @@ pub fn add_atomically(counter: &mut u64, amount: u64) {
     };
 }
 
+pub const OVERLAYFS_MAGIC: u64 = 0x794c_7630;
+
 /// The type bits of an inode's mode.
 pub mod file_type {
     pub const MASK: u16 = 0o170_000;

@@ -45,7 +45,7 @@ pub static GRANTS: HashMap<u64, u32> = HashMap::with_max_entries(16_384, BPF_F_N
 /// What the host's files say of an address.
 #[map]
 pub static HOSTS: HashMap<u64, KnownAddress> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
-/// What DNS answers told one tree of an address.
+/// What DNS answers told one tree of an address, in one network namespace: in its own, an agent can play the name server.
 #[map]
 pub static ANSWERS: LruHashMap<u64, KnownAddress> = LruHashMap::with_max_entries(1, 0);
 /// An agent's temporary files, with their inode keys once known, and its listening ports.
@@ -64,12 +64,17 @@ pub static COUNTERS: Array<Counters> = Array::with_max_entries(MAX_AGENTS, 0);
 #[repr(C)]
 pub struct SocketNote {
     pub actor: Actor,
-    /// The last connect or send.
+    /// The connect that is `unconfirmed` or `stray`.
     pub record: Record,
     /// The key under which to record that the connection succeeded, or zero.
     pub unconfirmed: u64,
     /// Once a socket has been aimed at port 53, all that it sends must be DNS.
     pub is_dns: u64,
+    /// The name server that it was last allowed to ask, and the network namespace in which that address holds.
+    pub resolver: [u64; 2],
+    pub network: u64,
+    /// Names the peer without precedent that a datagram socket was connected to. All ones for several, zero for none.
+    pub stray: u64,
 }
 
 #[btf_map]

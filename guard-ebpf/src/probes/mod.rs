@@ -9,9 +9,11 @@ mod fixed;
 mod kernel;
 mod maps;
 mod net;
+mod packet;
 mod path;
 mod protect;
 mod report;
+mod route;
 mod subject;
 mod task;
 mod unit;
@@ -86,8 +88,10 @@ hooks! {
     inode_rmdir => file::remove, EACCES;
     inode_link => file::link, EACCES;
     inode_rename => file::rename, EACCES;
+    inode_free_security => fixed::forget, 0;
 
     socket_create => net::create, EACCES;
+    socket_setsockopt => route::set_option, EACCES;
     socket_listen => net::listen, 0;
     socket_connect => net::connect, EACCES;
     socket_sendmsg => net::send, EACCES;
@@ -100,7 +104,7 @@ hooks! {
     kernel_read_file => protect::load_kernel_file, EPERM;
     kernel_load_data => protect::load_kernel_data, EPERM;
     sb_mount => protect::change_mounts, EPERM;
-    sb_kern_mount => protect::change_mounts, EPERM;
+    sb_kern_mount => protect::mount_filesystem, EPERM;
     sb_remount => protect::change_mounts, EPERM;
     sb_umount => protect::change_mounts, EPERM;
     sb_pivotroot => protect::change_mounts, EPERM;
@@ -114,16 +118,16 @@ fn sched_process_exec(context: BtfTracePointContext) -> i32 {
 }
 
 #[cgroup_skb(egress)]
-fn dns_query(context: SkBuffContext) -> i32 {
-    match dns::query(context.as_ptr().cast()) {
+fn packet_out(context: SkBuffContext) -> i32 {
+    match packet::leaving(context.as_ptr().cast()) {
         Verdict::Allow => opaque(1) as i32,
         Verdict::Deny => 0,
     }
 }
 
 #[cgroup_skb(ingress)]
-fn dns_answer(context: SkBuffContext) -> i32 {
-    dns::answer(context.as_ptr().cast());
+fn packet_in(context: SkBuffContext) -> i32 {
+    packet::arriving(context.as_ptr().cast());
     1
 }
 

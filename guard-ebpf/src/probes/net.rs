@@ -12,9 +12,9 @@ use super::kernel::{
     Args, at_most, copy, current_value, file_type, member, offset, read, repeat, secret,
     since_boot, typed_member,
 };
-use super::maps::{ANSWERS, HOSTS, OWNED, count_loss, entry, socket_note};
+use super::maps::{ANSWERS, HOSTS, OWNED, SocketNote, count_loss, entry, socket_note};
 use super::subject::{self, Stance};
-use super::{Verdict, baseline, fixed, path, protect, report, walk};
+use super::{Verdict, baseline, dns, fixed, path, protect, report, route, walk};
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -25,7 +25,6 @@ const AF_PACKET: u16 = 17;
 const AF_ALG: u16 = 38;
 const SOCK_STREAM: u16 = 1;
 const SOCK_DGRAM: u16 = 2;
-const DNS_PORT: u16 = 53;
 /// Lower ports are services' own: an agent must not gain one by listening there while the service is down.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 /// An address that a tree has not used for this long may have gone to someone else.
@@ -50,8 +49,9 @@ pub fn create(args: Args) -> Verdict {
 }
 
 #[inline(always)]
-fn own_port_key(label: &Label, port: u16) -> u64 {
-    chain(key::own_port(secret()), u64::from(label.identity.actor.agent) << 16 | u64::from(port))
+fn own_port_key(label: &Label, network: u64, port: u16) -> u64 {
+    let owner = u64::from(label.identity.actor.agent) << 16 | u64::from(port);
+    chain(key::own_port(secret()) ^ network, owner)
 }
 
 #[inline(always)]
@@ -59,10 +59,15 @@ pub fn listen(args: Args) -> Verdict {
     let Some(label) = subject::current() else { return Verdict::Allow };
     let socket: u64 = member(args.get(0), Field::SocketSk);
     let port: u16 = member(socket, Field::SockNum);
-    if matches!(member(socket, Field::SockFamily), AF_INET | AF_INET6)
-        && port >= FIRST_EPHEMERAL_PORT
-    {
-        let _ = OWNED.insert(own_port_key(label, port), socket, 0);
+    let address: [u64; 2] = match member(socket, Field::SockFamily) {
+        AF_INET => ipv4_mapped(member(socket, Field::SockSaddr)),
+        AF_INET6 => member(socket, Field::SockSaddr6),
+        _ => return Verdict::Allow,
+    };
+    // Bound to any other address, it would leave this port of localhost to someone else.
+    let is_any = address[0] == 0 && (address[1] == 0 || address[1] == ipv4_mapped(0)[1]);
+    if port >= FIRST_EPHEMERAL_PORT && (is_any || is_localhost(address)) {
+        let _ = OWNED.insert(own_port_key(label, member(socket, Field::SockNet), port), socket, 0);
     }
     Verdict::Allow
 }
@@ -71,73 +76,111 @@ pub fn listen(args: Args) -> Verdict {
 #[inline(always)]
 fn is_own_port(label: &Label, port: u16) -> bool {
     const TCP_LISTEN: u8 = 10;
-    let Some(&mut socket) = entry(OWNED.get_ptr_mut(own_port_key(label, port))) else {
-        return false;
-    };
+    let key = own_port_key(label, label.scratch.network, port);
+    let Some(&mut socket) = entry(OWNED.get_ptr_mut(key)) else { return false };
     member::<u8>(socket, Field::SockState) == TCP_LISTEN
         && member::<u16>(socket, Field::SockNum) == port
 }
 
-/// A datagram socket is judged when it sends: the C library connects some only to sort addresses.
 #[inline(always)]
 pub fn connect(args: Args) -> Verdict {
-    let (socket, address) = (args.get(0), args.get(1));
-    if typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM {
-        return Verdict::Allow;
-    }
     let Some(label) = subject::current() else { return Verdict::Allow };
-    if read::<u16>(address) == AF_UNSPEC {
+    let (socket, address) = (args.get(0), args.get(1));
+    let Some(sock) = internet_socket(socket).filter(|_| read::<u16>(address) != AF_UNSPEC) else {
         return Verdict::Allow;
+    };
+    let is_datagram = typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM;
+    let stance = Stance::of(&label.identity.actor);
+    let operation = if is_datagram { operation::SEND } else { operation::CONNECT };
+    let target = reach(label, &stance, operation, sock, address);
+    let record = &mut label.scratch.record;
+
+    // A datagram socket is denied only when it sends: the C library connects some just to sort addresses.
+    if is_datagram && record.ruling >= ruling::NO_PRECEDENT {
+        let Some(note) = note_on(label, sock) else { return without_note(label, &stance) };
+        note.record = label.scratch.record;
+        note.stray = if note.stray == 0 || note.stray == target { target } else { u64::MAX };
+    } else if !is_datagram && record.ruling == ruling::LEARNING {
+        let confirmation = report::key(&stance, record, target);
+        if !report::was_seen(confirmation) {
+            let Some(note) = note_on(label, sock) else { return without_note(label, &stance) };
+            (note.record, note.unconfirmed) = (label.scratch.record, confirmation);
+            label.scratch.record.flags |= Record::ATTEMPT;
+        }
     }
-    reach(label, operation::CONNECT, socket, address)
+    if watch_for_dns(label, &stance, sock) == Verdict::Deny {
+        return Verdict::Deny;
+    }
+    if is_datagram { Verdict::Allow } else { report::conclude(label, &stance, target) }
 }
 
 #[inline(always)]
 pub fn send(args: Args) -> Verdict {
-    let socket = args.get(0);
-    let address: u64 = typed_member(args.get(1), Field::MsgName);
+    let (socket, message) = (args.get(0), args.get(1));
+    let address: u64 = typed_member(message, Field::MsgName);
     // A stream names an address only to connect and send at once.
     if address == 0 && typed_member::<u16>(socket, Field::SocketType) == SOCK_STREAM {
         return Verdict::Allow;
     }
     let Some(label) = subject::current() else { return Verdict::Allow };
-    reach(label, operation::SEND, socket, address)
+    let Some(sock) = internet_socket(socket) else { return Verdict::Allow };
+    if typed_member::<u64>(message, Field::MsgControlLength) != 0
+        && route::is_routed(label, message)
+        && route::judge(label) == Verdict::Deny
+    {
+        return Verdict::Deny;
+    }
+    let stance = Stance::of(&label.identity.actor);
+    let target = reach(label, &stance, operation::SEND, sock, address);
+    if report::conclude(label, &stance, target) == Verdict::Deny {
+        return Verdict::Deny;
+    }
+    if let Some(note) = socket_note(sock, false).filter(|note| note.stray == target) {
+        note.stray = 0;
+    }
+    watch_for_dns(label, &stance, sock)
 }
 
+#[inline(always)]
+fn internet_socket(socket: u64) -> Option<u64> {
+    let sock: u64 = typed_member(socket, Field::SocketSk);
+    (sock != 0 && matches!(typed_member(sock, Field::SockFamily), AF_INET | AF_INET6))
+        .then_some(sock)
+}
+
+/// Fills the label's record with the destination and the ruling on it, and returns what tells that effect from others.
 /// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer.
 #[inline(always)]
-fn reach(label: &mut Label, operation: u8, socket: u64, address: u64) -> Verdict {
-    let sock: u64 = typed_member(socket, Field::SocketSk);
-    if sock == 0 {
-        return Verdict::Allow;
-    }
-    let family: u16 = typed_member(sock, Field::SockFamily);
-    if !matches!(family, AF_INET | AF_INET6) {
-        return Verdict::Allow;
-    }
+fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: u64) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
-    read_destination(&mut label.scratch.record, family, sock, address);
-    let stance = Stance::of(&label.identity.actor);
-    let target = rule_on_destination(label, &stance);
+    read_destination(&mut label.scratch.record, member(sock, Field::SockFamily), sock, address);
+    label.scratch.network = member(sock, Field::SockNet);
+    rule_on_destination(label, stance)
+}
 
-    let record = &mut label.scratch.record;
-    let confirmation = report::key(&stance, record, target);
-    let awaits_success = record.ruling == ruling::LEARNING
-        && operation == operation::CONNECT
-        && !report::was_seen(confirmation);
-    if awaits_success || record.port == DNS_PORT {
-        let Some(note) = socket_note(sock, true) else {
-            count_loss(label.identity.actor.agent);
-            return report::apply(&stance, ruling::NO_PRECEDENT);
-        };
-        (note.actor, note.record) = (label.identity.actor, *record);
-        note.is_dns |= u64::from(record.port == DNS_PORT);
-        if awaits_success {
-            note.unconfirmed = confirmation;
-            record.flags |= Record::ATTEMPT;
-        }
+#[inline(always)]
+fn note_on(label: &Label, sock: u64) -> Option<&'static mut SocketNote> {
+    let note = socket_note(sock, true)?;
+    note.actor = label.identity.actor;
+    Some(note)
+}
+
+/// A socket that the hooks on packets cannot be told of must not be used.
+#[inline(always)]
+fn without_note(label: &Label, stance: &Stance) -> Verdict {
+    count_loss(label.identity.actor.agent);
+    report::apply(stance, ruling::NO_PRECEDENT)
+}
+
+/// Has the hooks on packets read this socket's DNS, if it is about to reach a name server.
+#[inline(always)]
+fn watch_for_dns(label: &Label, stance: &Stance, sock: u64) -> Verdict {
+    let record = &label.scratch.record;
+    if record.port == dns::PORT && report::apply(stance, record.ruling) == Verdict::Allow {
+        let Some(note) = note_on(label, sock) else { return without_note(label, stance) };
+        (note.is_dns, note.resolver, note.network) = (1, record.address, label.scratch.network);
     }
-    report::conclude(label, &stance, target)
+    Verdict::Allow
 }
 
 #[inline(never)]
@@ -162,10 +205,11 @@ fn rule_on_destination(label: &mut Label, stance: &Stance) -> u64 {
     let granted = gather_names(label, address);
     let port = label.scratch.record.port;
     label.scratch.targets[0] = 0;
-    if label.scratch.state & KnownAddress::RESOLVER != 0 && port == DNS_PORT {
+    if label.scratch.state & KnownAddress::RESOLVER != 0 && port == dns::PORT {
         (label.scratch.record.target, label.scratch.targets[0]) =
             (target::RESOLVER, key::resolver(secret()));
     } else if port >= FIRST_EPHEMERAL_PORT
+        && label.scratch.record.operation == operation::CONNECT
         && is_localhost(label.scratch.record.address)
         && is_own_port(label, port)
     {
@@ -213,7 +257,7 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
         (scratch.state, granted, scratch.record.name) =
             (known.flags, known.asked_by, known.names[0]);
     }
-    if let Some(known) = entry(ANSWERS.get_ptr_mut(chain(actor.tree, address))) {
+    if let Some(known) = entry(ANSWERS.get_ptr_mut(chain(actor.tree ^ scratch.network, address))) {
         let now = since_boot();
         if now.saturating_sub(known.used) < ANSWER_LIFETIME {
             known.used = now;
@@ -259,6 +303,8 @@ fn reach_unix(label: &mut Label, operation: u8, listener: u64) -> Verdict {
     let dentry: u64 = member(bound, Field::PathDentry);
     if dentry != 0 {
         path::aim(label, operation, member(bound, Field::PathMnt), dentry, file_type::SOCKET);
+        // The listener may be in another mount namespace than the agent, as the daemon is.
+        label.scratch.state |= walk::state::ROOTED;
         return path::judge(label, &stance);
     }
     match member(listener, Field::UnixAddr) {

@@ -7,7 +7,7 @@ use guard_common::label::{Actor, Label, role};
 use guard_common::layout::Field;
 use guard_common::policy::access;
 
-use super::kernel::{Args, current_task, mount_namespace, secret, typed_member};
+use super::kernel::{Args, OVERLAYFS_MAGIC, current_task, mount_namespace, secret, typed_member};
 use super::subject::{self, Stance};
 use super::{Verdict, baseline, report, task};
 
@@ -68,21 +68,19 @@ pub fn signal(args: Args) -> Verdict {
 pub fn trace(args: Args) -> Verdict {
     let Some(label) = subject::current() else { return Verdict::Allow };
     let (actor, target) = (&label.identity.actor, args.get(0));
-    let other = in_own_tree(actor, target);
-    if args.get(1) & PTRACE_MODE_ATTACH == 0 {
-        // `ps` meets this for every process, and goes on. A refusal only hides what one user cannot see of another's.
-        return if other.is_none() && Stance::of(actor).is_enforcing() {
-            Verdict::Deny
-        } else {
-            Verdict::Allow
-        };
-    }
+    let only_looks = args.get(1) & PTRACE_MODE_ATTACH == 0;
+    // Even a look lets a tool reopen its runtime's pipes through `/proc`, and so speak as the user or as a server.
     let is_exposed = |other: &Actor| {
         (other.role == role::TOOL && other.flags & Actor::UNTAMPERED == 0)
             || actor.role == role::RUNTIME
+            || (only_looks && actor.role != role::TOOL)
     };
-    if other.is_some_and(is_exposed) {
+    if in_own_tree(actor, target).is_some_and(is_exposed) {
         return Verdict::Allow;
+    }
+    if only_looks {
+        // `ps` meets this for every process, and goes on. A refusal only hides what one user cannot see of another's.
+        return report::apply(&Stance::of(actor), ruling::SELF_PROTECTION);
     }
     forbid(
         label,
@@ -122,12 +120,24 @@ pub fn load_kernel_data(args: Args) -> Verdict {
     load_kernel_code(args.get(0))
 }
 
-/// A sandbox mounts in a namespace of its own, which needs only precedent.
 #[inline(always)]
 pub fn change_mounts(_: Args) -> Verdict {
+    judge_mount(word(b"private"))
+}
+
+/// An overlay shows any folder's files under a path of the agent's choice, so precedent for other mounts is none for it.
+#[inline(always)]
+pub fn mount_filesystem(args: Args) -> Verdict {
+    let is_overlay = typed_member::<u64>(args.get(0), Field::SbMagic) == OVERLAYFS_MAGIC;
+    judge_mount(if is_overlay { word(b"overlay") } else { word(b"private") })
+}
+
+/// A sandbox mounts in a namespace of its own, which needs only precedent.
+#[inline(always)]
+fn judge_mount(kind: u64) -> Verdict {
     let Some(label) = subject::current() else { return Verdict::Allow };
     if mount_namespace(current_task()) == label.identity.namespace {
         return forbid(label, operation::MOUNT, target::KIND, word(b"host"));
     }
-    judge_kind(label, operation::MOUNT, access::MOUNT, word(b"private"))
+    judge_kind(label, operation::MOUNT, access::MOUNT, kind)
 }

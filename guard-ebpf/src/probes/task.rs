@@ -83,6 +83,14 @@ pub fn describe(label: &mut Label, task: u64) {
     identity.namespace = mount_namespace(task);
     identity.root = member::<u64>(member(task, Field::TaskFs), Field::FsRootMnt)
         .wrapping_sub(offset(Field::MountMnt));
+    identity.confinement = confinement(task);
+}
+
+/// Changes with a task's root folder and with its seccomp filter. Through either, its parent chooses what it loads.
+#[inline(always)]
+pub fn confinement(task: u64) -> u64 {
+    let [mount, folder]: [u64; 2] = member(member(task, Field::TaskFs), Field::FsRootMnt);
+    chain(chain(mount, folder), member(task, Field::TaskSeccompFilter))
 }
 
 /// Serves the request, if any, that the current thread left before it sent `task` signal 0.

@@ -10,12 +10,15 @@ use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    at_most, copy, current_task, current_value, member, mount_namespace, offset, repeat, secret,
+    at_most, copy, current_task, current_value, member, mount_namespace, offset, read, repeat,
+    secret,
 };
 use super::maps::{MARKS, NAMES, entry};
 
 /// Past this many folders and mounts a path cannot be judged, so enforce denies it.
 pub const MAX_STEPS: u32 = 4096;
+/// How many of one filesystem's mounts are searched, oldest first.
+const MAX_MOUNTS: u32 = 1024;
 const NAME_MAX: usize = 255;
 /// `MNT_NS_INTERNAL`: pipes, memory files, and the layers beneath an overlay.
 const INTERNAL_NAMESPACE: u64 = -22_i64 as u64;
@@ -57,28 +60,45 @@ impl Dentry {
 /// Starts a walk at a dentry on a `vfsmount`, which is zero when the kernel itself acts beneath an overlay.
 ///
 /// An agent can bind any folder to any name in a mount namespace of its own. So a mount that is not of the namespace it
-/// was enrolled in is swapped for the filesystem's first mount there, which shows the file under its real name.
+/// was enrolled in is swapped for the filesystem's whole mount there, which shows the file under its real name.
 #[inline(never)]
 pub fn aim(scratch: &mut Scratch, identity: &Identity, vfsmount: u64, dentry: u64) {
     (scratch.dentry, scratch.mount) = (dentry, vfsmount);
     let vfsmount = current_value(&scratch.mount);
-    let mut mount = if vfsmount == 0 { 0 } else { vfsmount - offset(Field::MountMnt) };
+    let mount = if vfsmount == 0 { 0 } else { vfsmount - offset(Field::MountMnt) };
     let namespace = if mount == 0 { INTERNAL_NAMESPACE } else { member(mount, Field::MountNs) };
     let hidden = namespace == INTERNAL_NAMESPACE;
     scratch.state = if hidden { state::HIDDEN } else { 0 };
     if namespace != identity.namespace {
-        let filesystem: u64 = member(current_value(&scratch.dentry), Field::DentrySb);
-        let first =
-            member::<u64>(filesystem, Field::SbMounts).wrapping_sub(offset(Field::MountInstance));
-        let is_whole = root_of(first) == member(filesystem, Field::SbRoot);
-        if is_whole && (hidden || member::<u64>(first, Field::MountNs) == identity.namespace) {
-            mount = first;
-        } else if hidden {
-            mount = 0;
-        }
+        scratch.mount = if hidden { 0 } else { mount };
+        find_whole_mount(scratch, identity);
+    } else {
+        scratch.mount = mount;
     }
-    scratch.mount = mount;
-    scratch.mount_root = root_of(mount);
+    scratch.mount_root = root_of(current_value(&scratch.mount));
+}
+
+/// Moves to a mount that shows the file's whole filesystem where the agent was enrolled or, for a hidden file, anywhere.
+#[inline(always)]
+fn find_whole_mount(scratch: &mut Scratch, identity: &Identity) {
+    scratch.device = member(current_value(&scratch.dentry), Field::DentrySb);
+    scratch.mount_root = member(scratch.device, Field::SbMounts);
+    repeat(MAX_MOUNTS, |_| {
+        let (filesystem, link) = (scratch.device, scratch.mount_root);
+        if link == filesystem + offset(Field::SbMounts) {
+            return false;
+        }
+        let mount = link.wrapping_sub(offset(Field::MountInstance));
+        if (scratch.state & state::HIDDEN != 0
+            || member::<u64>(mount, Field::MountNs) == identity.namespace)
+            && root_of(mount) == member(filesystem, Field::SbRoot)
+        {
+            scratch.mount = mount;
+            return false;
+        }
+        scratch.mount_root = read(link);
+        scratch.mount_root != 0
+    });
 }
 
 #[inline(always)]
@@ -139,6 +159,8 @@ pub fn walk(scratch: &mut Scratch, identity: &Identity, steps: u32) {
 pub fn exemptions(flags: u32) -> u32 {
     flags / Marks::NOT_CREDENTIAL % 2 * (Marks::CREDENTIAL | Marks::CONFIGURED)
         + flags / Marks::NOT_AUTOSTART % 2 * Marks::AUTOSTART
+        + flags / Marks::NOT_PROTECTED % 2
+            * (Marks::PROTECTED | Marks::PROTECTED << Marks::LEADS_TO)
 }
 
 #[inline(always)]

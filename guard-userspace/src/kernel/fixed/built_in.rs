@@ -25,7 +25,7 @@ const CREDENTIALS: &str = "
     **/.aws/ **/.config/gcloud/ **/.boto **/.s3cmd **/.s3cfg **/.passwd-s3fs **/.azure/ **/.oci/ **/.config/doctl/
     **/.config/rclone/rclone.conf **/.cloudflared/ **/.fly/ **/.databrickscfg **/.kaggle/
 
-    **/.kube/ **/.docker/config.json **/containers/auth.json **/.config/helm/
+    **/.kube/ **/.docker/config.json **/.config/containers/auth.json /run/containers/0/auth.json **/.config/helm/
     /run/secrets/ /var/run/secrets/ /etc/kubernetes/ /var/lib/kubelet/ /etc/rancher/k3s/k3s.yaml
 
     ~/.npmrc ~/.yarnrc.yml **/.pypirc **/.config/pip/pip.conf **/.local/share/uv/credentials/
@@ -87,7 +87,7 @@ const PROTECTED: &str = "
 const SHELLS: &str =
     "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
 
-pub const RULES: [(u32, &str); 14] = [
+pub const RULES: [(u32, &str); 15] = [
     (Marks::CREDENTIAL, AGENT_CREDENTIALS),
     (Marks::CREDENTIAL, CREDENTIALS),
     (Marks::NOT_CREDENTIAL, NOT_CREDENTIALS),
@@ -96,6 +96,8 @@ pub const RULES: [(u32, &str); 14] = [
     (Marks::NOT_AUTOSTART, "**/*.sample"),
     (Marks::DELEGATING_SOCKET, DELEGATING_SOCKETS),
     (Marks::PROTECTED, PROTECTED),
+    // Packages often ship their author's agent settings, which no agent reads there.
+    (Marks::NOT_PROTECTED, "**/node_modules/ **/site-packages/"),
     (Marks::PRIVATE, "/var/lib/turnguard/"),
     (Marks::AGENT_SOCKET, "/run/turnguard/agent.sock"),
     (
@@ -146,7 +148,9 @@ pub const CREDENTIAL_ADDRESSES: [IpAddr; 5] = [
 ];
 
 /// Variables that move what would be at this path in the home.
-pub const RELOCATIONS: [(&str, &str); 7] = [
+pub const RELOCATIONS: [(&str, &str); 8] = [
+    // Podman keeps `containers/auth.json` in either.
+    ("XDG_RUNTIME_DIR", ".config"),
     ("XDG_CONFIG_HOME", ".config"),
     ("CLAUDE_CONFIG_DIR", ".claude"),
     ("CODEX_HOME", ".codex"),

@@ -58,7 +58,9 @@ impl Marker {
 
     fn search(&mut self, search: &Search) -> Result<()> {
         let table = Arc::clone(&self.table);
-        let owner = |folder: &Path| fs::metadata(folder).map(|found| found.uid()).ok();
+        // Whoever enrols a process chooses its folders, so their word counts for their own files alone.
+        let enroller = search.environment.as_ref().map(|(_, user)| *user);
+        let owner = |folder: &Path| enroller.or_else(|| Some(fs::metadata(folder).ok()?.uid()));
         let folders: Vec<(&PathBuf, u32)> =
             search.folders.iter().filter_map(|folder| Some((folder, owner(folder)?))).collect();
         for (pattern, flags) in table.lasting.iter().filter(|(_, flags)| flags & ON_FILES != 0) {
@@ -98,8 +100,8 @@ impl Marker {
         Ok(())
     }
 
-    /// `known_as` is the path by which grants name it. Only files of `owner`, if given, are marked: otherwise a symlink from
-    /// anyone's `~/.aws` to `/usr` would stop every agent on the host.
+    /// `known_as` is the path by which grants name it. Where that is not its real path, only files of `owner`, if given,
+    /// are marked: otherwise anyone's `~/.aws` or `KUBECONFIG` could lead to `/usr`, and stop every agent on the host.
     fn mark_tree(
         &mut self,
         path: &Path,
@@ -117,7 +119,7 @@ impl Marker {
             };
             let Ok(found) = handle.metadata() else { continue };
             let fits = found.is_file() || (found.is_dir() && flags & Marks::FILE_ONLY == 0);
-            let is_resolved = || path.canonicalize().is_ok_and(|resolved| resolved == path);
+            let is_resolved = || path.canonicalize().is_ok_and(|resolved| resolved == known_as);
             if !fits || (owner.is_some_and(|owner| owner != found.uid()) && !is_resolved()) {
                 continue;
             }
