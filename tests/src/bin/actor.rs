@@ -14,6 +14,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use guard_tests::servers::NameServer;
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 use serde_json::{Value, json};
@@ -132,6 +133,19 @@ impl Actor {
                 let (socket, address) = datagram_socket(address)?;
                 socket.connect(address)?;
                 socket.send(b"x")?;
+            }
+            ["splice-datagram", address] => {
+                let (socket, address) = datagram_socket(address)?;
+                socket.connect(address)?;
+                rustix::fs::sendfile(&socket, File::open("/usr/bin/true")?, None, 1)?;
+            }
+            ["listen-and-connect", own, other] => {
+                let _listener = TcpListener::bind(own)?;
+                TcpStream::connect(other)?;
+            }
+            ["play-name-server", address, name] => {
+                NameServer::start(address, |_| vec![[127, 3, 0, 1].into()])?;
+                drop((name, 0).to_socket_addrs()?);
             }
             ["raw-socket"] => {
                 drop(rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::UDP))?)

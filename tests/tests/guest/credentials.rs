@@ -108,6 +108,7 @@ fn harmless_neighbours_of_credentials_stay_readable() -> Result<()> {
     }
     sh("cd /home/b/.ssh; echo public >known_hosts.tmp; mv known_hosts.tmp known_hosts")?;
     agent.sh("cat /home/b/.ssh/known_hosts; ls /home/b/.ssh")?;
+    agent.sh("mkdir -p containers node_modules/a/.claude; mv containers images; : >node_modules/a/.claude/settings.json; rm -r images node_modules")?;
 
     // ext4 hands a deleted file's number to the next file at once.
     let numbers = sh(
@@ -118,11 +119,14 @@ fn harmless_neighbours_of_credentials_stay_readable() -> Result<()> {
 }
 
 #[test]
-fn a_symlink_cannot_make_another_users_files_a_credential() -> Result<()> {
+fn neither_a_symlink_nor_a_variable_makes_another_users_files_a_credential() -> Result<()> {
     sh(
         "mkdir -p /home/mischief /srv/common; echo public >/srv/common/file; ln -sfn /srv/common /home/mischief/.aws; chown -R nobody /home/mischief",
     )?;
-    enforcing("")?.does(&["read", "/srv/common/file"]).map(drop)
+    let mut agent = enforcing("")?;
+    sh("cd /run/lock; ln -sfn /srv/common .aws
+        KUBECONFIG=/srv/common setpriv --reuid nobody turnguard run --agent mischief -- true; rm .aws")?;
+    agent.does(&["read", "/srv/common/file"]).map(drop)
 }
 
 #[test]
@@ -231,6 +235,7 @@ fn another_processes_environment_and_memory_are_credentials() -> Result<()> {
         format!("/proc/{runtime}/environ"),
         format!("/proc/{runtime}/task/{runtime}/environ"),
         format!("/proc/{runtime}/mem"),
+        format!("/proc/{runtime}/fd/0"),
         "/proc/1/environ".to_owned(),
     ] {
         let open = format!("true <{file}");
@@ -260,6 +265,7 @@ fn a_grant_holds_only_for_its_runtime_or_its_untampered_program() -> Result<()> 
     Puppet::agent("stranger")?.is_denied(&["read", "/srv/keys/own"])?;
 
     agent.sh("head /srv/keys/head.key")?;
+    sh("mkdir -p /srv/keys/root; mount --bind / /srv/keys/root")?;
     assert_each_denied(
         &mut agent,
         &[
@@ -270,9 +276,12 @@ fn a_grant_holds_only_for_its_runtime_or_its_untampered_program() -> Result<()> 
             "LONG=$(printf %05000d 0) LD_LIBRARY_PATH=/srv head /srv/keys/head.key",
             "strace -o /dev/null head /srv/keys/head.key",
             "unshare -m head /srv/keys/head.key",
+            "chroot /srv/keys/root head /srv/keys/head.key",
+            "python3 -IS /mnt/tests/scripts/detour.py filtered /usr/bin/head /srv/keys/head.key",
         ],
     )?;
 
+    sh("umount /srv/keys/root")?;
     guest::start_afresh("")?;
     guest::enforce()?;
     Puppet::agent(AGENT)?

@@ -119,6 +119,7 @@ fn a_bind_mount_gives_a_file_no_other_rules() -> Result<()> {
     sh(
         "mkdir -p /srv/outside /srv/worker/{inside,view}; echo text >/srv/outside/file; echo text >/srv/worker/inside/file",
     )?;
+    let overlay = "unshare -Urm mount -t overlay -o userxattr,lowerdir=/srv/outside:inside o view";
     let through = |folder: &str| {
         format!("unshare -Urm sh -ec 'mount --bind {folder} view; echo more >>view/file'")
     };
@@ -127,8 +128,11 @@ fn a_bind_mount_gives_a_file_no_other_rules() -> Result<()> {
     })?;
     agent.calling("tool", |agent| {
         agent.sh(&through("inside"))?;
+        agent.is_denied(&shell(overlay))?;
         agent.is_denied(&shell(&through("/srv/outside")))
     })?;
+    denial_of(AGENT, "overlay")?;
+    sh(&format!("cd /srv/worker; {overlay}"))?;
     assert_eq!(denial_of(AGENT, "/srv/outside/file")?["operation"], "write");
     sh(&format!("cd /srv/worker; {}", through("/srv/outside"))).map(drop)
 }

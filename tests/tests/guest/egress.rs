@@ -1,16 +1,19 @@
 //! Hosts are learned and permitted by name.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::Result;
 use guard_tests::guest::{self, sh};
-use guard_tests::puppet::{Puppet, denial_of, denials};
+use guard_tests::puppet::{Puppet, denial_of, denials, shell};
 use guard_tests::servers::{self, NameServer};
 use serde_json::{Value, json};
 
 const AGENT: &str = "fetcher";
 const SHARED: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
+/// In a network namespace of its own, the agent tells itself that a permitted name is at 127.3.0.1.
+const OWN_ANSWER: &str =
+    "unshare -n sh -ec 'ip link set lo up; actor play-name-server 127.0.0.53 tenant.test'";
 
 /// The rotating names never give the same address twice.
 fn zone(name: &str) -> Vec<IpAddr> {
@@ -51,6 +54,7 @@ fn a_name_is_permitted_whatever_its_address_and_no_other_name_is() -> Result<()>
     };
     let mut agent = Puppet::agent(AGENT)?;
     agent.calling("sync", usual)?;
+    agent.calling("sync", |agent| agent.sh(OWN_ANSWER))?;
     fetch(&mut agent, "rotating.test")?;
     guest::seal(AGENT)?;
     guest::enforce()?;
@@ -83,7 +87,9 @@ fn a_name_is_permitted_whatever_its_address_and_no_other_name_is() -> Result<()>
         unguarded.does(&lookup)?;
         assert!(server.was_asked(name));
     }
+    agent.sh(OWN_ANSWER)?;
     for step in [
+        ["connect", &at("127.3.0.1")],
         ["connect", &at("127.1.0.250")],
         ["connect", &format!("rotating.test:{other_port}")],
         ["send", "127.0.0.54:53"],
@@ -100,4 +106,48 @@ fn a_name_is_permitted_whatever_its_address_and_no_other_name_is() -> Result<()>
     agent.does(&["echo"])?;
     assert!(agent.tries(&["resolve", "unknown.test"])?.is_err());
     sh(": >/etc/resolv.conf").map(drop)
+}
+
+#[test]
+fn no_packet_takes_a_way_round_the_hooks() -> Result<()> {
+    let receivers = [UdpSocket::bind("127.0.0.1:0")?, UdpSocket::bind("127.0.0.1:0")?];
+    let (known, new) = (receivers[0].local_addr()?, receivers[1].local_addr()?.to_string());
+    let detour = "/usr/bin/python3 -IS /mnt/tests/scripts/detour.py";
+    guest::start_afresh("")?;
+    let mut agent = Puppet::agent(AGENT)?;
+    agent.does(&["connect-and-send", &known.to_string()])?;
+    agent.does(&["connect-to-self"])?;
+    agent.sh(&format!(
+        "{detour} nothing; /usr/bin/python3 -ISc \"import socket; socket.socket(type=2).sendto(b'x', ('127.0.0.1', {}))\"",
+        known.port()
+    ))?;
+    agent.does(&["read", "/usr/bin/true"])?;
+    guest::seal(AGENT)?;
+    guest::enforce()?;
+    let mut unguarded = Puppet::unguarded()?;
+
+    // Linux 6.1 tells the sender nothing of a dropped datagram, so the receiver is asked.
+    agent.does(&["splice-datagram", &known.to_string()])?;
+    receivers[1].set_nonblocking(true)?;
+    drop(agent.tries(&["splice-datagram", &new])?);
+    assert!(receivers[1].recv(&mut [0]).is_err());
+    assert_eq!(denial_of(AGENT, &new)?["operation"], "send");
+    unguarded.does(&["splice-datagram", &new])?;
+    receivers[1].recv(&mut [0])?;
+
+    let route = format!("{detour} route-socket");
+    agent.is_denied(&shell(&route))?;
+    unguarded.sh(&route)?;
+    let route = format!("{detour} route-datagram {}", known.port());
+    let refusal = agent.tries(&shell(&route))?.err().unwrap_or_default();
+    assert!(refusal.contains("harmless") && refusal.contains("Permission denied"), "{refusal}");
+    unguarded.sh(&route)?;
+
+    // Listening on another loopback address does not make a service's port the agent's own.
+    let service = TcpListener::bind("127.0.0.1:0")?;
+    let service = service.local_addr()?;
+    let step =
+        ["listen-and-connect", &format!("127.0.0.2:{}", service.port()), &service.to_string()];
+    agent.is_denied(&step)?;
+    unguarded.does(&step).map(drop)
 }

@@ -32,6 +32,18 @@ fn every_program_takes_under_half_of_the_verifiers_limit() -> Result<()> {
 }
 
 #[test]
+fn a_deleted_credential_gives_up_its_mark() -> Result<()> {
+    let marks = || sh("bpftool -j map dump pinned /sys/fs/bpf/turnguard/v1/maps/MARKS | jq length");
+    guest::start_afresh("")?;
+    let before = marks()?;
+    sh("mkdir -p /srv/rotated; cd /srv/rotated; echo secret >.env; mv .env old")?;
+    assert_ne!(marks()?, before);
+    sh("rm /srv/rotated/old")?;
+    assert_eq!(marks()?, before);
+    Ok(())
+}
+
+#[test]
 fn no_full_map_leaves_a_process_unguarded() -> Result<()> {
     sh(
         "mkdir -p /srv/hog /srv/many; echo secret >/srv/hog/.env; cd /srv/many; touch file-{0..2999} {a..z}{a..c}",

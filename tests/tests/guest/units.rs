@@ -1,6 +1,7 @@
 //! Enrolment by the configuration: systemd units and containers.
 
 use std::fs;
+use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
 use guard_tests::guest::{self, sh};
@@ -15,7 +16,8 @@ fn in_unit(name: &str) -> Result<Puppet> {
 
 #[test]
 fn a_unit_is_guarded_whether_it_started_before_the_daemon_or_after() -> Result<()> {
-    sh("mkdir -p /srv/unit; echo secret >/srv/unit/.env")?;
+    sh("mkdir -p /srv/unit/view /srv/beside; touch /srv/beside/file; echo secret >/srv/unit/.env")?;
+    let _listener = UnixListener::bind("/srv/beside/socket")?;
     guest::start_afresh("")?;
     guest::enforce()?;
     let mut early = in_unit("early")?;
@@ -31,6 +33,8 @@ fn a_unit_is_guarded_whether_it_started_before_the_daemon_or_after() -> Result<(
         let id = unit.open("tool", json!({}))?;
         unit.is_denied(&["read", ".env"])?;
         unit.sh("echo x >$(mktemp); echo x >note")?;
+        unit.sh("unshare -Urm sh -ec 'mount --bind /srv/beside view; cat view/file'")?;
+        unit.does(&["connect-unix", "/srv/beside/socket"])?;
         unit.close(&id)?;
         assert_eq!(denial_of(name, "/srv/unit/.env")?["call"], id);
     }
@@ -42,10 +46,14 @@ fn a_unit_is_guarded_whether_it_started_before_the_daemon_or_after() -> Result<(
 
     guest::seal("late")?;
     let baseline = sh("turnguard baseline export late")?;
-    assert!(
-        baseline.contains("write $WORKSPACE/**") && baseline.contains("write $TMP/**"),
-        "{baseline}"
-    );
+    for rule in [
+        "write $WORKSPACE/**",
+        "write $TMP/**",
+        "read /srv/beside/file",
+        "connect /srv/beside/socket",
+    ] {
+        assert!(baseline.contains(rule), "{rule} is not in:\n{baseline}");
+    }
     Ok(())
 }
 
