@@ -105,6 +105,8 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
             guest.mount(name, &workspace().join(name))?;
         }
     }
+    let rust = Command::new("rustc").args(["--print", "sysroot"]).read()?;
+    guest.mount("rust", Path::new(&rust))?;
     std::fs::copy(workspace().join("README.md"), guest.shared().join("README.md"))?;
     if let Some(folder) = &payload.clients {
         guest.mount("clients", folder)?;

@@ -22,11 +22,11 @@ fn note_of(packet: *mut __sk_buff) -> Option<&'static mut SocketNote> {
 
 #[inline(always)]
 pub fn leaving(packet: *mut __sk_buff) -> Verdict {
-    match note_of(packet) {
-        Some(note) if note.stray != 0 && judge_stray(note) == Verdict::Deny => Verdict::Deny,
-        Some(note) if note.is_dns != 0 => dns::query(packet, note),
-        _ => Verdict::Allow,
+    let Some(note) = note_of(packet) else { return Verdict::Allow };
+    if note.stray != 0 && judge_stray(note) == Verdict::Deny {
+        return Verdict::Deny;
     }
+    if note.is_dns == 0 { Verdict::Allow } else { dns::query(packet, note) }
 }
 
 #[inline(always)]

@@ -179,3 +179,21 @@ fn pid_namespaces_give_the_right_identity_or_a_loud_refusal() -> Result<()> {
     assert!(String::from_utf8_lossy(&log.stderr).contains("pid namespace"), "{log:?}");
     Ok(())
 }
+
+#[test]
+fn a_static_stripped_runtime_gives_its_calls_and_one_that_gives_none_is_reported() -> Result<()> {
+    guest::start_afresh("")?;
+    guest::fails("ldd /usr/bin/busybox")?;
+    let event = json!({"session_id": "s", "hook_event_name": "PreToolUse", "tool_name": "Bash",
+        "tool_input": {"command": "ls"}, "tool_use_id": "c"});
+    std::fs::write("/srv/event", event.to_string())?;
+    sh("cd /srv; turnguard run --agent talker -- busybox sh -c '/usr/bin/turnguard hook claude-code <event; true'
+        turnguard run --agent mute -- busybox cat event")?;
+    let timeline = guest::json("timeline s")?;
+    assert!(guest::entries(&timeline, "call").any(|call| call["tool"] == "Bash"), "{timeline}");
+    let status = guest::json("status")?;
+    let silent = status["agents"].as_array().into_iter().flatten();
+    let silent = silent.filter(|agent| agent["warnings"].to_string().contains("silent"));
+    assert_eq!(Vec::from_iter(silent.map(|agent| &agent["name"])), ["mute"]);
+    Ok(())
+}

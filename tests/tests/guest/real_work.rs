@@ -1,4 +1,4 @@
-//! Real programs under enforce: git, Python with venv and pip, Node and npm, a C build and mktemp.
+//! Real programs under enforce: git, Python with venv and pip, Node and npm, cargo, a C build and mktemp.
 
 use anyhow::Result;
 use guard_tests::guest::{self, sh};
@@ -20,6 +20,7 @@ const QUICK: [&str; 6] = [
 ];
 const NODE: &str = "echo \"const fs = require('fs'); fs.writeFileSync(fs.mkdtempSync('/tmp/$n') + '/$n', require('os').cpus().length + '')\" >$n.js; node $n.js";
 const NPM: &str = "mkdir -p js/$n; cd js/$n; echo '{}' >package.json; npm install --silent --offline --no-audit --no-fund --no-update-notifier /srv/index/widget.tgz";
+const CARGO: &str = "PATH=/mnt/rust/bin:$PATH; cargo new -q --lib --vcs none rust/$n; cd rust/$n; cargo build -q --offline";
 
 fn pip() -> String {
     format!("python3 -m venv --without-pip --system-site-packages venv-$n
@@ -84,7 +85,7 @@ fn fifty_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
         |agent: &mut Puppet, task: &str| work(agent, &names.next().unwrap_or_default(), task);
 
     let mut sizes = Vec::new();
-    [NPM, &pip].iter().try_for_each(|task| next(&mut agent, task))?;
+    [NPM, &pip, CARGO].iter().try_for_each(|task| next(&mut agent, task))?;
     for _ in 0..3 {
         all.iter().try_for_each(|task| next(&mut agent, task))?;
         sizes.push(rules()?);
@@ -100,6 +101,7 @@ fn fifty_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
         }
         let task = match number {
             20 => NPM,
+            30 => CARGO,
             10 | 40 => &pip,
             _ => all[number % all.len()],
         };
