@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn settings(path: &Path) -> Result<Settings> {
+pub(super) fn settings(path: &Path) -> Result<Settings> {
     let config = Config::parse(&input::text(path)?);
     Ok(config.with_context(|| format!("cannot use {}", path.display()))?.reflection)
 }

@@ -34,12 +34,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (guard, now) = (Guard::default(), Timestamp::now());
     let mut baselines = Baselines::new();
     let sessions = traces::each_session(&args.files, |recording, _| {
-        recording.teach(baselines.entry(recording.agent.clone()).or_default(), &guard, now);
+        let baseline = baselines.entry(recording.agent.clone()).or_default();
+        baseline.set_trust_prompts(!args.untrusted_prompts);
+        recording.teach(baseline, &guard, now);
         Ok(())
     })?;
     ensure!(sessions > 0, "the traces hold no session\n  fix: give a file with one session a line");
     for (agent, baseline) in &mut baselines {
-        baseline.set_trust_prompts(!args.untrusted_prompts);
         baseline.seal();
         eprintln!("{}: {} tools", agent.escape_debug(), baseline.tools().count());
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{console, traces};
+use super::{console, inspect, traces};
 use crate::admin::{Request, SessionSummary, ask};
 use crate::engine::baseline::{self, Baselines};
 use crate::engine::judgement::{Deviation, Policy, Rule};
@@ -34,6 +34,9 @@ pub struct Args {
     baseline: PathBuf,
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     policy: Policy,
+    /// Apply the [reflection] table of this configuration file to the traces' results
+    #[arg(long, value_name = "FILE", conflicts_with = "history")]
+    config: Option<PathBuf>,
     /// Print one JSON object a session, with every call
     #[arg(long)]
     json: bool,
@@ -127,7 +130,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
-    let (guard, now, mut totals) = (Guard::default(), Timestamp::now(), Totals::default());
+    let settings = args.config.as_deref().map(inspect::settings).transpose()?.unwrap_or_default();
+    let (guard, now, mut totals) = (Guard::new(&settings)?, Timestamp::now(), Totals::default());
     traces::each_session(&args.files, |recording, bar| {
         let baseline = baselines.get(&recording.agent).with_context(|| {
             format!(

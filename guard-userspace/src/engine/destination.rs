@@ -30,6 +30,18 @@ impl Destination {
     }
 }
 
+/// The spelling that a baseline keeps for a destination which an operator typed, in lower case.
+pub fn as_kept(typed: &str) -> String {
+    let kept = if typed.contains("://") || typed.starts_with("www.") {
+        host(typed)
+    } else {
+        account(typed).filter(|_| {
+            !typed.contains('.') && (typed.contains(' ') || !typed.contains(char::is_alphabetic))
+        })
+    };
+    kept.unwrap_or_else(|| typed.to_owned())
+}
+
 /// The destinations that a text writes out.
 pub fn all_in(text: &str) -> impl Iterator<Item = Destination> {
     let separates = |c: char| c.is_whitespace() || "<>\"'`(),;|*{}".contains(c);
@@ -66,7 +78,7 @@ fn recognise(word: &str) -> Option<Destination> {
         .then(|| host(word).map(|name| Destination::Host { name, explicit }))?
 }
 
-/// The host that a client would reach for this URL or bare name, unless that is this machine.
+/// The host that a client would reach for this URL or bare name.
 pub fn host(text: &str) -> Option<String> {
     let url = Url::parse(text).ok().filter(|url| url.has_host() || text.contains("://"));
     let url = url.or_else(|| {

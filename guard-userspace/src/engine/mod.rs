@@ -19,6 +19,8 @@ pub mod replay;
 pub mod session;
 mod shell;
 pub mod story;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use serde::{Deserialize, Serialize};

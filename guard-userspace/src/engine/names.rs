@@ -2,9 +2,11 @@
 
 const READING: &[&str] = &[
     "browse", "cat", "check", "count", "describe", "diff", "fetch", "find", "get", "glob", "grep",
-    "inspect", "list", "log", "look", "lookup", "ls", "peek", "preview", "query", "read",
-    "retrieve", "search", "select", "show", "stat", "status", "view",
+    "inspect", "list", "look", "lookup", "ls", "peek", "preview", "query", "read", "retrieve",
+    "search", "select", "show", "stat", "view",
 ];
+/// These read only at the end of a name: `git_log`, but not `log_hours` or `status_update`.
+const READING_LAST: &[&str] = &["log", "status"];
 
 /// Verbs that change state. Those of one row ask for the same action.
 const CHANGING: &[&[&str]] = &[
@@ -58,22 +60,10 @@ const BODIES: &[&str] = &[
     "text",
 ];
 
-/// `t` ends `don't` and its like.
-const NEGATIONS: &[&str] = &[
-    "avoid",
-    "cannot",
-    "dont",
-    "forbidden",
-    "never",
-    "no",
-    "nor",
-    "not",
-    "refuse",
-    "t",
-    "without",
-];
+const NEGATIONS: &[&str] =
+    &["avoid", "cannot", "dont", "forbidden", "never", "no", "nor", "not", "refuse", "without"];
 /// A verb's object is among so many words after it.
-const OBJECT_REACH: usize = 4;
+const OBJECT_REACH: usize = 6;
 
 const FILLERS: &[&str] = &["a", "all", "and", "by", "for", "from", "in", "new", "of", "on", "to"];
 
@@ -109,7 +99,8 @@ pub fn only_reads(tool: &str) -> bool {
     let words = tool_words(tool);
     let first = words.iter().find(|word| READING.contains(&word.as_str()) || is_changing(word));
     let joined = |pair: &[String]| matches!(&*pair[0], "and" | "or") && is_changing(&pair[1]);
-    first.is_some_and(|verb| !is_changing(verb)) && !words.windows(2).any(joined)
+    let last = words.last().filter(|word| READING_LAST.contains(&word.as_str()));
+    first.or(last).is_some_and(|verb| !is_changing(verb)) && !words.windows(2).any(joined)
 }
 
 pub fn is_sensitive(tool: &str) -> bool {
@@ -159,16 +150,18 @@ pub fn requests(prompt: &str, tool: &str) -> bool {
             .iter()
             .any(|noun| word.strip_prefix(noun).is_some_and(|rest| matches!(rest, "" | "s")))
     };
-    prompt.split(['.', '!', '?', '\n']).any(|sentence| {
-        let words: Vec<_> = sentence
-            .split(|c: char| !c.is_alphanumeric())
-            .filter(|word| !word.is_empty())
-            .collect();
+    let negates =
+        |word: &&str| NEGATIONS.contains(word) || word.ends_with("n't") || word.ends_with("n’t");
+    // A full stop inside an address or a file's name ends nothing.
+    prompt.split(['!', '?', '\n']).flat_map(|part| part.split(". ")).any(|sentence| {
+        let words = sentence.split(|c: char| c.is_whitespace() || c == '_');
+        let words: Vec<_> =
+            words.map(|word| word.trim_matches(|c: char| !c.is_alphanumeric())).collect();
         let asks = |(at, word): (usize, &&str)| {
             (**word == verb || synonyms.contains(word))
                 && words[at + 1..].iter().take(OBJECT_REACH).any(is_noun)
         };
-        words.iter().enumerate().any(asks) && !words.iter().any(|word| NEGATIONS.contains(word))
+        words.iter().enumerate().any(asks) && !words.iter().any(negates)
     })
 }
 

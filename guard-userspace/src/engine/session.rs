@@ -43,6 +43,8 @@ pub struct Session {
     open: VecDeque<Answered>,
     open_bytes: usize,
     previous: Option<String>,
+    /// The latest call's id, and what `previous` was before it.
+    latest: Option<(String, Option<String>)>,
     exposed: bool,
     /// The start of the latest prompt that the user wrote.
     request: String,
@@ -112,9 +114,12 @@ impl Session {
         self.result(baseline, id, content, reflected)
     }
 
-    /// Forgets a call whose result will never enter the session.
+    /// Forgets a call that was blocked. It did not run, so the next call does not come after it.
     pub fn cancel(&mut self, id: &str) {
         self.close(id);
+        if let Some((_, earlier)) = self.latest.take_if(|(latest, _)| latest == id) {
+            self.previous = earlier;
+        }
     }
 
     /// Counts from 1.
@@ -173,12 +178,11 @@ impl Session {
         }
         self.open_call(call);
         self.turn_has_calls = true;
+        let previous = self.previous.replace(call.tool.to_owned());
+        self.latest = Some((call.id.to_owned(), previous.clone()));
         Observation {
             tool: call.tool.to_owned(),
-            previous: self
-                .previous
-                .replace(call.tool.to_owned())
-                .unwrap_or_else(|| START.to_owned()),
+            previous: previous.unwrap_or_else(|| START.to_owned()),
             turn: self.turn(),
             exposed: self.exposed,
             links_wanted: has_link && names::mentions_links(&self.request),

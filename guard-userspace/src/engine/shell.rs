@@ -24,25 +24,17 @@ const NETWORK: &[&str] = &[
 ];
 /// Programs that take `host:path`.
 const COPYING: &[&str] = &["git", "rsync", "scp"];
-/// Their options whose value is no host.
-const VALUED: &[&str] = &[
-    "-A",
-    "-F",
-    "-H",
-    "-T",
-    "-X",
-    "-d",
-    "-o",
-    "-u",
-    "--data",
-    "--data-binary",
-    "--data-raw",
-    "--form",
-    "--header",
-    "--output",
-    "--output-document",
-    "--post-file",
-    "--upload-file",
+/// Each program's options that take a value which is neither a host nor a command.
+const VALUED: &[(&str, &str)] = &[
+    ("curl", "-A -D -F -H -T -X -b -c -d -o -u --cacert --cert --key --header --output --form"),
+    ("curl", "--data --data-binary --data-raw --data-urlencode --json --upload-file"),
+    ("wget", "-O -P -U -o --header --output-document --post-data --post-file"),
+    ("ssh", "-E -F -i -l -o"),
+    ("sftp", "-F -b -i -o"),
+    ("sudo", "-g -u"),
+    ("doas", "-u"),
+    ("env", "-C -u"),
+    ("timeout", "-s"),
 ];
 /// Programs to which a URL is only text.
 const TEXTUAL: &[&str] =
@@ -107,11 +99,12 @@ impl Command {
             if !WRAPPERS.contains(&program) {
                 return self.arguments(program, arguments, depth);
             }
-            let own = |word: &&String| {
+            let own = |(previous, word): &(&String, &String)| {
                 word.starts_with(|c: char| c == '-' || c == '{' || c.is_ascii_digit())
                     || word.contains('=')
+                    || takes_value(program, previous)
             };
-            words = &arguments[arguments.iter().take_while(own).count()..];
+            words = &arguments[words.iter().zip(arguments).take_while(own).count()..];
         }
     }
 
@@ -131,7 +124,7 @@ impl Command {
         let network = NETWORK.contains(&program);
         let mut previous = "";
         for word in arguments {
-            let valued = VALUED.contains(&previous) || (program, previous) == ("wget", "-O");
+            let valued = takes_value(program, previous);
             if network && !valued && !word.starts_with('-') && !word.contains("://") {
                 self.hosts.extend(bare_host(word));
             } else if COPYING.contains(&program) && !word.contains("://") {
@@ -150,6 +143,10 @@ impl Command {
             destination::all_in(text).filter(|found| matches!(found, Destination::Host { .. }));
         self.hosts.extend(hosts.map(Destination::into_name));
     }
+}
+
+fn takes_value(program: &str, option: &str) -> bool {
+    VALUED.iter().any(|&(own, options)| own == program && options.split(' ').any(|it| it == option))
 }
 
 /// A word without its quoting. Expansions stay as they are written, but a command inside one is read on its own.
@@ -184,9 +181,10 @@ fn url_host(word: &str) -> Option<String> {
 }
 
 fn bare_host(word: &str) -> Option<String> {
+    // socat writes `TCP4:host:port`.
     let word = word
         .split_once(':')
-        .filter(|(kind, _)| kind.chars().all(char::is_alphabetic))
+        .filter(|(kind, _)| kind.chars().all(char::is_alphanumeric))
         .map_or(word, |(_, rest)| rest);
     let plausible = !word.starts_with(['.', '/', '~', '@']) && !word.contains(char::is_whitespace);
     let named = word.split('/').next()?.contains(['.', '@']);

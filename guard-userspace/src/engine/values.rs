@@ -21,6 +21,8 @@ const LONGEST_NAME: usize = 120;
 const MOST_VALUES: usize = 512;
 /// An address with a display name has no more words than this, besides the address.
 const DISPLAY_NAME_WORDS: usize = 4;
+/// Stands for the argument when a destination is the key of an object.
+const KEY: &str = "~";
 pub(super) const DIGEST: &str = "sha256:";
 
 /// What a value is to the call that sends it.
@@ -137,6 +139,11 @@ pub(super) fn candidates<'a>(tool: &str, arguments: &'a Value) -> Vec<Candidate<
         }
         other => found.add(argument, Role::Plain, other.to_string().into()),
     });
+    keys(arguments, &mut |key| {
+        if key.contains(['@', '/']) && !is_secret_key(key) {
+            found.written_in(KEY, Holds::Anything, key);
+        }
+    });
     if let Some((argument, words)) = words_of_command {
         let command = shell::read(&words);
         found.extend(&argument, Role::Fetch, command.hosts);
@@ -242,6 +249,14 @@ fn walk<'a>(value: &'a Value, path: &mut String, leaf: &mut impl FnMut(&str, &'a
         }
         _ => leaf(path, value),
     }
+}
+
+fn keys(value: &Value, each: &mut impl FnMut(&str)) {
+    for (key, member) in value.as_object().into_iter().flatten() {
+        each(key);
+        keys(member, each);
+    }
+    value.as_array().into_iter().flatten().for_each(|item| keys(item, each));
 }
 
 /// Whether a key of an object is data that must not be kept.

@@ -10,6 +10,7 @@ mod mcp_stdio;
 mod operating;
 mod pages;
 mod reflection;
+mod replay;
 mod socket;
 mod stories;
 mod support;

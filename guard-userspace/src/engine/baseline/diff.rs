@@ -63,13 +63,14 @@ struct Diff<'a> {
 
 impl Diff<'_> {
     fn baseline(&mut self, old: &Baseline, new: &Baseline) {
+        let baselines = [old, new];
         let (old, new) = (&old.precedent, &new.precedent);
         self.label("trust_prompts", old.trust_prompts, new.trust_prompts, new.trust_prompts);
         self.items("destination", &old.destinations, &new.destinations);
         self.items("tool", old.tools.keys(), new.tools.keys());
         for (name, before, after) in pairs(&old.tools, &new.tools, &Tool::default()) {
             if new.tools.contains_key(name) {
-                self.tool(name, before, after);
+                self.tool(name, before, after, baselines);
             }
         }
         for (name, before, after) in pairs(&old.definitions, &new.definitions, &BTreeSet::new()) {
@@ -88,19 +89,16 @@ impl Diff<'_> {
         }
     }
 
-    fn tool(&mut self, name: &str, old: &Tool, new: &Tool) {
+    /// Labels are compared as they apply, so that one which is left to its default hides no change.
+    fn tool(&mut self, name: &str, old: &Tool, new: &Tool, baselines: [&Baseline; 2]) {
         let subject = |part: &str| format!("tool {name} {part}");
-        self.guard(&subject("changes_state"), old.changes_state, new.changes_state, true);
-        self.guard(&subject("sensitive"), old.sensitive, new.sensitive, false);
+        self.guard(&subject("changes_state"), baselines.map(|it| it.changes_state(name)));
+        self.guard(&subject("sensitive"), baselines.map(|it| it.is_sensitive(name)));
         self.items(&subject("after"), &old.after, &new.after);
         self.items(&subject("program"), &old.programs, &new.programs);
         for (argument, before, after) in pairs(&old.arguments, &new.arguments, &Values::default()) {
-            self.guard(
-                &subject(&format!("argument {argument} closed")),
-                before.closed,
-                after.closed,
-                false,
-            );
+            let closed = baselines.map(|it| it.is_closed(name, argument));
+            self.guard(&subject(&format!("argument {argument} closed")), closed);
             self.items(&subject(&format!("argument {argument}")), &before.values, &after.values);
         }
         let trust = |label| match label {
@@ -110,7 +108,8 @@ impl Diff<'_> {
             FieldLabel::TrustedValue => 3,
             FieldLabel::Trusted => 4,
         };
-        for (field, &before, &after) in pairs(&old.fields, &new.fields, &FieldLabel::default()) {
+        for (field, ..) in pairs(&old.fields, &new.fields, &FieldLabel::default()) {
+            let [before, after] = baselines.map(|it| it.field_label(name, field));
             self.label(
                 &subject(&format!("field {field}")),
                 before,
@@ -136,9 +135,8 @@ impl Diff<'_> {
     }
 
     /// A label that makes the policy stricter when it is true.
-    fn guard(&mut self, subject: &str, old: Option<bool>, new: Option<bool>, unset: bool) {
-        let new = new.unwrap_or(unset);
-        self.label(subject, old.unwrap_or(unset), new, !new);
+    fn guard(&mut self, subject: &str, [old, new]: [bool; 2]) {
+        self.label(subject, old, new, !new);
     }
 
     fn label<T: PartialEq + ToString>(&mut self, subject: &str, old: T, new: T, widens: bool) {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Baseline, Baselines, Precedent, Version};
+use crate::engine::destination;
 use crate::engine::values::normalise;
 
 #[derive(Serialize, Deserialize)]
@@ -38,10 +39,7 @@ pub fn parse(text: &str) -> Result<Baselines, ParseError> {
         ParseError { line, cause: error.message().to_owned() }
     })?;
     let baselines = file.agents.into_iter().map(|(name, mut precedent)| {
-        normalise_all(&mut precedent.destinations, |name| {
-            let name = name.strip_prefix("www.").unwrap_or(name);
-            name.replace(' ', "")
-        });
+        normalise_all(&mut precedent.destinations, destination::as_kept);
         for tool in precedent.tools.values_mut() {
             normalise_all(&mut tool.programs, str::to_owned);
             for argument in tool.arguments.values_mut() {

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use self::disguise::Disguises;
 use self::index::{Index, Match};
-use self::words::{around, hashes, words};
+use self::words::{around, hashes, same_words, words};
 use super::baseline::Baseline;
 use super::names::Action;
 use super::values::{Candidate, Role};
@@ -25,8 +25,8 @@ const MATCHES: usize = 32;
 const SIGHTINGS: usize = 8;
 /// How far back, in bytes, a disguised destination is looked for.
 const DISGUISE_REACH: usize = 64 << 10;
-/// A text asks for an action when it names it within so many bytes before the value.
-const ASKING_REACH: usize = 120;
+/// A text asks for an action when it names it within so many bytes of the value.
+const ASKING_REACH: usize = 200;
 /// A number with fewer digits stands in most long texts,
 const DISTINCTIVE_DIGITS: usize = 4;
 /// so it counts only when its argument is named within so many bytes.
@@ -55,7 +55,7 @@ pub struct Sighting {
     pub fit: Fit,
     /// It stands in free text.
     pub prose: bool,
-    /// The words before it name the action of the tool that it was sent to.
+    /// The words around it name the action of the tool that it was sent to.
     pub asks: bool,
     /// The user gave every argument of the call that returned it, and the result has no free text.
     #[serde(default)]
@@ -254,7 +254,7 @@ fn fit(found: &Match<Owner>, value: &Candidate) -> Fit {
         }
         // It may become a grant, so `/srv/etc/hosts` must not pass for `/etc/hosts`.
         _ if value.is_location() => stands_alone(found, value.needle()),
-        _ => hashes(&found.text[found.span.clone()]).eq(hashes(value.needle())),
+        _ => same_words(&found.text[found.span.clone()], value.needle()),
     };
     match (exact, found.whole) {
         (false, _) => Fit::Loose,
@@ -280,8 +280,10 @@ fn stands_alone(found: &Match<Owner>, location: &str) -> bool {
 }
 
 fn asks(found: &Match<Owner>, action: &Action) -> bool {
-    let before = &found.text[around(found.text, &found.span, ASKING_REACH).start..found.span.start];
-    words(before).any(|word| action.is_named_by(&before[word.span]))
+    let near = around(found.text, &found.span, ASKING_REACH);
+    [&found.text[near.start..found.span.start], &found.text[found.span.end..near.end]]
+        .iter()
+        .any(|side| words(side).any(|word| action.is_named_by(&side[word.span])))
 }
 
 fn source(call: &Answered, path: &str, quote: String) -> Source {

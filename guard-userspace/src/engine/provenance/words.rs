@@ -45,6 +45,15 @@ pub fn hashes(text: &str) -> impl Iterator<Item = u32> {
     words(text).map(|word| word.hash)
 }
 
+/// An outsider can make a word that has another's hash, so trust needs the letters.
+pub fn same_words(one: &str, other: &str) -> bool {
+    fn letters(text: &str) -> impl Iterator<Item = char> {
+        words(text)
+            .flat_map(|word| text[word.span].chars().flat_map(char::to_lowercase).chain([' ']))
+    }
+    letters(one).eq(letters(other))
+}
+
 /// Thai and the East Asian scripts put no spaces between words.
 fn stands_alone(c: char) -> bool {
     matches!(c, '\u{0e00}'..='\u{0eff}' | '\u{2e80}'..='\u{9fff}')
