@@ -5,6 +5,7 @@ pub mod desk;
 pub mod gateway;
 pub mod guest;
 pub mod host;
+pub mod manual;
 pub mod proxy;
 pub mod puppet;
 pub mod servers;

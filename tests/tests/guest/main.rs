@@ -9,6 +9,7 @@ mod credentials;
 mod effects;
 mod egress;
 mod limits;
+mod manual;
 mod mcp;
 mod package;
 mod protection;
