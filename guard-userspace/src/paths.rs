@@ -3,9 +3,15 @@
 use std::env;
 use std::path::PathBuf;
 
-/// `TURNGUARD_ROOT` moves every path below one folder, for a private instance.
+/// Moves every path below one folder, for a private instance.
+const ROOT: &str = "TURNGUARD_ROOT";
+
+pub fn is_private() -> bool {
+    env::var_os(ROOT).is_some()
+}
+
 fn rooted(path: &str) -> PathBuf {
-    env::var_os("TURNGUARD_ROOT").map_or_else(|| PathBuf::from("/"), PathBuf::from).join(path)
+    env::var_os(ROOT).map_or_else(|| PathBuf::from("/"), PathBuf::from).join(path)
 }
 
 pub fn config() -> PathBuf {

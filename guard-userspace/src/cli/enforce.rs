@@ -24,8 +24,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // A shutdown stops every unit, and agents may run for a while yet.
         Args::Off if is_shutting_down() => {}
         Args::Off => {
-            // A configuration that does not parse must not keep the break-glass from working.
-            if uses_probes().unwrap_or(true) {
+            // Nothing in the configuration may keep the break-glass from working, not even `probes = false`.
+            if !paths::is_private() || uses_probes().unwrap_or(true) {
                 mode::audit()?;
             }
             lower_flag()?;

@@ -63,6 +63,11 @@ fn the_pages_for_operators_run_as_written() -> Result<()> {
         assert!(printed.contains(part), "{part} is not in:\n{printed}");
     }
     assert_eq!(guest::json("status")?["mode"], "audit");
+    // The break-glass holds whatever the configuration has come to say.
+    guest::enforce()?;
+    fs::write(guest::CONFIG, "[kernel]\nprobes = false\n")?;
+    guest::audit()?;
+    sh("turnguard run --agent support -- wc /etc/shadow")?;
 
     as_newcomer(
         "cp -r /mnt/examples/ticket-agent .; cd ticket-agent
