@@ -16,6 +16,7 @@ use crate::{kernel, users};
 
 const VERSION: u32 = 1;
 const LONGEST_NAME: usize = 64;
+const QUOTED_CHARACTERS: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -104,6 +105,14 @@ impl Agent {
     }
 }
 
+/// Any other name would match no cgroup, and so guard nothing.
+fn can_hold_processes(unit: &str) -> bool {
+    let (name, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
+    unit.chars().all(|c| c.is_ascii_alphanumeric() || ":-_.\\@".contains(c))
+        && !(name.is_empty() || name.ends_with('@'))
+        && !matches!(kind, "timer" | "socket" | "path" | "target")
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(untagged, expecting = "a user's name or number")]
 pub enum User {
@@ -184,7 +193,15 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         let config: Self = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message().trim_end())
+            let index = before.matches('\n').count();
+            let line = text.lines().nth(index).unwrap_or_default().trim();
+            // Escaped, since the cause may be invisible, as a no-break space is.
+            let show = |c: char| match c {
+                ' '..='~' => c.to_string(),
+                _ => c.escape_default().to_string(),
+            };
+            let line: String = line.chars().take(QUOTED_CHARACTERS).map(show).collect();
+            anyhow!("line {}: {}\n  in: {line}", index + 1, error.message().trim_end())
         })?;
         if let Some(version) = config.version.filter(|&version| version != VERSION) {
             bail!("this release reads version {VERSION} of the configuration, not {version}");
@@ -217,6 +234,11 @@ impl Config {
             "`workspace` must be a full path"
         );
         let Some(cgroup) = agent.enrolled_cgroup() else { return Ok(()) };
+        ensure!(
+            agent.unit.as_deref().is_none_or(can_hold_processes),
+            "`unit` must name one service, scope or slice, such as \"mailer.service\""
+        );
+        ensure!(!cgroup.contains(char::is_whitespace), "`cgroup` holds a space");
         ensure!(cgroup != "/", "the root cgroup would enrol every process on the host");
         let mut others = self.agents.iter().filter(|(other, _)| *other != name);
         match others.find(|(_, other)| other.enrolled_cgroup().as_ref() == Some(&cgroup)) {
@@ -259,6 +281,22 @@ mod tests {
             ("\n[agents.\"a b\"]", "line 2: an agent's name"),
         ] {
             assert!(refusal(text).starts_with(expected), "{}", refusal(text));
+        }
+    }
+
+    #[test]
+    fn a_refusal_shows_what_is_invisible_in_its_line() {
+        assert!(refusal("\nversion =\u{a0}1\n").ends_with(r"in: version =\u{a0}1"));
+    }
+
+    #[test]
+    fn a_unit_that_could_match_no_process_is_refused() {
+        let parse = |unit| Config::parse(&format!("[agents.a]\nunit = '{unit}'"));
+        for unit in ["", "bot.service ", "bot.timer", "bot@.service", "bot*", "/etc/bot.service"] {
+            assert!(parse(unit).is_err(), "{unit:?}");
+        }
+        for unit in ["bot", "org.example.bot", "bot@1.service", r"system-a\x2db.slice"] {
+            assert!(parse(unit).is_ok(), "{unit:?}");
         }
     }
 

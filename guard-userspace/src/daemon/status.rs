@@ -60,6 +60,14 @@ impl Agent {
                 "it is active but its channels are silent, so its calls may go unjudged".to_owned(),
             );
         }
+        let settings = host.config.agents.get(row.name.as_str());
+        if let Some(cgroup) = settings.and_then(|settings| settings.enrolled_cgroup())
+            && row.counters.effects + row.counters.calls() == 0
+        {
+            warnings.push(format!(
+                "nothing has been seen of {cgroup}: if it runs, check its name in the configuration"
+            ));
+        }
         if lost_events > 0 {
             warnings.push(format!("{lost_events} of its events were lost"));
         }

@@ -156,6 +156,17 @@ fn readiness_comes_from_the_rate_of_deviations() -> Result<()> {
 }
 
 #[test]
+fn status_shows_each_agents_channels_and_warns_of_a_unit_that_was_never_seen() -> Result<()> {
+    let host = Host::with_config("[agents.mailer]\nunit = \"mialer\"")?;
+    seal(&host)?;
+    let status = host.run(&["status"])?;
+    let (mailer, support) = status.split_once("\nsupport").context("no second agent")?;
+    assert!(mailer.contains("none yet") && mailer.contains("seen of mialer.service"), "{status}");
+    assert!(support.contains("socket (last at") && !support.contains("warning"), "{status}");
+    Ok(())
+}
+
+#[test]
 fn a_wrong_key_is_refused_with_its_line_by_the_check_and_at_the_start() -> Result<()> {
     let host = Host::stopped("# A comment.\n[retention]\nmax_mb = 5")?;
     for command in [&["config", "check"][..], &["daemon"]] {
