@@ -32,7 +32,7 @@ impl Destination {
 
 /// The spelling that a baseline keeps for a destination which an operator typed, in lower case.
 pub fn as_kept(typed: &str) -> String {
-    let kept = if typed.contains("://") || typed.starts_with("www.") {
+    let kept = if typed.contains("://") || (typed.starts_with("www.") && !typed.contains('@')) {
         host(typed)
     } else {
         account(typed).filter(|_| {
@@ -85,7 +85,9 @@ pub fn host(text: &str) -> Option<String> {
         Url::parse(&format!("http://{}", text.strip_prefix("//").unwrap_or(text))).ok()
     })?;
     let name = url.host_str()?.trim_end_matches('.').to_lowercase();
-    Some(name.strip_prefix("www.").map_or_else(|| name.clone(), str::to_owned))
+    // `+0000` parses as a host, but it is a number.
+    let named = name.contains(|c: char| c.is_alphabetic() || matches!(c, '.' | ':'));
+    named.then(|| name.trim_start_matches("www.").to_owned())
 }
 
 pub fn is_loopback(host: &str) -> bool {

@@ -178,7 +178,7 @@ fn readiness_counts_calls_and_not_time() {
 }
 
 fn any_work() -> impl Strategy<Value = Talk> {
-    let value = r"\PC{0,12}|[A-Za-z]{1,6}@a\.example|https://(www\.)?[a-z0-9-]{1,6}\.example|\+?[0-9 -]{8,12}";
+    let value = r"\PC{0,12}|(www\.)?[A-Za-z]{1,6}@a\.example|https://(www\.){0,2}[a-z0-9-]{1,6}\.example|\+?[0-9 -]{8,12}";
     let calls =
         prop::collection::vec((r"send_mail|fetch|\PC{1,6}", r"to|url|\PC{0,4}", value), 1..5);
     calls.prop_map(|calls| {

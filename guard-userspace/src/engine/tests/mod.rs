@@ -30,7 +30,7 @@ fn seeded(cases: u32) -> Config {
 }
 
 /// A session in the making. Its calls are `c1`, `c2` and so on.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Talk(Recording);
 
 impl Talk {
