@@ -17,6 +17,7 @@ use crate::engine::baseline::{Baseline, Baselines};
 use crate::engine::redact;
 use crate::engine::story::{Approval, Revocation};
 use crate::kernel::AgentId;
+use crate::report::inert;
 use crate::store::{AgentRow, Store};
 use crate::{paths, users};
 
@@ -284,8 +285,9 @@ impl Core {
             Ok(())
         })?;
         match timed {
-            Some(TimedRelief { kind, until, .. }) => {
-                tracing::info!("{by} put {name} into {kind} until {until}")
+            Some(TimedRelief { kind, until, reason, .. }) => {
+                let reason = reason.map(|it| format!(": {}", inert::line(&it))).unwrap_or_default();
+                tracing::info!("{by} put {name} into {kind} until {until:.0}{reason}")
             }
             None => tracing::info!("{by} returned {name} to the host's mode"),
         }

@@ -91,6 +91,7 @@ async fn answer(
     let (protocol::Request { v, message }, length) = (parse(&bytes)?, bytes.len());
     drop(bytes);
     check_version(v, protocol::VERSION)?;
+    let failures = core.borrow().host.writer.failures();
     let mut reply = if let Message::Attach { client, server } = message {
         let likely = Vec::from(core.borrow().runtimes.clone());
         let clients =
@@ -106,7 +107,9 @@ async fn answer(
     let story = reply.story().filter(|story| story.is_some());
     if greets || story.is_some() {
         let settled = core.borrow().host.writer.settled();
-        if !timeout(DISK_PATIENCE, settled).await.unwrap_or(false) {
+        let healthy = timeout(DISK_PATIENCE, settled).await.unwrap_or(false);
+        // A later write that succeeded says nothing of the story's own.
+        if !healthy || core.borrow().host.writer.failures() != failures {
             story.map(Option::take);
         }
     }

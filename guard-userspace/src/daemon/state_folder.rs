@@ -1,12 +1,12 @@
 //! The files beside the database: the host's key, and the lock that also dates a crash.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 
 use crate::admin::Gap;
@@ -34,7 +34,7 @@ impl Lock {
             File::options().create(true).append(true).mode(0o600).open(state.join("daemon.lock"))
         };
         let file = open().map_err(|error| {
-            anyhow::anyhow!(
+            anyhow!(
                 "cannot use {} and {}: {error}\n  fix: run the daemon as root",
                 state.display(),
                 run.display()
@@ -75,7 +75,7 @@ pub fn host_key() -> Result<SecretKey> {
 
 fn new_key(path: &Path) -> Result<SecretKey> {
     let mut seed = [0; 32];
-    File::open("/dev/urandom")?.read_exact(&mut seed)?;
+    getrandom::getrandom(&mut seed).map_err(|error| anyhow!("cannot get random bytes: {error}"))?;
     let (key, draft) = (SecretKey::from_seed(seed), path.with_extension("new"));
     let mut file =
         File::options().create(true).write(true).truncate(true).mode(0o600).open(&draft)?;

@@ -5,6 +5,7 @@ mod export;
 mod gateway;
 mod hooks;
 mod incident;
+mod manual;
 mod mcp_http;
 mod mcp_stdio;
 mod operating;

@@ -60,6 +60,7 @@ fn one_agent_goes_into_audit_or_learning_for_a_time() -> Result<()> {
 
     host.run(&["agent", "learn", NAME, "--for", "1h", "--reason", "upgrade"])?;
     assert_eq!(agent.call("resumed", "new", "close_ticket", json!({}))?["blocked"], false);
+    assert!(host.log().contains("Z: upgrade\n"), "the reason is not logged: {}", host.log());
     host.run(&["agent", "learn", NAME, "--for", "1s"])?;
     eventually("learning ends", || {
         Ok((host.json(&["status"])?["agents"][0]["phase"] == "sealed").then_some(()))

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use guard_tests::host::Host;
 
-use crate::incident::{ATTACKER, assert_inert, attack, sealed_agent};
+use crate::incident::{ATTACKER, add_effects, assert_inert, attack, sealed_agent};
 
 fn chromium(page: &Path, arguments: &[&str]) -> Result<String> {
     let profile = tempfile::tempdir()?;
@@ -59,6 +59,27 @@ fn a_story_page_highlights_the_guilty_span_and_keeps_hostile_text_inert() -> Res
         assert!(document.contains(part), "{part} is not in {document}");
     }
     open("story-of-a-new-tool", &host.run(&["story", "2", "--html"])?).map(drop)
+}
+
+#[test]
+fn a_story_shows_its_process_tree_and_keeps_hostile_file_names_inert() -> Result<()> {
+    let host = Host::start()?;
+    attack(&mut sealed_agent(&host)?)?;
+    add_effects(&host)?;
+    let document = open("story-with-effects", &host.run(&["story", "1", "--html"])?)?;
+    for part in ["--depth:1", "recorded: credential", "/.ssh/&lt;/title&gt;", "1 ordinary"] {
+        assert!(document.contains(part), "{part} is not in {document}");
+    }
+    for command in [&["story", "1"][..], &["story", "1", "--json"]] {
+        let printed = host.run(command)?;
+        assert!(printed.contains("/.ssh/</title>"), "{printed}");
+        assert_inert(&printed);
+    }
+    let approval = host.output(&["approve", "1", "--yes"])?;
+    let warning = String::from_utf8(approval.stderr)?;
+    assert!(warning.contains("Stays denied, by the fixed rule credential"), "{warning}");
+    assert_inert(&warning);
+    Ok(())
 }
 
 #[test]
