@@ -77,6 +77,19 @@ fn the_page_on_fleets_runs_as_written() -> Result<()> {
 }
 
 #[test]
+fn the_page_on_baselines_runs_as_written() -> Result<()> {
+    let (host, page) = (Host::start()?, page("baselines")?);
+    fs::write(host.path("workspace/others.jsonl"), manual::blocks(&page, "json")[0])?;
+    let printed = follow(&host, "gzip <others.jsonl >good.jsonl.gz", "baselines")?;
+    assert_shows(&printed, &["Denied 0 of 1 calls"]);
+
+    fs::write(host.path("workspace/example"), manual::blocks(&page, "toml")[0])?;
+    host.run(&["baseline", "import", "example"])?;
+    assert_shows(&host.run(&["inventory"])?, &["only reads, table is closed", "from", "body"]);
+    Ok(())
+}
+
+#[test]
 fn the_example_configurations_are_valid() -> Result<()> {
     let host = Host::stopped("")?;
     for name in ["configuration", "monitoring"] {
