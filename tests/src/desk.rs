@@ -106,7 +106,7 @@ pub struct Desk {
 impl Desk {
     /// A fresh desk, under a fresh daemon.
     pub fn open() -> Result<Self> {
-        guest::reset()?;
+        guest::start_afresh("")?;
         sh(&format!(
             "id support || useradd --create-home support
             rm -rf {WORKSPACE}

