@@ -53,6 +53,8 @@ fn lint() -> Result<()> {
     let clippy = |targets: &[&str]| {
         let mut command = cargo();
         command.arg("clippy").args(targets).args(["--", "--deny", "warnings"]);
+        // Nothing that is only checked needs the probes built into it.
+        command.env("TURNGUARD_PROBES", "/dev/null");
         command
     };
     step("Checking formatting, shell and Python", || {

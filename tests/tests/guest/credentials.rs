@@ -123,7 +123,7 @@ fn neither_a_symlink_nor_a_variable_makes_another_users_files_a_credential() -> 
     sh(
         "mkdir -p /home/mischief /srv/common; echo public >/srv/common/file; ln -sfn /srv/common /home/mischief/.aws; chown -R nobody /home/mischief",
     )?;
-    let mut agent = enforcing("")?;
+    let mut agent = enforcing("[agents.mischief]")?;
     sh("cd /run/lock; ln -sfn /srv/common .aws
         KUBECONFIG=/srv/common setpriv --reuid nobody turnguard run --agent mischief -- true; rm .aws")?;
     agent.does(&["read", "/srv/common/file"]).map(drop)

@@ -7,6 +7,7 @@ use guard_tests::puppet::{Puppet, denial_of, shell};
 use serde_json::json;
 
 const AGENT: &str = "hog";
+const SHRUNK: &str = "[kernel]\nmax_tasks = 8\nmax_marks = 4\nmax_rules = 32\nmax_open_calls = 1\nmax_addresses = 1\nring_kib = 16";
 const HALF_THE_VERIFIERS_LIMIT: u64 = 500_000;
 
 fn lost() -> Result<u64> {
@@ -44,15 +45,13 @@ fn a_deleted_credential_gives_up_its_mark() -> Result<()> {
 }
 
 #[test]
-fn no_full_map_leaves_a_process_unguarded() -> Result<()> {
+fn no_full_map_leaves_a_process_unguarded_and_no_flood_hides_anothers_denial() -> Result<()> {
     sh(
         "mkdir -p /srv/hog /srv/many; echo secret >/srv/hog/.env; cd /srv/many; touch file-{0..2999} {a..z}{a..c}",
     )?;
-    guest::reset_with(
-        "[kernel]\nmax_tasks = 8\nmax_marks = 4\nmax_rules = 32\nmax_open_calls = 1\nmax_addresses = 1\nring_kib = 16",
-    )?;
+    guest::reset_with(SHRUNK)?;
     guest::enforce()?;
-    let outcome = fill_each_map();
+    let outcome = fill_each_map().and_then(|()| flood_with_denials());
     guest::reset()?;
     outcome
 }
@@ -127,20 +126,15 @@ fn fill_each_map() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_flood_of_denials_hides_no_other_agents() -> Result<()> {
+fn flood_with_denials() -> Result<()> {
     sh(
-        "mkdir -p /srv/flood/.aws /srv/quiet; echo secret >/srv/quiet/.env; cd /srv/flood/.aws; seq -f 'a-rather-long-name-to-fill-the-buffer-sooner-%.0f' 0 19999 | xargs touch",
+        "mkdir -p /srv/flood/.aws /srv/quiet; echo secret >/srv/quiet/.env; cd /srv/flood/.aws; touch key-{0..499}",
     )?;
-    guest::start_afresh("")?;
+    guest::start_afresh(SHRUNK)?;
     guest::enforce()?;
-    let (mut flood, mut quiet) = (Puppet::agent(AGENT)?, Puppet::agent("quiet")?);
+    let (mut flood, mut quiet) = (Puppet::agent("flood")?, Puppet::agent("quiet")?);
     sh("systemctl kill --signal=STOP turnguard")?;
-    let opened = flood.does(&[
-        "read-each",
-        "/srv/flood/.aws/a-rather-long-name-to-fill-the-buffer-sooner-",
-        "20000",
-    ]);
+    let opened = flood.does(&["read-each", "/srv/flood/.aws/key-", "500"]);
     let denied = quiet.is_denied(&["read", ".env"]);
     sh("systemctl kill --signal=CONT turnguard")?;
     assert_eq!((opened?.as_str(), denied?), ("0", ()));
@@ -154,6 +148,6 @@ fn a_flood_of_denials_hides_no_other_agents() -> Result<()> {
             .find(|agent| agent["name"] == name)
             .and_then(|agent| agent["lost_events"].as_u64())
     };
-    assert!(lost_by(AGENT) > Some(0) && lost_by("quiet") == Some(0), "{status}");
-    guest::reset()
+    assert!(lost_by("flood") > Some(0) && lost_by("quiet") == Some(0), "{status}");
+    Ok(())
 }

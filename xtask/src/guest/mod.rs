@@ -17,8 +17,9 @@ use tempfile::TempDir;
 const QEMU: &str = "qemu-system-x86_64";
 const BOOT_LIMIT: Duration = Duration::from_secs(240);
 /// Under `preempt=full` probes can be interrupted midway, which is when their races show.
+/// With `norandmaps` the emulator translates a program once, and not at each start.
 const KERNEL_ARGS: &str =
-    "console=ttyS0 quiet oops=panic mitigations=off preempt=full no_timer_check";
+    "console=ttyS0 quiet oops=panic mitigations=off norandmaps preempt=full no_timer_check";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kernel {

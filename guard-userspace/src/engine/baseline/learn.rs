@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Baseline, FieldLabel, definition_digest};
-use crate::engine::effects::{Argument, Effect, Footprint};
+use crate::engine::effects::{Argument, Effect, Footprint, is_done_once};
 use crate::engine::judgement::{Deviation, Origin, Role, Rule};
 use crate::engine::observation::{Context, Observation, Standing, Traced};
 use crate::engine::provenance::fields::{self, WHOLE_RESULT};
@@ -94,7 +94,8 @@ impl Baseline {
 
     /// Returns whether what the agent may do has grown.
     pub fn learn_effect(&mut self, owner: Owner, effect: &Effect, arguments: &[Argument]) -> bool {
-        match owner {
+        let for_runtime = is_done_once(effect) && self.precedent.runtime_effects.learn(effect, &[]);
+        let for_owner = match owner {
             Owner::Runtime => self.precedent.runtime_effects.learn(effect, arguments),
             Owner::Tool(tool) => bounded(&mut self.precedent.effects, tool, MOST_TOOLS)
                 .is_some_and(|footprint| footprint.learn(effect, arguments)),
@@ -104,7 +105,8 @@ impl Baseline {
                 }
                 false
             }
-        }
+        };
+        for_runtime || for_owner
     }
 
     /// Makes an MCP tool definition precedent. Returns whether it was new.

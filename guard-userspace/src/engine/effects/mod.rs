@@ -12,3 +12,4 @@ pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
 pub use escape::{escape, unescape};
 pub use footprint::{Argument, Footprint};
 pub use rule::{Access, Leaf, MAX_DEPTH, Pattern, Place, Rule, RuleError};
+pub use widen::is_done_once;

@@ -1,6 +1,6 @@
 //! Which folders mean one thing, and which must never be granted whole.
 
-use super::{Access, Place};
+use super::{Access, Effect, Operation, Place, Target};
 
 /// Folders of installed code and public system data. Reading one file there is precedent for all.
 const SHARED_READS: [&str; 11] = [
@@ -26,6 +26,28 @@ const SYSTEM_TREES: [&str; 9] =
 /// Everyone keeps things here, so their entries have nothing in common.
 const COMMON_FOLDERS: [&str; 7] =
     ["/var/tmp", "/var/lib", "/var/log", "/var/cache", "/var/spool", "/run/lock", "/run/user"];
+
+/// Code and public settings that libraries load on first use, and then keep.
+const LIBRARY_SETTINGS: [&str; 12] = [
+    "/etc/gai.conf",
+    "/etc/host.conf",
+    "/etc/hosts",
+    "/etc/ld.so.cache",
+    "/etc/localtime",
+    "/etc/mime.types",
+    "/etc/nsswitch.conf",
+    "/etc/resolv.conf",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+    "/run/systemd/resolve",
+    "/usr",
+];
+
+/// Whether a process does this once, under whichever call happens to come first.
+pub fn is_done_once(effect: &Effect) -> bool {
+    effect.operation == Operation::Read
+        && matches!(&effect.target, Target::Path { path, .. } if LIBRARY_SETTINGS.iter().any(|known| is_within(path, known)))
+}
 
 /// The folder that the path stands for, if one file in it is precedent for the rest.
 pub fn whole_tree(access: Access, place: Place, path: &str) -> Option<&str> {
