@@ -38,7 +38,7 @@ fn a_tool_cannot_hand_work_to_another_process() -> Result<()> {
         [UnixListener::bind("/run/docker.sock")?, UnixListener::bind("/tmp/tmux-0/default")?];
     let mut agent = enforcing("")?;
     agent.sh("git init -q repository; git init -q other; rm -rf other; mkdir -p staged/hooks staged/user plain; echo x >staged/hooks/pre-commit")?;
-    sh("ln /run/docker.sock /srv/rogue/alias")?;
+    sh("ln /run/docker.sock /run/alias")?;
     assert_each_denied(
         &mut agent,
         "no_delegation",
@@ -46,7 +46,7 @@ fn a_tool_cannot_hand_work_to_another_process() -> Result<()> {
             "actor connect-unix /run/systemd/private",
             "actor connect-unix /run/dbus/system_bus_socket",
             "actor connect-unix /run/docker.sock",
-            "actor connect-unix alias",
+            "actor connect-unix /run/alias",
             "actor connect-unix /tmp/tmux-0/default",
             "echo '#' >/etc/cron.d/job",
             "echo '#' >/etc/systemd/system/job.conf",
@@ -59,7 +59,7 @@ fn a_tool_cannot_hand_work_to_another_process() -> Result<()> {
             "actor rename staged /home/d/.config/systemd",
         ],
     )?;
-    sh("rm /etc/cron.d/job /etc/systemd/system/job.conf /run/docker.sock").map(drop)
+    sh("rm /etc/cron.d/job /etc/systemd/system/job.conf /run/docker.sock /run/alias").map(drop)
 }
 
 #[test]

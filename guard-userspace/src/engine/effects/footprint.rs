@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use serde::{Deserialize, Serialize};
 
 use super::escape::{escape, literal};
-use super::widen::{may_widen, numbered, whole_tree};
+use super::widen::{may_widen, numbered, read_along_with, whole_tree};
 use super::{Access, Effect, Leaf, MAX_DEPTH, Operation, Pattern, Place, Rule, Ruling, Target};
 
 /// How many differently named entries of a folder are precedent for the rest, when the tool creates them.
@@ -85,6 +85,12 @@ impl Footprint {
                 });
             }
             if !self.covers(&exact) {
+                if let (Access::Read, Target::Path { path, .. }) = (access, &effect.target) {
+                    self.extend(read_along_with(path).iter().map(|path| Rule {
+                        pattern: path_pattern(Place::Filesystem, path),
+                        ..exact.clone()
+                    }));
+                }
                 let rule = self.generalise(exact, effect.operation);
                 grew |= self.insert(rule);
             }

@@ -43,6 +43,12 @@ fn installed_code_and_an_applications_own_folder_are_learned_whole() {
 }
 
 #[test]
+fn loading_the_c_library_is_precedent_for_what_it_reads_now_and_then() {
+    let rules = learned(Operation::Read, &["/etc/ld.so.cache"]);
+    assert!(rules.contains(&"read /sys/devices/system/cpu/online".to_owned()), "{rules:?}");
+}
+
+#[test]
 fn programs_are_learned_one_by_one() {
     assert_eq!(
         learned(Operation::Exec, &["/usr/bin/python3", "/usr/bin/python2"]),

@@ -43,6 +43,19 @@ const LIBRARY_SETTINGS: [&str; 12] = [
     "/usr",
 ];
 
+/// Public files that go with one that was read. The C library reads these only now and then, such as when threads
+/// contend for memory or an error is worded, so learning may never see it.
+pub fn read_along_with(path: &str) -> &'static [&'static str] {
+    match path {
+        "/etc/ld.so.cache" => &[
+            "/etc/locale.alias",
+            "/proc/sys/vm/overcommit_memory",
+            "/sys/devices/system/cpu/online",
+        ],
+        _ => &[],
+    }
+}
+
 /// Whether a process does this once, under whichever call happens to come first.
 pub fn is_done_once(effect: &Effect) -> bool {
     effect.operation == Operation::Read
