@@ -22,7 +22,7 @@ fn a_unit_is_guarded_whether_it_started_before_the_daemon_or_after() -> Result<(
     guest::enforce()?;
     let mut early = in_unit("early")?;
     early.does(&["read", ".env"])?;
-    early.sh("(until [ -e go ]; do sleep 0.1; done; cat .env >outcome 2>&1; touch finished) >/dev/null 2>&1 &")?;
+    early.sh("(until [ -e go ]; do sleep 0.1; done; cat .env >outcome 2>&1 || touch finished) >/dev/null 2>&1 &")?;
 
     fs::write(
         guest::CONFIG,
