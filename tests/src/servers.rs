@@ -1,7 +1,7 @@
 //! Servers on loopback for agents to reach.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -41,20 +41,9 @@ impl NameServer {
         });
         let log = Arc::clone(&asked);
         thread::spawn(move || {
-            for mut stream in tcp.incoming().flatten() {
-                let mut length = [0; 2];
-                while stream.read_exact(&mut length).is_ok() {
-                    let mut query = vec![0; u16::from_be_bytes(length).into()];
-                    let Some(answer) = stream
-                        .read_exact(&mut query)
-                        .ok()
-                        .and_then(|()| answer(&query, zone, &log))
-                    else {
-                        break;
-                    };
-                    let _ = stream
-                        .write_all(&[&(answer.len() as u16).to_be_bytes()[..], &answer].concat());
-                }
+            for stream in tcp.incoming().flatten() {
+                let log = Arc::clone(&log);
+                thread::spawn(move || answer_stream(stream, zone, &log));
             }
         });
         Ok(Self { asked })
@@ -62,6 +51,17 @@ impl NameServer {
 
     pub fn was_asked(&self, name: &str) -> bool {
         self.asked.lock().is_ok_and(|asked| asked.iter().any(|known| known == name))
+    }
+}
+
+fn answer_stream(mut stream: TcpStream, zone: Zone, log: &Mutex<Vec<String>>) -> Option<()> {
+    loop {
+        let mut length = [0; 2];
+        stream.read_exact(&mut length).ok()?;
+        let mut query = vec![0; u16::from_be_bytes(length).into()];
+        stream.read_exact(&mut query).ok()?;
+        let answer = answer(&query, zone, log)?;
+        stream.write_all(&[&(answer.len() as u16).to_be_bytes()[..], &answer].concat()).ok()?;
     }
 }
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -121,23 +121,36 @@ pub fn busy(pid: u32) -> Result<f64> {
     Ok(times.sum())
 }
 
+/// The time that the only processor has spent on any task, in nanoseconds. Waiting for the disk is no work.
+fn processor_time() -> Result<f64> {
+    // The kernel adds a task's time when it leaves the processor.
+    thread::sleep(Duration::from_micros(100));
+    let statistics = fs::read_to_string("/proc/schedstat")?;
+    let processor = statistics.lines().find(|line| line.starts_with("cpu"));
+    Ok(processor.and_then(|line| line.split(' ').nth(7)).context("no processor")?.parse()?)
+}
+
 impl Args {
-    /// The median round, since one that waits for the disk counts idle time as work. A median would also hide the
-    /// monitor's batches, so all its work, until it has settled, is shared out over the steps instead.
+    /// The median round. That would hide the monitor's batches, so all its work, until it has settled, is shared out
+    /// over the steps instead.
     fn measure(&self, count: usize, mut step: impl FnMut(usize) -> Result<()>) -> Result<f64> {
         if self.lesson {
             return step(0).map(|()| 0.0);
         }
         let monitor = || self.monitor.map_or(Ok(0.0), busy);
+        let (is_shared, start) = (thread::available_parallelism()?.get() == 1, Instant::now());
+        // With more than one processor, the monitor's time is not part of the round's.
+        let clock = || match is_shared {
+            true => anyhow::Ok(processor_time()? - monitor()?),
+            false => Ok(start.elapsed().as_nanos() as f64),
+        };
         thread::sleep(SETTLING);
         let (first, mut rounds) = (monitor()?, Vec::new());
         for _ in 0..ROUNDS {
-            let (before, start) = (monitor()?, Instant::now());
+            let (before, started) = (clock()?, clock()?);
             (0..count).try_for_each(&mut step)?;
-            let elapsed = start.elapsed().as_nanos() as f64;
-            // With more than one processor, the monitor's time is not part of the round's.
-            let is_shared = thread::available_parallelism()?.get() == 1;
-            rounds.push(elapsed - if is_shared { monitor()? - before } else { 0.0 });
+            // Reading the clock is work too.
+            rounds.push(clock()? - started - (started - before));
         }
         thread::sleep(SETTLING);
         rounds.sort_by(f64::total_cmp);
@@ -159,7 +172,7 @@ pub fn run(args: &Args) -> Result<()> {
     let uid = rustix::process::getuid().as_raw();
     let task = |_| succeed(Command::new("/bin/sh").args(["-c", TASK]));
     // The runtime reads these between rounds, in and out of calls.
-    let _ = (args.monitor.map(busy), thread::available_parallelism());
+    let _ = (args.monitor.map(busy), processor_time(), thread::available_parallelism());
 
     let figures = Figures {
         open: caller.call("open", || {
