@@ -66,15 +66,16 @@ fn aim_at_file(label: &mut Label, file: u64, manner: u32) {
         (true, true) => operation::READ_WRITE,
         (false, _) => operation::WRITE,
     };
-    let inode: u64 = member(file, Field::FileInode);
+    let inode: u64 = typed_member(file, Field::FileInode);
+    let kind = typed_member::<u16>(inode, Field::InodeMode) & file_type::MASK;
     let (mut vfsmount, mut dentry): (u64, u64) =
-        (member(file, Field::FileMnt), member(file, Field::FileDentry));
+        (typed_member(file, Field::FileMnt), typed_member(file, Field::FileDentry));
     // Before Linux 6.5, an overlay opens the file beneath it under its own path.
-    if member::<u64>(dentry, Field::DentryInode) != inode {
+    if typed_member::<u64>(dentry, Field::DentryInode) != inode {
         (vfsmount, dentry) =
             (0, member::<u64>(inode, Field::InodeDentry).wrapping_sub(offset(Field::DentryAlias)));
     }
-    path::aim(label, operation, vfsmount, dentry, type_of(inode));
+    path::aim(label, operation, vfsmount, dentry, kind);
     // The exec hook judges a program against the baseline. Here it and its loader meet only the fixed rules.
     if manner & FMODE_EXEC != 0 {
         label.scratch.state |= state::HIDDEN;

@@ -139,6 +139,15 @@ pub fn copy_user_string(to: &mut [u8], from: u64) -> u64 {
     .max(0) as u64
 }
 
+/// Zeroes word by word. Left to itself, the compiler calls a `memset` that goes byte by byte.
+#[inline(always)]
+pub fn clear(words: &mut [u64]) {
+    for word in words {
+        // SAFETY: a reference is valid and aligned.
+        unsafe { core::ptr::write_volatile(word, 0) };
+    }
+}
+
 /// Hides a value from the optimiser.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {

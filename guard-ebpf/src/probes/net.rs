@@ -9,7 +9,7 @@ use guard_common::marks::Marks;
 use guard_common::policy::{KnownAddress, NAMES_PER_ADDRESS, access};
 
 use super::kernel::{
-    Args, at_most, copy, current_value, file_type, member, offset, read, repeat, secret,
+    Args, at_most, clear, copy, current_value, file_type, member, offset, read, repeat, secret,
     since_boot, typed_member,
 };
 use super::maps::{ANSWERS, HOSTS, OWNED, SocketNote, count_loss, entry, socket_note};
@@ -153,7 +153,12 @@ fn internet_socket(socket: u64) -> Option<u64> {
 #[inline(always)]
 fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: u64) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
-    read_destination(&mut label.scratch.record, member(sock, Field::SockFamily), sock, address);
+    read_destination(
+        &mut label.scratch.record,
+        typed_member(sock, Field::SockFamily),
+        sock,
+        address,
+    );
     label.scratch.network = member(sock, Field::SockNet);
     rule_on_destination(label, stance)
 }
@@ -250,8 +255,8 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
     let (from_dns, from_hosts) = scratch.parts[..ADDRESS_SLOT].split_at_mut(NAMES_PER_ADDRESS);
     let mut granted = 0;
     scratch.state = 0;
-    from_dns.fill(0);
-    from_hosts.fill(0);
+    clear(from_dns);
+    clear(from_hosts);
     if let Some(known) = entry(HOSTS.get_ptr_mut(address)) {
         from_hosts.copy_from_slice(&known.names);
         (scratch.state, granted, scratch.record.name) =

@@ -140,6 +140,9 @@ fn locate(label: &mut Label, stance: &Stance) {
         if level > 0 {
             descend(label, level);
         }
+        if current_value(&label.scratch.missing) == 0 {
+            return true;
+        }
         let below = u64::from(label.scratch.depth).wrapping_sub(level);
         // `EXACT` for the file itself, `CHILDREN` for its folder, and `TREE` above that.
         let reach = Permit::CHILDREN * at_most::<2>(below) as u32;

@@ -6,7 +6,7 @@ use guard_common::hash::chain;
 use guard_common::label::{Actor, Label, Scratch, TEXT, role};
 
 use super::Verdict;
-use super::kernel::{at_most, current_value, ring_size, since_boot};
+use super::kernel::{at_most, clear, current_value, ring_size, since_boot};
 use super::maps::{COUNTERS, EVENTS, SEEN, count_loss, entry};
 use super::subject::Stance;
 
@@ -83,7 +83,9 @@ pub fn conclude(label: &mut Label, stance: &Stance, target: u64) -> Verdict {
 /// Starts a record afresh.
 #[inline(always)]
 pub fn begin(record: &mut Record, operation: u8, target: u8) {
-    *record = Record { operation, target, ..Record::default() };
+    // SAFETY: a record is whole words of integers, aligned as a word.
+    clear(unsafe { &mut *(&raw mut *record).cast::<[u64; size_of::<Record>() / 8]>() });
+    (record.operation, record.target) = (operation, target);
 }
 
 /// Sends a record that has no text.

@@ -102,7 +102,7 @@ pub fn text(text: &str) -> Cow<'_, str> {
 pub fn name(name: &str) -> Cow<'_, str> {
     let bytes = name.as_bytes();
     let random = bytes.len() >= RANDOM_LENGTH
-        && bytes.iter().any(u8::is_ascii_uppercase)
+        && bytes.iter().fold(false, |found, byte| found | byte.is_ascii_uppercase())
         && random_runs(bytes).next().is_some();
     if random || PATTERNS.issued.is_match(bytes) { text(name) } else { Cow::Borrowed(name) }
 }

@@ -112,9 +112,10 @@ impl Decoder {
 
     fn path(&mut self, record: &Record, names: &[u8]) -> Target {
         self.path.clear();
-        for name in names.rsplit(|byte| *byte == b'/').skip(1) {
+        let mut ends = memchr::memrchr_iter(b'/', names).peekable();
+        while let Some(end) = ends.next() {
             self.path.push(b'/');
-            self.path.extend_from_slice(name);
+            self.path.extend_from_slice(&names[ends.peek().map_or(0, |before| before + 1)..end]);
         }
         let place = PLACES
             .iter()
@@ -128,12 +129,8 @@ impl Decoder {
         if record.flags & Record::CUT != 0 {
             return Target::LongPath(path);
         }
-        let below = path
-            .bytes()
-            .enumerate()
-            .filter(|(_, byte)| *byte == b'/')
-            .nth(record.place_depth.into())
-            .map_or(path.len(), |(at, _)| at);
+        let mut slashes = memchr::memchr_iter(b'/', path.as_bytes());
+        let below = slashes.nth(record.place_depth.into()).unwrap_or(path.len());
         if record.operation == operation::EXEC {
             let named =
                 if matches!(place, Place::Filesystem | Place::Home) { &path[below..] } else { "" };

@@ -12,8 +12,7 @@ use serde_json::{Value, json};
 const AGENT: &str = "fetcher";
 const SHARED: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 /// In a network namespace of its own, the agent tells itself that a permitted name is at 127.3.0.1.
-const OWN_ANSWER: &str =
-    "unshare -n sh -ec 'ip link set lo up; actor play-name-server 127.0.0.53 tenant.test'";
+const OWN_ANSWER: &str = "unshare -n sh -ec 'ip link set lo up; RES_OPTIONS=use-vc actor play-name-server 127.0.0.53 tenant.test'";
 
 /// The rotating names never give the same address twice.
 fn zone(name: &str) -> Vec<IpAddr> {

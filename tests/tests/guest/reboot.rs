@@ -19,7 +19,7 @@ WantedBy=multi-user.target
 fn before_the_reboot_audit_lets_an_enrolled_unit_read_a_credential() -> Result<()> {
     sh("mkdir -p /root/.aws; echo not-a-real-key >/root/.aws/credentials")?;
     fs::write("/etc/systemd/system/early.service", UNIT)?;
-    guest::reset_with("[agents.early]\nunit = \"early.service\"\n")?;
+    guest::start_afresh("[agents.early]\nunit = \"early.service\"\n")?;
     guest::systemctl("enable --now early")?;
     assert_eq!(sh("cat /root/outcome; rm /root/outcome")?, "not-a-real-key\n");
     guest::systemctl("enable turnguard-enforce")

@@ -4,6 +4,13 @@ use std::fmt::Write;
 
 /// Writes backslashes, control characters and bytes that are not UTF-8 as `\xNN`.
 pub fn escape(bytes: &[u8]) -> String {
+    // Nearly every name is plain. Without an early exit, this check takes many bytes at a time.
+    let plain = bytes
+        .iter()
+        .fold(true, |plain, &byte| plain & (b' '..=b'~').contains(&byte) & (byte != b'\\'));
+    if plain && let Ok(text) = str::from_utf8(bytes) {
+        return text.to_owned();
+    }
     let special = |c: char| c == '\\' || c.is_control();
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
