@@ -4,6 +4,7 @@ use crate::event::Record;
 use crate::hash::Sip;
 use crate::marks::Marks;
 
+/// Even, since the probes hash tools in pairs.
 pub const MAX_TOOLS: usize = 10;
 
 pub mod role {

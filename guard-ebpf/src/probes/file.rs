@@ -36,9 +36,13 @@ pub fn open(args: Args) -> Verdict {
     let manner = mode & (FMODE_READ | FMODE_WRITE)
         | flags & (FMODE_EXEC | O_TRUNC | O_TMPFILE)
         | identity.actor.flags << 24;
-    let start = chain(stance.salt, u64::from(manner) << 32 | u64::from(identity.marks.grantee));
+    let start = chain(
+        stance.permission(&identity.actor.calls),
+        u64::from(manner) << 32 | u64::from(identity.marks.grantee),
+    );
+    // Under this key the open is known to be allowed, and under its chain with the salt to be recorded as well.
     let key = fingerprint::of_file(label, file, start);
-    if key != 0 && report::was_seen(key) {
+    if key != 0 && report::was_seen(chain(key, stance.salt)) {
         return Verdict::Allow;
     }
 
@@ -47,12 +51,22 @@ pub fn open(args: Args) -> Verdict {
         mark_for_daemon(label);
         return Verdict::Allow;
     }
+    if key != 0 && report::was_seen(key) {
+        if path::record_allowed(label, &stance) {
+            report::remember(chain(key, stance.salt));
+        }
+        return Verdict::Allow;
+    }
     let verdict = path::judge(label, &stance);
     // A rename during the walk would make the verdict one on another path.
     if label.scratch.state & state::CACHEABLE != 0
         && fingerprint::of_file(label, file, start) == key
     {
-        report::remember(key);
+        report::remember(chain(key, stance.salt));
+        // Learning needs the path's place, which only judging finds.
+        if !stance.is_learning() {
+            report::remember(key);
+        }
     }
     verdict
 }

@@ -71,6 +71,18 @@ pub fn judge(label: &mut Label, stance: &Stance) -> Verdict {
     verdict
 }
 
+/// Records an operation that is known to have precedent. Returns whether the daemon will know all that it should.
+#[inline(never)]
+pub fn record_allowed(label: &mut Label, stance: &Stance) -> bool {
+    if is_out_of_view(&label.scratch) {
+        return true;
+    }
+    label.scratch.state |= state::NAMES_ONLY;
+    walk::walk(&mut label.scratch, &label.identity, MAX_STEPS);
+    label.scratch.record.ruling = ruling::PRECEDENT;
+    report::record(label, stance, label.scratch.record.name)
+}
+
 /// Only the fixed rules judge a pipe, a memory file or an overlay's layer, unless it is executed.
 #[inline(always)]
 fn is_out_of_view(scratch: &Scratch) -> bool {

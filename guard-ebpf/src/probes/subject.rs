@@ -67,6 +67,8 @@ pub fn only_serves_a_call(actor: &Actor) -> bool {
 /// The policy, read once for one decision.
 pub struct Stance {
     pub generation: u64,
+    /// Differs whenever the same action could be judged differently under the same tools.
+    policy: u64,
     /// Differs whenever the same action could be judged or attributed differently.
     pub salt: u64,
     learning: u32,
@@ -76,7 +78,7 @@ pub struct Stance {
 impl Stance {
     #[inline(always)]
     pub fn of(actor: &Actor) -> Self {
-        let mut stance = Self { generation: 0, salt: 0, learning: 0, enforcing: 0 };
+        let mut stance = Self { generation: 0, policy: 0, salt: 0, learning: 0, enforcing: 0 };
         stance.read(actor);
         stance
     }
@@ -99,10 +101,20 @@ impl Stance {
             is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());
         let manner = actor.role | actor.calls.flags << 4 | self.learning << 8 | self.enforcing << 9;
         let policy = chain(self.generation ^ actor.tree, state(state::EPOCH) | agent.epoch << 32);
-        self.salt = chain(
-            chain(policy, actor.calls.context),
-            u64::from(manner) | u64::from(actor.branch * by_branch) << 32,
-        );
+        self.policy = chain(policy, manner.into());
+        self.salt =
+            chain(chain(self.policy, actor.calls.context), (actor.branch * by_branch).into());
+    }
+
+    /// The same for all calls that permit the same. A call with grants of its own is like no other.
+    #[inline(never)]
+    pub fn permission(&self, calls: &Calls) -> u64 {
+        let own = calls.context * u64::from(is_nonzero((calls.flags & Calls::HAS_GRANTS).into()));
+        let open = u64::from(calls.count) << 1 | u64::from(is_nonzero(calls.context));
+        let (pairs, _) = calls.tools.as_chunks::<2>();
+        pairs.iter().fold(chain(chain(self.policy, own), open), |hash, &[first, second]| {
+            chain(hash, u64::from(first) << 32 | u64::from(second))
+        })
     }
 
     #[inline(always)]

@@ -37,6 +37,8 @@ pub mod state {
     pub const FOLDER_STEMS: u32 = 1 << 5;
     /// The verdict was a recorded allow that depends on nothing but the path and the stance.
     pub const CACHEABLE: u32 = 1 << 6;
+    /// The verdict is known, so the walk looks for no marks.
+    pub const NAMES_ONLY: u32 = 1 << 7;
     pub const OWN_MARKS: u32 = 16;
 }
 
@@ -146,7 +148,7 @@ pub fn walk(scratch: &mut Scratch, identity: &Identity, steps: u32) {
     (scratch.record.length, scratch.record.name) = (0, 0);
     repeat(steps, |_| step(scratch, identity));
 
-    if scratch.state & state::FINISHED != 0 {
+    if scratch.state & (state::FINISHED | state::NAMES_ONLY) == state::FINISHED {
         follow_patterns(scratch, key::place(secret(), place::FILESYSTEM), scratch.depth);
     }
     // A harmless name lifts the rule on its folder, but never a mark on the file itself.
@@ -166,13 +168,8 @@ pub fn exemptions(flags: u32) -> u32 {
 #[inline(always)]
 fn step(scratch: &mut Scratch, identity: &Identity) -> bool {
     let dentry = Dentry::at(scratch.dentry);
-    let inode = if dentry.inode == 0 { 0 } else { inode_key(scratch.device, dentry.inode) };
-    scratch.inodes[scratch.depth as usize % PARTS] = inode;
-    if let Some(marks) = entry(MARKS.get_ptr_mut(inode)) {
-        scratch.marks.add(marks);
-        if scratch.depth == 0 {
-            scratch.state |= marks.flags << state::OWN_MARKS;
-        }
+    if current_value(&scratch.state) & state::NAMES_ONLY == 0 {
+        take_inode(scratch, dentry.inode);
     }
     if scratch.dentry == scratch.mount_root {
         return cross_mount(scratch, identity);
@@ -188,6 +185,18 @@ fn step(scratch: &mut Scratch, identity: &Identity) -> bool {
     scratch.dentry = dentry.parent;
     take_name(scratch, dentry.name, dentry.length_and_hash >> 32);
     true
+}
+
+#[inline(always)]
+fn take_inode(scratch: &mut Scratch, inode: u64) {
+    let inode = if inode == 0 { 0 } else { inode_key(scratch.device, inode) };
+    scratch.inodes[scratch.depth as usize % PARTS] = inode;
+    if let Some(marks) = entry(MARKS.get_ptr_mut(inode)) {
+        scratch.marks.add(marks);
+        if scratch.depth == 0 {
+            scratch.state |= marks.flags << state::OWN_MARKS;
+        }
+    }
 }
 
 #[inline(never)]
@@ -222,12 +231,14 @@ fn take_name(scratch: &mut Scratch, name: u64, length: u64) {
         scratch.leaf_length = length as u32;
     }
 
-    follow_patterns(scratch, hash, depth);
-    if depth == 0 || scratch.state & state::FOLDER_STEMS != 0 {
-        let (first, last) =
-            (word_at(scratch, start as u64), last_word(scratch, start as u64, length as u64));
-        take_marks(scratch, key::stem(secret(), stem(first)), depth);
-        take_marks(scratch, key::extension(secret(), extension(last)), depth);
+    if current_value(&scratch.state) & state::NAMES_ONLY == 0 {
+        follow_patterns(scratch, hash, depth);
+        if depth == 0 || scratch.state & state::FOLDER_STEMS != 0 {
+            let (first, last) =
+                (word_at(scratch, start as u64), last_word(scratch, start as u64, length as u64));
+            take_marks(scratch, key::stem(secret(), stem(first)), depth);
+            take_marks(scratch, key::extension(secret(), extension(last)), depth);
+        }
     }
 
     let end = at_most::<{ TEXT + NAME_MAX }>((start + length) as u64);

@@ -280,8 +280,22 @@ fn a_cached_allow_never_outlives_its_reason() -> Result<()> {
     sh("mkdir -p /srv/worker/{moving/deep,mounted,marked} /srv/elsewhere/{mount,bound}; cd /srv/worker
         mount -t tmpfs t mounted; touch {moving/deep,mounted,marked}/file plain /srv/elsewhere/bound/file /srv/elsewhere/approved")?;
     let mut agent = sealed_after(|agent| {
-        agent.calling("tool", |agent| agent.does(&["read", "plain"])).map(drop)
+        agent.calling("idle", |_| Ok(()))?;
+        agent.calling("tool", |agent| agent.sh("cat plain")).map(drop)
     })?;
+    // An allow passes to the tool's next call, which records it again, and to no other tool's.
+    for _ in 0..2 {
+        let id = agent.open("tool", json!({}))?;
+        agent.sh("cat plain")?;
+        agent.close(&id)?;
+        let timeline = guest::json("timeline s")?;
+        let reads = guest::entries(&timeline, "effect")
+            .filter(|effect| effect["call"] == id && effect["target"] == "/srv/worker/plain");
+        assert_eq!(reads.count(), 1, "{timeline}");
+    }
+    agent.calling("tool", |agent| agent.does(&["read", "plain"]))?;
+    agent.calling("idle", |agent| agent.is_denied(&["read", "plain"]))?;
+
     let id = agent.open("tool", json!({}))?;
     for (before, change, after) in [
         ("moving/deep/file", "mv moving /srv/elsewhere/", "/srv/elsewhere/moving/deep/file"),

@@ -170,7 +170,8 @@ pub fn run(args: &Args) -> Result<()> {
     let peer = listener.local_addr()?;
     // Naming a user makes the standard library fork, as most programs do, where it would use the cheaper vfork.
     let uid = rustix::process::getuid().as_raw();
-    let task = |_| succeed(Command::new("/bin/sh").args(["-c", TASK]));
+    // Python's work varies with its seed.
+    let task = |_| succeed(Command::new("/bin/sh").args(["-c", TASK]).env("PYTHONHASHSEED", "0"));
     // The runtime reads these between rounds, in and out of calls.
     let _ = (args.monitor.map(busy), processor_time(), thread::available_parallelism());
 
