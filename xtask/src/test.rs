@@ -24,12 +24,18 @@ pub struct Args {
     /// Run the lints alone
     #[arg(long, conflicts_with = "clients")]
     lints: bool,
+    /// Run the host tests alone
+    #[arg(long, conflicts_with = "lints")]
+    host: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     setup::probe_toolchain()?;
     if args.lints {
         return lint();
+    }
+    if args.host {
+        return host_tests(args.clients);
     }
     image::prepare_during(|| {
         lint()?;
