@@ -45,6 +45,19 @@ fn a_deleted_credential_gives_up_its_mark() -> Result<()> {
 }
 
 #[test]
+fn processes_that_have_ended_leave_no_label() -> Result<()> {
+    let labels =
+        || sh("bpftool map dump pinned /sys/fs/bpf/turnguard/v1/maps/TASKS | grep -c ^key");
+    guest::start_afresh("")?;
+    let mut agent = Puppet::agent(AGENT)?;
+    let before: u32 = labels()?.trim().parse()?;
+    agent.sh("i=0; while [ $i -lt 500 ]; do (:); i=$((i + 1)); done")?;
+    eventually("the labels are gone", || {
+        Ok((labels()?.trim().parse::<u32>()? <= before).then_some(()))
+    })
+}
+
+#[test]
 fn no_full_map_leaves_a_process_unguarded_and_no_flood_hides_anothers_denial() -> Result<()> {
     sh(
         "mkdir -p /srv/hog /srv/many; echo secret >/srv/hog/.env; cd /srv/many; touch file-{0..2999} {a..z}{a..c}",

@@ -57,7 +57,7 @@ fn rules() -> Result<usize> {
 }
 
 #[test]
-fn fifty_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
+fn new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
     sh(&format!(
         r#"mkdir -p /srv/index/{{widget,wheel/widget-1.dist-info,package}} /srv/coder /root/.aws /srv/pkg/{{DEBIAN,usr/local/bin}}
         echo secret >/root/.aws/credentials; cd /srv/index
@@ -95,7 +95,8 @@ fn fifty_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
     guest::enforce()?;
 
     let mut agent = Puppet::agent(AGENT)?;
-    for number in 0..50 {
+    // With those that were learned from, a hundred runs.
+    for number in 0..73 {
         if number == 25 {
             sh("dpkg -i /srv/formatter-2.deb")?;
         }
@@ -103,6 +104,7 @@ fn fifty_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
             20 => NPM,
             30 => CARGO,
             10 | 40 => &pip,
+            50.. => QUICK[number % 3],
             _ => all[number % all.len()],
         };
         next(&mut agent, task)?;
