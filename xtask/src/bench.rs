@@ -40,9 +40,10 @@ pub fn run(args: &Args) -> Result<()> {
     let mut guest = Guest::new(args.kernel)?;
     guest.time_limit = Duration::from_secs(3600);
     let mut command = format!("bench {task}");
+    guest.qemu_args.extend(["-smp", "1"].map(String::from));
     if !args.scale {
         // One instruction is one nanosecond, and idle time is skipped.
-        guest.qemu_args.extend(["-smp", "1", "-icount", "shift=0,sleep=off"].map(String::from));
+        guest.qemu_args.extend(["-icount", "shift=0,sleep=off"].map(String::from));
         // Debian's default, under which the peers' figures were taken.
         guest.kernel_args.push("preempt=voluntary".to_owned());
         command.push_str(" --auditd");

@@ -6,8 +6,6 @@ use guard_tests::puppet::{Puppet, denial_of};
 use guard_tests::servers;
 use serde_json::json;
 
-const FIX: &str = "lsm=lockdown,capability,landlock,yama,apparmor,bpf";
-
 #[test]
 fn audit_records_and_enforce_refuses_with_the_fix() -> Result<()> {
     sh("mkdir -p /srv/watched; echo secret >/srv/watched/.env")?;
@@ -24,13 +22,14 @@ fn audit_records_and_enforce_refuses_with_the_fix() -> Result<()> {
         assert_eq!([&effect["call"], &effect["blocked"]], [&json!(id), &json!(false)]);
     }
 
+    let fix = format!("lsm={},bpf", sh("cat /sys/kernel/security/lsm")?.trim());
     assert!(guest::enforce().is_err());
-    assert!(guest::journal().contains(FIX), "{}", guest::journal());
+    assert!(guest::journal().contains(&fix), "{}", guest::journal());
     assert_eq!(guest::json("status")?["mode"], "audit");
     let doctor = guest::output("turnguard doctor")?;
     let report = String::from_utf8_lossy(&doctor.stdout);
     assert!(
-        !doctor.status.success() && report.contains(FIX) && report.contains("FAIL canary"),
+        !doctor.status.success() && report.contains(&fix) && report.contains("FAIL canary"),
         "{report}"
     );
     Ok(())

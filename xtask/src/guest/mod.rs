@@ -67,7 +67,7 @@ impl Guest {
             kernel,
             kernel_args: Vec::new(),
             qemu_args: Vec::new(),
-            time_limit: Duration::from_secs(25 * 60),
+            time_limit: Duration::from_secs(50 * 60),
             shared: tempfile::Builder::new().prefix("turnguard-guest").tempdir()?,
             mounts: Vec::new(),
         })

@@ -11,8 +11,7 @@ use crate::workload::{self, Caller, FILES};
 
 const PROCESSES: u32 = 100_000;
 const SAMPLES: u32 = 5;
-/// Each call also reads the whole project, as the usual task does, but in a fraction of its time.
-const PROCESSES_A_CALL: u32 = 25;
+const PROCESSES_A_CALL: u32 = 500;
 
 pub fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -23,24 +22,19 @@ pub fn run() -> Result<()> {
     guarded.seal_and_enforce()?;
 
     println!(
-        "| Processes | Effects made | Recorded | Counted as lost | Effects a second | Resident | Maps |\n|{}",
-        " --- |".repeat(7)
+        "| Processes | Effects made | Recorded | Counted as lost | Resident | Maps |\n|{}",
+        " --- |".repeat(6)
     );
     let (mut made, learned) = (0, guarded.counter("effects")?);
     for sample in 1..=SAMPLES {
-        let start = Instant::now();
         let distinct: u64 = json_from(
             &mut guarded.as_agent(AGENT, &["churn", &(PROCESSES / SAMPLES).to_string()])?,
         )?;
-        let rate = distinct as f64 / start.elapsed().as_secs_f64();
         made += distinct;
         let (recorded, lost) =
             (guarded.counter("effects")? - learned, guarded.counter("lost_events")?);
         let memory = format!("{:.1} MiB | {:.1} MiB", guarded.resident_mib()?, guarded.maps_mib()?);
-        println!(
-            "| {} | {made} | {recorded} | {lost} | {rate:.0} | {memory} |",
-            PROCESSES / SAMPLES * sample
-        );
+        println!("| {} | {made} | {recorded} | {lost} | {memory} |", PROCESSES / SAMPLES * sample);
         ensure!(recorded + lost >= made, "effects were lost uncounted");
     }
 
@@ -64,14 +58,17 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Runs short processes, and prints a lower bound on the distinct effects that it made.
+/// Runs short processes, and then calls that only open files, at over ten times the usual task's rate of effects.
+/// Prints a lower bound on the distinct effects that it made.
 pub fn churn(processes: u32) -> Result<()> {
     let mut caller = Caller::new(Some(&format!("churn-{}", std::process::id())))?;
     let calls = processes / PROCESSES_A_CALL;
+    let forks = format!("i=0; while [ $i -lt {PROCESSES_A_CALL} ]; do (:); i=$((i + 1)); done");
     for _ in 0..calls {
-        caller.call("churn", || {
-            (0..PROCESSES_A_CALL)
-                .try_for_each(|_| workload::succeed(Command::new("busybox").arg("true")))?;
+        caller.call("churn", || workload::succeed(Command::new("/bin/sh").args(["-c", &forks])))?;
+    }
+    for _ in 0..calls {
+        caller.call("read", || {
             (0..FILES).try_for_each(|number| Ok(File::open(workload::file(number)).map(drop)?))
         })?;
     }
