@@ -101,6 +101,7 @@ pub fn text(text: &str) -> Cow<'_, str> {
 /// A path or a host name. Every effect has one, so this looks only for what such a name can hold.
 pub fn name(name: &str) -> Cow<'_, str> {
     let bytes = name.as_bytes();
+    // Unlike `any`, a fold has no early exit, so it takes many bytes at a time.
     let random = bytes.len() >= RANDOM_LENGTH
         && bytes.iter().fold(false, |found, byte| found | byte.is_ascii_uppercase())
         && random_runs(bytes).next().is_some();

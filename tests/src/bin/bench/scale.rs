@@ -58,7 +58,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Runs short processes, and then calls that only open files, at over ten times the usual task's rate of effects.
+/// Runs short processes, and then calls that only open files, as fast as they can.
 /// Prints a lower bound on the distinct effects that it made.
 pub fn churn(processes: u32) -> Result<()> {
     let mut caller = Caller::new(Some(&format!("churn-{}", std::process::id())))?;
