@@ -57,7 +57,8 @@ fn main() {
     let mut prompts = Prompts::default();
     prompts.push(&english(4 << 10, 2));
     println!("{:<28}{:>12}{:>16}", "result", "inspection", "with receipt");
-    for (name, arguments, content) in &cases {
+    let wanted = std::env::args().skip(1).find(|word| !word.starts_with("--")).unwrap_or_default();
+    for (name, arguments, content) in cases.iter().filter(|case| case.0.contains(&wanted)) {
         let subject = Subject { id: "r1", tool: "search", arguments, prompts: &prompts, content };
         let now = Timestamp::now();
         let inspect = || guard.inspect(black_box(&subject), now);

@@ -3,12 +3,10 @@
 //! Only letters and digits are compared, so spacing, quoting and punctuation make no difference.
 
 use std::collections::{BTreeSet, HashSet};
-use std::hash::{BuildHasher, Hasher};
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
-use hashbrown::{DefaultHashBuilder, HashTable};
 use memchr::memmem;
 use serde_json::Value;
 
@@ -16,6 +14,7 @@ use super::MAX_TEXT;
 use super::leaves::{self, Place};
 use super::letters::{Letters, append_letters, is_letter};
 use super::normalise::Normalised;
+use super::runs::Runs;
 
 /// A run of this many bytes of letters and digits is an echo, wherever in an argument it starts.
 const ARGUMENT_RUN: usize = 16;
@@ -27,7 +26,6 @@ const MIN_CHARACTERS: usize = 6;
 const MIN_BYTES: usize = 9;
 /// How many bytes of a session's latest prompts are always remembered.
 const PROMPT_MEMORY: usize = 1 << 20;
-const PIECE: usize = size_of::<u64>();
 /// Up to here, one search for each short value is cheaper than building an automaton.
 const FEW_VALUES: usize = 8;
 
@@ -75,7 +73,7 @@ pub fn search(text: &str, arguments: &Value, prompts: &Prompts) -> Search {
     let mut found = Vec::new();
     input.find(&result, &mut found);
     prompts.0.find(&result, &mut found);
-    found.sort_unstable_by_key(|range| range.start);
+    found.sort_by_key(|range| range.start);
 
     let mut echoes: Vec<Range<usize>> = Vec::new();
     for range in found {
@@ -93,11 +91,7 @@ pub fn search(text: &str, arguments: &Value, prompts: &Prompts) -> Search {
 #[derive(Clone, Debug, Default)]
 struct Input<const RUN: usize> {
     letters: Vec<u8>,
-    /// Where in `letters` each distinct run of `RUN` bytes starts.
-    runs: HashTable<u32>,
-    indexed: usize,
-    hasher: DefaultHashBuilder,
-    pieces: Pieces,
+    runs: Runs<RUN>,
     short_values: BTreeSet<Vec<u8>>,
 }
 
@@ -113,20 +107,12 @@ impl<const RUN: usize> Input<RUN> {
     }
 
     fn index(&mut self) {
-        let Self { letters, runs, hasher, indexed, pieces, .. } = self;
-        pieces.extend(letters, *indexed);
-        let end = (letters.len() + 1).saturating_sub(RUN);
-        let run = |at: &u32| &letters[*at as usize..][..RUN];
-        let rehash = |at: &u32| hash(hasher, run(at));
-        runs.reserve(end - *indexed, rehash);
-        for at in *indexed as u32..end as u32 {
-            runs.entry(rehash(&at), |other| run(other) == run(&at), rehash).or_insert(at);
-        }
-        *indexed = end;
+        self.runs.extend(&self.letters);
     }
 
     fn find(&self, result: &Letters, found: &mut Vec<Range<usize>>) {
-        self.find_runs(result, found);
+        let shared = self.runs.shared(&self.letters, &result.letters);
+        found.extend(shared.into_iter().map(|range| result.trimmed(range)));
         let mut whole = |range| found.extend(result.whole_words(range));
         if self.short_values.len() <= FEW_VALUES {
             for value in &self.short_values {
@@ -144,69 +130,6 @@ impl<const RUN: usize> Input<RUN> {
                 .for_each(|value| whole(value.range()));
         }
     }
-
-    fn find_runs(&self, result: &Letters, found: &mut Vec<Range<usize>>) {
-        if self.runs.is_empty() {
-            return;
-        }
-        let mut covered: Vec<Range<usize>> = Vec::new();
-        let mut at = 0;
-        while let Some(run) = result.letters.get(at..at + RUN) {
-            // Every run that holds an unknown piece is unknown, which skips most of a result.
-            if !self.pieces.may_hold(&run[RUN - PIECE..]) {
-                at += RUN - PIECE + 1;
-                continue;
-            }
-            let same = |other: &u32| &self.letters[*other as usize..][..RUN] == run;
-            if let Some(&source) = self.runs.find(hash(&self.hasher, run), same) {
-                let pairs = result.letters[at..].iter().zip(&self.letters[source as usize..]);
-                let end = at + pairs.take_while(|(ours, theirs)| ours == theirs).count();
-                match covered.last_mut() {
-                    Some(last) if last.end >= at => last.end = end,
-                    _ => covered.push(at..end),
-                }
-                at = end - RUN;
-            }
-            at += 1;
-        }
-        found.extend(covered.into_iter().map(|range| result.trimmed(range)));
-    }
-}
-
-/// A Bloom filter of every [`PIECE`] bytes in a row.
-#[derive(Clone, Debug, Default)]
-struct Pieces(Vec<u64>);
-
-impl Pieces {
-    /// Adds the pieces that start at `from` or later.
-    fn extend(&mut self, letters: &[u8], mut from: usize) {
-        let words = (letters.len() / 4).next_power_of_two();
-        if self.0.len() < words {
-            (self.0, from) = (vec![0; words], 0);
-        }
-        for piece in letters[from..].windows(PIECE) {
-            let (word, bit) = self.slot(piece);
-            self.0[word] |= bit;
-        }
-    }
-
-    fn may_hold(&self, piece: &[u8]) -> bool {
-        let (word, bit) = self.slot(piece);
-        self.0[word] & bit != 0
-    }
-
-    fn slot(&self, piece: &[u8]) -> (usize, u64) {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-        let hash = piece.try_into().map_or(0, u64::from_le_bytes).wrapping_mul(GOLDEN_RATIO);
-        ((hash >> 36) as usize & (self.0.len() - 1), 1 << (hash >> 58))
-    }
-}
-
-/// The hasher is seeded for each table, so no input can be made to collide.
-fn hash(hasher: &DefaultHashBuilder, run: &[u8]) -> u64 {
-    let mut state = hasher.build_hasher();
-    state.write(run);
-    state.finish()
 }
 
 fn is_distinctive(letters: &[u8]) -> bool {

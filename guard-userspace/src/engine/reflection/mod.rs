@@ -11,6 +11,7 @@ mod marker;
 mod normalise;
 mod receipt;
 mod replace;
+mod runs;
 mod scan;
 mod settings;
 #[cfg(test)]
