@@ -11,6 +11,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use guard_tests::host::{Host, binary};
 use guard_tests::proxy::{HttpProxy, Running, call, result};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde_json::{Value, json};
 
 const CALLS: u32 = 5000;
@@ -22,7 +23,16 @@ fn main() -> Result<()> {
     match &arguments[..] {
         [role] if role == "server" => serve(),
         [role, calls] if role == "agent" => run_hooks(calls.parse()?),
-        _ => measure(),
+        _ => {
+            println!("On every processor:");
+            measure()?;
+            // All that the daemon and its store do then falls between the calls, and no sleeping processor is woken.
+            println!("On one processor:");
+            let mut one = CpuSet::new();
+            one.set(sched_getcpu());
+            sched_setaffinity(None, &one)?;
+            measure()
+        }
     }
 }
 
@@ -96,10 +106,10 @@ fn time_http(address: &str) -> Result<[f64; 2]> {
     })
 }
 
-fn report(transport: &str, [direct, _]: [f64; 2], proxied: [f64; 2]) {
+fn report(relay: &str, [direct, _]: [f64; 2], proxied: [f64; 2]) {
     let [median, p99] = proxied.map(|time| time - direct);
     println!(
-        "{transport} proxy, added to a direct call of {direct:.3} ms: median {median:.2} ms, p99 {p99:.2} ms"
+        "{relay}, added to a direct call of {direct:.3} ms: median {median:.2} ms, p99 {p99:.2} ms"
     );
 }
 
@@ -155,13 +165,18 @@ fn measure() -> Result<()> {
 
     let mut server = Command::new(&this);
     server.arg("server");
-    report("stdio", time_stdio(server, CALLS)?, time_stdio(proxy(), CALLS)?);
+    let direct = time_stdio(server, CALLS)?;
+    // The machine's own part: this wakes a process as often as a call through the proxy and the daemon does.
+    let mut cats = Command::new("sh");
+    cats.args(["-c", r#"cat | cat | cat | "$0" server | cat | cat | cat"#, &this]);
+    report("a chain of `cat`", direct, time_stdio(cats, CALLS)?);
+    report("stdio proxy", direct, time_stdio(proxy(), CALLS)?);
 
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?.to_string();
     thread::spawn(move || serve_http(listener));
     let http_proxy = HttpProxy::start(&host, &format!("http://{address}"))?;
-    report("HTTP", time_http(&address)?, time_http(&http_proxy.address)?);
+    report("HTTP proxy", time_http(&address)?, time_http(&http_proxy.address)?);
     print!("{}", agent(HOOKS)?);
     Ok(())
 }

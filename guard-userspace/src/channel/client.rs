@@ -1,4 +1,4 @@
-//! The channels' end of the agents' socket. It blocks, so async callers use `spawn_blocking`.
+//! The channels' end of the agents' socket. It blocks.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;

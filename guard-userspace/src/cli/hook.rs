@@ -3,10 +3,11 @@
 use std::io::{self, Read, Write};
 use std::process::ExitCode;
 use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::Result;
+use clap::ValueEnum;
 
 use crate::channel::client::{self, Client};
 use crate::channel::hook::{self, Answer, Dialect};
@@ -20,6 +21,16 @@ const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2
 pub struct Args {
     /// The agent that sends the event on standard input
     client: Dialect,
+}
+
+impl Args {
+    /// The command line as `connect` writes it. Agents wait for it twice in each call, so it skips building the parser of
+    /// every command.
+    pub fn plain() -> Option<Self> {
+        let [_, command, client] = env::args_os().collect::<Vec<_>>().try_into().ok()?;
+        let client = Dialect::from_str(client.to_str()?, false).ok()?;
+        (command == "hook").then_some(Self { client })
+    }
 }
 
 pub fn run(Args { client }: Args) -> Result<ExitCode> {

@@ -107,7 +107,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    run(Cli::parse().command).unwrap_or_else(|error| {
+    let command = hook::Args::plain().map_or_else(|| Cli::parse().command, Command::Hook);
+    run(command).unwrap_or_else(|error| {
         // Whoever read the output has seen enough.
         if error
             .downcast_ref::<io::Error>()

@@ -26,8 +26,9 @@ use crate::kernel::{self, AgentId, Ancestry, Event, MAX_AGENTS, Tracker, Unit};
 use crate::paths;
 use crate::store::{AgentRow, Cargo, Store, Writer};
 
-/// An agent's history is handed to the store at the next tick, or once about this much waits.
-const BATCH_BYTES: usize = 256 << 10;
+/// An agent's history is handed to the store at the next tick, or once about this much waits. A call may
+/// have to share its processor with that write, so it is kept well under a millisecond.
+const BATCH_BYTES: usize = 48 << 10;
 const SHOWN_GAPS: u32 = 10;
 /// In ticks.
 const HOUSEKEEPING: u64 = 5;

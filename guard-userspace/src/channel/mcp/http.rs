@@ -1,9 +1,9 @@
 //! The proxy for Streamable HTTP.
 
 use std::convert::Infallible;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::{mem, panic};
 
 use anyhow::Result;
 use axum::Router;
@@ -70,9 +70,8 @@ async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
         resumable: false,
     };
     if !body.is_empty() {
-        let sent = body.clone();
-        let judged =
-            exchange.with(move |exchange, relay| match relay.client_sent(&exchange.scope, &sent) {
+        let refusal =
+            exchange.with(|exchange, relay| match relay.client_sent(&exchange.scope, &body) {
                 Outbound::Forward(ids) => {
                     exchange.ids = ids;
                     None
@@ -83,10 +82,9 @@ async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
                 Outbound::Answer(answer) => Some(reply(StatusCode::BAD_REQUEST, &answer)),
                 Outbound::Drop => Some(StatusCode::BAD_REQUEST.into_response()),
             });
-        exchange = match judged.await {
-            (_, Some(refusal)) => return refusal,
-            (exchange, None) => exchange,
-        };
+        if let Some(refusal) = refusal {
+            return refusal;
+        }
     }
 
     let ends_session = head.method == Method::DELETE;
@@ -95,7 +93,7 @@ async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
         Ok(response) => exchange.respond(response, ends_session).await,
         Err(cause) => {
             let cause = anyhow::Error::from(cause.without_url());
-            exchange.fail(format!("turnguard cannot reach the MCP server: {cause:#}")).await
+            exchange.fail(format!("turnguard cannot reach the MCP server: {cause:#}"))
         }
     }
 }
@@ -171,27 +169,20 @@ struct Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         if !self.ids.is_empty() && !self.resumable {
-            let (proxy, scope) = (self.proxy.clone(), mem::take(&mut self.scope));
-            let ids = mem::take(&mut self.ids);
-            tokio::task::spawn_blocking(move || Relay::lock(&proxy.relay).abandon(&scope, &ids));
+            Relay::lock(&self.proxy.relay).abandon(&self.scope, &self.ids);
         }
     }
 }
 
 impl Exchange {
-    /// The relay waits for the daemon, so it is used off the thread that serves connections.
-    async fn with<T: Send + 'static>(
-        mut self,
-        work: impl FnOnce(&mut Self, &mut Relay) -> T + Send + 'static,
-    ) -> (Self, T) {
-        let task = tokio::task::spawn_blocking(move || {
-            let proxy = self.proxy.clone();
-            let mut relay = Relay::lock(&proxy.relay);
-            let output = work(&mut self, &mut relay);
-            self.ids.retain(|id| relay.awaits(&self.scope, id));
-            (self, output)
-        });
-        task.await.unwrap_or_else(|error| panic::resume_unwind(error.into_panic()))
+    /// This blocks while the daemon answers. Every message waits for the one relay, so another thread would let none
+    /// pass sooner.
+    fn with<T>(&mut self, work: impl FnOnce(&mut Self, &mut Relay) -> T) -> T {
+        let proxy = self.proxy.clone();
+        let mut relay = Relay::lock(&proxy.relay);
+        let output = work(self, &mut relay);
+        self.ids.retain(|id| relay.awaits(&self.scope, id));
+        output
     }
 
     /// Closes the unanswered requests, and returns the message that tells the client why.
@@ -205,8 +196,8 @@ impl Exchange {
         }
     }
 
-    async fn fail(self, text: String) -> Response {
-        let (_, failure) = self.with(move |exchange, relay| exchange.failure(relay, &text)).await;
+    fn fail(mut self, text: String) -> Response {
+        let failure = self.with(|exchange, relay| exchange.failure(relay, &text));
         reply(StatusCode::BAD_GATEWAY, &failure)
     }
 
@@ -217,15 +208,13 @@ impl Exchange {
             eprintln!(
                 "the server redirects to {location:?}\n  fix: give that address as --upstream"
             );
-            return self
-                .fail("the MCP server redirects, which turnguard does not follow".into())
-                .await;
+            return self.fail("the MCP server redirects, which turnguard does not follow".into());
         }
         if headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
-            return self.fail("the MCP server compressed its answer unasked".into()).await;
+            return self.fail("the MCP server compressed its answer unasked".into());
         }
         if ends_session && status.is_success() {
-            (self, _) = self.with(|exchange, relay| relay.fail_all(&exchange.scope, "")).await;
+            self.with(|exchange, relay| relay.fail_all(&exchange.scope, ""));
         }
         if http::is_event_stream(&headers) && status.is_success() {
             return (status, headers, self.stream(response)).into_response();
@@ -233,13 +222,10 @@ impl Exchange {
         let body = match read_body(response.bytes_stream()).await {
             Ok(body) => body,
             Err(Unread { cause, .. }) => {
-                return self
-                    .fail(format!("turnguard did not relay the server's answer: {cause}"))
-                    .await;
+                return self.fail(format!("turnguard did not relay the server's answer: {cause}"));
             }
         };
-        let (_, body) =
-            self.with(move |exchange, relay| exchange.whole_answer(relay, status, body)).await;
+        let body = self.with(|exchange, relay| exchange.whole_answer(relay, status, body));
         let body = body.unwrap_or_else(|message| {
             headers
                 .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
@@ -275,7 +261,7 @@ impl Exchange {
     fn stream(self, response: reqwest::Response) -> Body {
         let start = Some((self, response, Splitter::new(MAX_MESSAGE)));
         Body::from_stream(stream::unfold(start, async |state| {
-            let (exchange, mut response, mut splitter) = state?;
+            let (mut exchange, mut response, mut splitter) = state?;
             let ending = loop {
                 let events = match response.chunk().await {
                     Ok(Some(chunk)) => splitter.push(&chunk),
@@ -296,8 +282,7 @@ impl Exchange {
                         break Some("the MCP server speaks HTTP+SSE, but turnguard needs Streamable HTTP or stdio".into());
                     }
                     Ok(events) => {
-                        let (exchange, bytes) =
-                            exchange.with(|exchange, relay| exchange.events(relay, events)).await;
+                        let bytes = exchange.with(|exchange, relay| exchange.events(relay, events));
                         return Some((
                             Ok::<_, Infallible>(bytes),
                             Some((exchange, response, splitter)),
@@ -305,8 +290,7 @@ impl Exchange {
                     }
                 }
             };
-            let (_, bytes) =
-                exchange.with(|exchange, relay| exchange.end_stream(relay, ending)).await;
+            let bytes = exchange.with(|exchange, relay| exchange.end_stream(relay, ending));
             Some((Ok(bytes), None))
         }))
     }
