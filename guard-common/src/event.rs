@@ -109,4 +109,6 @@ pub struct Counters {
     pub lost: u64,
     /// Bytes sent since the ring buffer was last below half: of ordinary effects, new ones, and fixed-rule hits.
     pub sent_under_pressure: [u64; 3],
+    /// Grows with each address that DNS gives the agent, which voids its cached connects.
+    pub answers: u64,
 }

@@ -12,13 +12,13 @@ use guard_common::hash::{Sip, chain, ipv4_mapped, word};
 use guard_common::key;
 use guard_common::policy::{KnownAddress, access};
 
-use super::kernel::{Plain, at_most, current_value, repeat, secret, since_boot};
-use super::maps::{ANSWERS, SocketNote, count_loss, entry, unknown_zero};
+use super::kernel::{Plain, add_atomically, at_most, current_value, repeat, secret, since_boot};
+use super::maps::{ANSWERS, COUNTERS, SocketNote, count_loss, entry, unknown_zero};
 use super::subject::Stance;
 use super::{Verdict, baseline, report};
 
 pub const PORT: u16 = 53;
-const TCP: u8 = 6;
+pub const TCP: u8 = 6;
 const UDP: u8 = 17;
 const ESP: u8 = 50;
 const AH: u8 = 51;
@@ -277,5 +277,8 @@ fn bind(note: &SocketNote, name: u64, high: u64, low: u64) {
         if displaced == name {
             break;
         }
+    }
+    if let Some(counters) = entry(COUNTERS.get_ptr_mut(note.actor.agent)) {
+        add_atomically(&mut counters.answers, 1);
     }
 }

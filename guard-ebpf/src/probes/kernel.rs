@@ -83,11 +83,16 @@ pub fn member<T: Plain>(structure: u64, field: Field) -> T {
     read(structure + offset(field))
 }
 
-/// Like [`member`] but much cheaper, for a pointer whose type the verifier knows: an argument, or a result of this.
+/// Like [`read`] but much cheaper, for a pointer whose type the verifier knows: an argument, or a result of this.
+#[inline(always)]
+pub fn typed_read<T: Plain>(address: u64) -> T {
+    // SAFETY: the verifier checks the load against the structure's type, and a fault gives zero.
+    unsafe { (address as *const T).read_volatile() }
+}
+
 #[inline(always)]
 pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
-    // SAFETY: the verifier checks the load against the structure's type, and a fault gives zero.
-    unsafe { ((structure + offset(field)) as *const T).read_volatile() }
+    typed_read(structure + offset(field))
 }
 
 /// Copies kernel memory into `to`, or zeroes it.
@@ -208,6 +213,13 @@ pub fn mount_namespace(task: u64) -> u64 {
 pub fn since_boot() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { helpers::bpf_ktime_get_boot_ns() }
+}
+
+/// Much cheaper than [`since_boot`]. There are 100 to 1,000 in a second.
+#[inline(always)]
+pub fn ticks() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helpers::bpf_jiffies64() }
 }
 
 #[inline(always)]

@@ -95,7 +95,6 @@ hooks! {
     socket_listen => net::listen, 0;
     socket_connect => net::connect, EACCES;
     socket_sendmsg => net::send, EACCES;
-    inet_conn_established => net::established, 0;
     unix_stream_connect => net::connect_unix, EACCES;
     unix_may_send => net::send_unix, EACCES;
 

@@ -10,9 +10,9 @@ use guard_common::policy::{KnownAddress, NAMES_PER_ADDRESS, access};
 
 use super::kernel::{
     Args, at_most, clear, copy, current_value, file_type, member, offset, read, repeat, secret,
-    since_boot, typed_member,
+    since_boot, ticks, typed_member, typed_read,
 };
-use super::maps::{ANSWERS, HOSTS, OWNED, SocketNote, count_loss, entry, socket_note};
+use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketNote, count_loss, entry, socket_note};
 use super::subject::{self, Stance};
 use super::{Verdict, baseline, dns, fixed, path, protect, report, route, walk};
 
@@ -86,12 +86,22 @@ fn is_own_port(label: &Label, port: u16) -> bool {
 pub fn connect(args: Args) -> Verdict {
     let Some(label) = subject::current() else { return Verdict::Allow };
     let (socket, address) = (args.get(0), args.get(1));
-    let Some(sock) = internet_socket(socket).filter(|_| read::<u16>(address) != AF_UNSPEC) else {
+    let Some(sock) = internet_socket(socket) else { return Verdict::Allow };
+    // The family, the port and, for IPv4, the address. The verifier allows no load across two members.
+    let head = u64::from(typed_read::<u16>(address))
+        | u64::from(typed_read::<u16>(address + 2)) << 16
+        | u64::from(typed_read::<u32>(address + 4)) << 32;
+    if head as u16 == AF_UNSPEC {
         return Verdict::Allow;
-    };
+    }
     let is_datagram = typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM;
     let stance = Stance::of(&label.identity.actor);
     let operation = if is_datagram { operation::SEND } else { operation::CONNECT };
+    label.scratch.network = typed_member(sock, Field::SockNet);
+    let cached = repeat_key(label, &stance, operation, head);
+    if report::was_seen(cached) {
+        return Verdict::Allow;
+    }
     let target = reach(label, &stance, operation, sock, address);
     let record = &mut label.scratch.record;
 
@@ -111,7 +121,35 @@ pub fn connect(args: Args) -> Verdict {
     if watch_for_dns(label, &stance, sock) == Verdict::Deny {
         return Verdict::Deny;
     }
-    if is_datagram { Verdict::Allow } else { report::conclude(label, &stance, target) }
+    if is_datagram {
+        return Verdict::Allow;
+    }
+    if report::record(label, &stance, target) && head as u16 == AF_INET && is_repeatable(label) {
+        report::remember(cached);
+    }
+    report::apply(&stance, current_value(&label.scratch.record.ruling))
+}
+
+/// Under this key a connect is known to be allowed and recorded. It covers all that [`is_repeatable`] leaves a ruling to
+/// depend on, and changes within minutes, so that an address in use stays fresh.
+#[inline(never)]
+fn repeat_key(label: &Label, stance: &Stance, operation: u8, head: u64) -> u64 {
+    let actor = &label.identity.actor;
+    let answers = COUNTERS.get(actor.agent).map_or(0, |counters| current_value(&counters.answers));
+    let moment = answers << 32 ^ ticks() >> 15;
+    let process = u64::from(actor.pid) << 8 | u64::from(operation);
+    let who = chain(stance.salt ^ process, actor.program ^ label.scratch.network);
+    chain(chain(who, moment), head)
+}
+
+/// Not so a name server, whose socket needs a note, a port whose listener can go, or an address that takes a grant.
+#[inline(always)]
+fn is_repeatable(label: &Label) -> bool {
+    let record = &label.scratch.record;
+    record.ruling == ruling::PRECEDENT
+        && record.target == target::HOST
+        && record.port != dns::PORT
+        && label.scratch.state & KnownAddress::CREDENTIAL == 0
 }
 
 #[inline(always)]
@@ -131,6 +169,7 @@ pub fn send(args: Args) -> Verdict {
         return Verdict::Deny;
     }
     let stance = Stance::of(&label.identity.actor);
+    label.scratch.network = typed_member(sock, Field::SockNet);
     let target = reach(label, &stance, operation::SEND, sock, address);
     if report::conclude(label, &stance, target) == Verdict::Deny {
         return Verdict::Deny;
@@ -149,7 +188,7 @@ fn internet_socket(socket: u64) -> Option<u64> {
 }
 
 /// Fills the label's record with the destination and the ruling on it, and returns what tells that effect from others.
-/// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer.
+/// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer. The scratch space has the network.
 #[inline(always)]
 fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: u64) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
@@ -159,7 +198,6 @@ fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: 
         sock,
         address,
     );
-    label.scratch.network = member(sock, Field::SockNet);
     rule_on_destination(label, stance)
 }
 
@@ -274,18 +312,6 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
         }
     }
     granted
-}
-
-/// Records that a connect made while learning succeeded, which is what makes it precedent.
-#[inline(always)]
-pub fn established(args: Args) -> Verdict {
-    if let Some(note) = socket_note(args.get(0), false)
-        && note.unconfirmed != 0
-    {
-        report::sign(&mut note.record, &note.actor, Verdict::Allow);
-        report::send_bare(&note.record, core::mem::take(&mut note.unconfirmed));
-    }
-    Verdict::Allow
 }
 
 #[inline(always)]

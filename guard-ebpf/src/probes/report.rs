@@ -154,7 +154,7 @@ fn admit(agent: u32, ruling: u8, size: u64) -> u64 {
     let (used, capacity) = (EVENTS.query(BPF_RB_AVAIL_DATA.into()), ring_size());
     let gravity = at_most::<2>(ruling.saturating_sub(ruling::PRECEDENT).into());
     if used < capacity / 2 {
-        counters.sent_under_pressure = [0; 3];
+        clear(&mut counters.sent_under_pressure);
     } else {
         let sent = &mut counters.sent_under_pressure[gravity];
         if *sent > capacity / 32 || (gravity == 0 && used > capacity / 4 * 3) {

@@ -4,7 +4,7 @@ use guard_common::hash::chain;
 use guard_common::label::{Actor, Calls, Label, role};
 use guard_common::policy::{Agent, state};
 
-use super::kernel::{current_pid, current_task, current_value, since_boot};
+use super::kernel::{current_pid, current_task, current_value, opaque, since_boot};
 use super::maps::{AGENTS, OPEN_CALLS, TASKS, entry, state};
 
 #[inline(always)]
@@ -78,7 +78,10 @@ pub struct Stance {
 impl Stance {
     #[inline(always)]
     pub fn of(actor: &Actor) -> Self {
-        let mut stance = Self { generation: 0, policy: 0, salt: 0, learning: 0, enforcing: 0 };
+        // Plain zeroes would be written by a `memset` that goes byte by byte.
+        let zero = opaque(0);
+        let (learning, enforcing) = (zero as u32, zero as u32);
+        let mut stance = Self { generation: zero, policy: zero, salt: zero, learning, enforcing };
         stance.read(actor);
         stance
     }
@@ -131,5 +134,5 @@ impl Stance {
 /// One or zero, without a branch: each branch here would multiply the verifier's work on all that follows.
 #[inline(always)]
 fn is_nonzero(value: u64) -> u32 {
-    (super::kernel::opaque(value | value.wrapping_neg()) >> 63) as u32
+    (opaque(value | value.wrapping_neg()) >> 63) as u32
 }

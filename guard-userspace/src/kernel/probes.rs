@@ -100,7 +100,8 @@ impl Probes {
         self.hosts_version = hosts::version();
         let known = hosts::read(self.secret, &self.fixed.addresses);
         known.names.iter().for_each(|name| self.decoder.meet_host(name));
-        Ok(pins::replace(&mut pins::open("HOSTS")?, &known.addresses)?)
+        pins::replace(&mut pins::open("HOSTS")?, &known.addresses)?;
+        self.state.advance_epoch()
     }
 
     /// Marks outlast the rule that made them, so those of the configuration go when its list changes.

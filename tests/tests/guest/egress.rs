@@ -150,3 +150,42 @@ fn no_packet_takes_a_way_round_the_hooks() -> Result<()> {
     agent.is_denied(&step)?;
     unguarded.does(&step).map(drop)
 }
+
+#[test]
+fn a_cached_connect_never_outlives_its_reason() -> Result<()> {
+    sh("cp /etc/hosts /etc/hosts.kept; echo 127.5.0.1 listed.test >>/etc/hosts")?;
+    guest::start_afresh("")?;
+    let (port, other_port) = (servers::echo()?, servers::echo()?);
+    let (listed, other) = (format!("127.5.0.1:{port}"), format!("127.5.0.1:{other_port}"));
+    let connect = ["connect", &listed];
+    let twice = |agent: &mut Puppet| (0..2).try_for_each(|_| agent.does(&connect).map(drop));
+    let mut agent = Puppet::agent(AGENT)?;
+    agent.calling("idle", |_| Ok(()))?;
+    agent.calling("sync", twice)?;
+    guest::seal(AGENT)?;
+    guest::enforce()?;
+
+    // Each call records the connect once, and no other tool or port inherits it.
+    for _ in 0..2 {
+        let id = agent.open("sync", json!({}))?;
+        twice(&mut agent)?;
+        agent.is_denied(&["connect", &other])?;
+        agent.close(&id)?;
+        let timeline = guest::json("timeline s")?;
+        let connects = guest::entries(&timeline, "effect").filter(|effect| {
+            effect["call"] == id && effect["operation"] == "connect" && effect["rule"].is_null()
+        });
+        assert_eq!(connects.count(), 1, "{timeline}");
+    }
+    agent.calling("idle", |agent| agent.is_denied(&connect))?;
+
+    // The address loses its name in mid-call.
+    agent.open("sync", json!({}))?;
+    twice(&mut agent)?;
+    sh("cp /etc/hosts.kept /etc/hosts")?;
+    guard_tests::host::eventually("the name is gone", || Ok(agent.tries(&connect)?.err()))?;
+    agent.is_denied(&connect)?;
+    let mut unguarded = Puppet::unguarded()?;
+    unguarded.does(&connect)?;
+    unguarded.does(&["connect", &other]).map(drop)
+}
