@@ -46,6 +46,8 @@ pub fn run(args: &Args) -> Result<()> {
         guest.qemu_args.extend(["-icount", "shift=0,sleep=off"].map(String::from));
         // Debian's default, under which the peers' figures were taken.
         guest.kernel_args.push("preempt=voluntary".to_owned());
+        // Or else khugepaged would add 4% to whichever tasks it happened to wake up during.
+        guest.kernel_args.push("transparent_hugepage=madvise".to_owned());
         command.push_str(" --auditd");
     }
     let install = guest.stage(&package, &guest_tests::programs(&[])?)?;

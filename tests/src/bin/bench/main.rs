@@ -22,7 +22,7 @@ enum Task {
     #[command(hide = true)]
     Workload(workload::Args),
     #[command(hide = true)]
-    Churn { processes: u32 },
+    Repeat { work: scale::Work, calls: u32 },
     #[command(hide = true)]
     Calls { count: u32 },
 }
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
         Task::Overhead { auditd } => overhead::run(auditd),
         Task::Scale => scale::run(),
         Task::Workload(args) => workload::run(&args),
-        Task::Churn { processes } => scale::churn(processes),
+        Task::Repeat { work, calls } => scale::repeat(work, calls),
         Task::Calls { count } => scale::calls(count),
     }
 }

@@ -12,30 +12,43 @@ use crate::workload::{self, Caller, FILES};
 const PROCESSES: u32 = 100_000;
 const SAMPLES: u32 = 5;
 const PROCESSES_A_CALL: u32 = 500;
+const READING_CALLS: u32 = 100;
 
 pub fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let project = folder.path().join("project");
     workload::lay_out(&project)?;
     let guarded = Guarded::start(&project)?;
-    json_from::<u64>(&mut guarded.as_agent(AGENT, &["churn", &PROCESSES_A_CALL.to_string()])?)?;
+    // Gives the effects that were recorded or counted as lost, and their rate.
+    let run = |work: &str, calls: u32| {
+        let counted = || anyhow::Ok(guarded.counter("effects")? + guarded.counter("lost_events")?);
+        let before = counted()?;
+        let seconds: f64 =
+            json_from(&mut guarded.as_agent(AGENT, &["repeat", work, &calls.to_string()])?)?;
+        let effects = counted()? - before;
+        anyhow::Ok((effects, effects as f64 / seconds))
+    };
+    ["task", "forks", "reads"].into_iter().try_for_each(|work| run(work, 1).map(drop))?;
     guarded.seal_and_enforce()?;
+    let (_, usual) = run("task", 20)?;
 
+    println!("The task, a call each with no pause, makes {usual:.0} effects a second.\n");
     println!(
-        "| Processes | Effects made | Recorded | Counted as lost | Resident | Maps |\n|{}",
-        " --- |".repeat(6)
+        "| Processes | Effects a second | Times the task's | Recorded | Counted as lost | Resident | Maps |\n|{}",
+        " --- |".repeat(7)
     );
-    let (mut made, learned) = (0, guarded.counter("effects")?);
+    let (calls, earlier) = (PROCESSES / SAMPLES / PROCESSES_A_CALL, guarded.counter("effects")?);
     for sample in 1..=SAMPLES {
-        let distinct: u64 = json_from(
-            &mut guarded.as_agent(AGENT, &["churn", &(PROCESSES / SAMPLES).to_string()])?,
-        )?;
-        made += distinct;
+        let ((started, _), (read, rate)) = (run("forks", calls)?, run("reads", READING_CALLS)?);
         let (recorded, lost) =
-            (guarded.counter("effects")? - learned, guarded.counter("lost_events")?);
+            (guarded.counter("effects")? - earlier, guarded.counter("lost_events")?);
         let memory = format!("{:.1} MiB | {:.1} MiB", guarded.resident_mib()?, guarded.maps_mib()?);
-        println!("| {} | {made} | {recorded} | {lost} | {memory} |", PROCESSES / SAMPLES * sample);
-        ensure!(recorded + lost >= made, "effects were lost uncounted");
+        let (processes, times) = (PROCESSES / SAMPLES * sample, rate / usual);
+        println!("| {processes} | {rate:.0} | {times:.1} | {recorded} | {lost} | {memory} |");
+        ensure!(
+            started >= calls.into() && read >= u64::from(READING_CALLS) * FILES as u64,
+            "effects were lost uncounted"
+        );
     }
 
     let latency = || json_from::<[f64; 2]>(&mut guarded.as_agent("quiet", &["calls", "200"])?);
@@ -58,21 +71,29 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Runs short processes, and then calls that only open files, as fast as they can.
-/// Prints a lower bound on the distinct effects that it made.
-pub fn churn(processes: u32) -> Result<()> {
-    let mut caller = Caller::new(Some(&format!("churn-{}", std::process::id())))?;
-    let calls = processes / PROCESSES_A_CALL;
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Work {
+    Task,
+    /// Short processes.
+    Forks,
+    /// Nothing but distinct effects.
+    Reads,
+}
+
+/// Makes calls as fast as it can, and prints how many seconds they took.
+pub fn repeat(work: Work, calls: u32) -> Result<()> {
+    let mut caller = Caller::new(Some(&format!("repeat-{}", std::process::id())))?;
     let forks = format!("i=0; while [ $i -lt {PROCESSES_A_CALL} ]; do (:); i=$((i + 1)); done");
+    let files: Vec<_> = (0..FILES).map(workload::file).collect();
+    let start = Instant::now();
     for _ in 0..calls {
-        caller.call("churn", || workload::succeed(Command::new("/bin/sh").args(["-c", &forks])))?;
-    }
-    for _ in 0..calls {
-        caller.call("read", || {
-            (0..FILES).try_for_each(|number| Ok(File::open(workload::file(number)).map(drop)?))
+        caller.call(&format!("{work:?}"), || match work {
+            Work::Task => workload::task(),
+            Work::Forks => workload::succeed(Command::new("/bin/sh").args(["-c", &forks])),
+            Work::Reads => files.iter().try_for_each(|file| Ok(File::open(file).map(drop)?)),
         })?;
     }
-    println!("{}", calls as usize * (FILES + 1));
+    println!("{}", start.elapsed().as_secs_f64());
     Ok(())
 }
 

@@ -68,6 +68,11 @@ pub fn succeed(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+pub fn task() -> Result<()> {
+    // Python's work varies with its seed.
+    succeed(Command::new("/bin/sh").args(["-c", TASK]).env("PYTHONHASHSEED", "0"))
+}
+
 /// Wraps work in calls, if there is a daemon to tell.
 pub struct Caller {
     daemon: Option<(BufReader<UnixStream>, String)>,
@@ -170,8 +175,6 @@ pub fn run(args: &Args) -> Result<()> {
     let peer = listener.local_addr()?;
     // Naming a user makes the standard library fork, as most programs do, where it would use the cheaper vfork.
     let uid = rustix::process::getuid().as_raw();
-    // Python's work varies with its seed.
-    let task = |_| succeed(Command::new("/bin/sh").args(["-c", TASK]).env("PYTHONHASHSEED", "0"));
     // The runtime reads these between rounds, in and out of calls.
     let _ = (args.monitor.map(busy), processor_time(), thread::available_parallelism());
 
@@ -189,8 +192,8 @@ pub fn run(args: &Args) -> Result<()> {
                 Ok(TcpStream::connect(peer).and_then(|_client| listener.accept().map(drop))?)
             })
         })?,
-        task: caller.call("task", || args.measure(2, task))?,
-        task_in_own_call: args.measure(2, |n| caller.call("task", || task(n)))?,
+        task: caller.call("task", || args.measure(2, |_| task()))?,
+        task_in_own_call: args.measure(2, |_| caller.call("task", task))?,
         canary_denied: !args.lesson && File::open(CANARY).is_err(),
     };
     println!("{}", json!(figures));
