@@ -54,17 +54,19 @@ pub fn json(arguments: &str) -> Result<Value> {
     Ok(serde_json::from_str(&sh(&format!("turnguard {arguments} --json"))?)?)
 }
 
-/// A fresh daemon in audit mode: no agents, no stories, no configuration, and new probes.
-pub fn reset() -> Result<()> {
-    reset_with("")
-}
-
-pub fn reset_with(config: &str) -> Result<()> {
-    sh("systemctl stop turnguard-enforce turnguard
-        turnguard probes unload
-        rm -rf /var/lib/turnguard /run/turnguard")?;
+/// A fresh daemon in audit mode, with no agents and no stories. The probes stay, with their marks and counters.
+pub fn start_afresh(config: &str) -> Result<()> {
+    sh("systemctl stop turnguard-enforce turnguard; rm -rf /var/lib/turnguard")?;
     fs::write(CONFIG, config)?;
     systemctl("start turnguard")
+}
+
+/// Like [`start_afresh`] but with new probes, which takes far longer.
+pub fn reset(config: &str) -> Result<()> {
+    sh(
+        "systemctl stop turnguard-enforce turnguard; turnguard probes unload; rm -rf /run/turnguard",
+    )?;
+    start_afresh(config)
 }
 
 /// Puts the package back after a test has removed it.
@@ -119,11 +121,4 @@ pub fn stories(agent: &str) -> Result<Vec<Value>> {
 /// The entries of one kind on a story's timeline.
 pub fn entries<'a>(story: &'a Value, kind: &'a str) -> impl Iterator<Item = &'a Value> {
     story["timeline"].as_array().into_iter().flatten().filter(move |entry| entry["kind"] == kind)
-}
-
-/// Like [`reset_with`], but much quicker: the probes stay, with their marks and counters.
-pub fn start_afresh(config: &str) -> Result<()> {
-    sh("systemctl stop turnguard-enforce turnguard; rm -rf /var/lib/turnguard")?;
-    fs::write(CONFIG, config)?;
-    systemctl("start turnguard")
 }

@@ -62,10 +62,10 @@ fn no_full_map_leaves_a_process_unguarded_and_no_flood_hides_anothers_denial() -
     sh(
         "mkdir -p /srv/hog /srv/many; echo secret >/srv/hog/.env; cd /srv/many; touch file-{0..2999} {a..z}{a..c}",
     )?;
-    guest::reset_with(SHRUNK)?;
+    guest::reset(SHRUNK)?;
     guest::enforce()?;
     let outcome = fill_each_map().and_then(|()| flood_with_denials());
-    guest::reset()?;
+    guest::reset("")?;
     outcome
 }
 
