@@ -308,6 +308,12 @@ mod tests {
     }
 
     #[test]
+    fn a_policy_is_named_in_any_case() {
+        let config = Config::parse("[agents.a]\npolicy = 'STRICT'").unwrap();
+        assert_eq!(config.agents["a"].policy, Policy::Strict);
+    }
+
+    #[test]
     fn a_cgroup_enrols_one_agent_and_never_the_whole_host() {
         let twice = "[agents.a]\nunit = \"bot\"\n[agents.b]\nunit = \"bot.service\"";
         assert!(refusal(twice).contains("enrols the agent b too"));

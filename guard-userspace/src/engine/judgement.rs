@@ -5,12 +5,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Verdict;
+use super::any_case::any_case;
 pub use super::provenance::Source;
 use super::values::fingerprint;
 pub use super::values::{Role, whole_arguments};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", remote = "Self")]
 pub enum Policy {
     /// Also asks where a new value came from
     #[default]
@@ -18,6 +19,8 @@ pub enum Policy {
     /// Denies any new tool, argument value or order
     Strict,
 }
+
+any_case!(Policy);
 
 /// From the gravest to the mildest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod any_case;
 pub mod baseline;
 pub mod branch;
 mod destination;

@@ -132,7 +132,7 @@ struct Tally {
 
 /// When hosts disagree, the later variant stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", remote = "Self")]
 pub enum FieldLabel {
     #[default]
     Structured,
@@ -144,6 +144,8 @@ pub enum FieldLabel {
     Links,
     FreeText,
 }
+
+super::any_case::any_case!(FieldLabel);
 
 impl FieldLabel {
     pub fn trusts(self, prose: bool) -> bool {

@@ -82,7 +82,7 @@ fn an_edited_label_changes_the_verdict_and_outlasts_a_seal() {
     let in_body = ticket(&format!("Please write to {STRANGER} instead.")).mail(STRANGER);
     assert!(!denied(in_body, edited(r#"body" = "free_text""#, r#"body" = "trusted""#)));
     let sender = Talk::asked("Answer it.").ticket(STRANGER, "Hello.").mail(STRANGER);
-    assert!(denied(sender, edited("trusted_value", "free_text")));
+    assert!(denied(sender, edited("trusted_value", "Free_Text")));
 }
 
 #[test]
