@@ -11,6 +11,7 @@ mod mcp_stdio;
 mod operating;
 mod pages;
 mod reflection;
+mod released;
 mod replay;
 mod socket;
 mod stories;

@@ -1,0 +1,74 @@
+//! What each release stored, and how it answered, must hold in this one. `fixtures/released` has a folder for each.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use flate2::read::GzDecoder;
+use guard_tests::host::Host;
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Deserialize)]
+struct Answer {
+    command: String,
+    output: Value,
+}
+
+fn releases() -> Result<Vec<PathBuf>> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/released");
+    let releases: Vec<_> = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
+    assert!(!releases.is_empty());
+    Ok(releases)
+}
+
+/// An object may gain members, and nothing else may change.
+fn keeps(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Object(now), Value::Object(then)) => {
+            then.iter().all(|(key, then)| now.get(key).is_some_and(|now| keeps(now, then)))
+        }
+        (Value::Array(now), Value::Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| keeps(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+#[test]
+fn a_released_database_opens_whole_and_gives_the_same_answers() -> Result<()> {
+    for release in releases()? {
+        let mut host = Host::stopped("[retention]\nstory_days = 100000\nhistory_days = 100000")?;
+        fs::create_dir_all(host.path("var/lib/turnguard"))?;
+        io::copy(
+            &mut GzDecoder::new(File::open(release.join("turnguard.db.gz"))?),
+            &mut File::create(host.path("var/lib/turnguard/turnguard.db"))?,
+        )?;
+        host.restart()?;
+        for line in fs::read_to_string(release.join("answers.jsonl"))?.lines() {
+            let Answer { command, output } = serde_json::from_str(line)?;
+            let now: Value = host.run(&command.split(' ').collect::<Vec<_>>())?.parse()?;
+            assert!(keeps(&now, &output), "`{command}` gave\n{output}\nand now gives\n{now}");
+        }
+        let exported = release.join("baseline.toml");
+        let changes = host.json(&["baseline", "diff", exported.to_str().context("no text")?])?;
+        assert_eq!(changes, Value::Array(Vec::new()));
+    }
+    Ok(())
+}
+
+#[test]
+fn released_configuration_baselines_and_receipts_are_accepted() -> Result<()> {
+    for release in releases()? {
+        let host = Host::start()?;
+        let file = |name: &str| release.join(name).display().to_string();
+        assert!(host.run(&["config", "check", &file("turnguard.toml")])?.contains("is valid"));
+        host.run(&["baseline", "import", &file("baseline.toml"), "--yes"])?;
+        assert_eq!(host.json(&["status"])?["agents"][0]["phase"], "sealed");
+        let verified =
+            host.run(&["receipt", "verify", &file("receipt.json"), "--key", &file("key")])?;
+        assert!(verified.starts_with("valid"), "{verified}");
+    }
+    Ok(())
+}
