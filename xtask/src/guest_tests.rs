@@ -22,12 +22,16 @@ pub struct Args {
     filters: Vec<String>,
 }
 
+/// These are slow, and check the manual and not the probes. `--kernel` runs them on either.
+const ON_ONE_KERNEL: [(&str, Kernel); 2] =
+    [("manual::the_quick_start", Kernel::V6_12), ("manual::the_pages", Kernel::V6_1)];
+
 /// One guest's share of the tests.
 struct Suite {
     name: &'static str,
     kernel_args: &'static [&'static str],
-    /// The tests of each boot.
-    boots: Vec<Vec<String>>,
+    /// For each boot, the tests of each run of the harness, which sorts them by name.
+    boots: Vec<Vec<Vec<String>>>,
 }
 
 struct Payload {
@@ -40,13 +44,13 @@ pub fn run(args: &Args) -> Result<()> {
     let package = image::prepare_during(package::build)?;
     let programs = step("Building the guest tests", || programs(&["--test", "guest"]))?;
     let tests = programs.iter().find(|(name, _)| name == TESTS).context("no guest tests")?;
-    let suites = suites(&tests.1, args)?;
-    ensure!(!suites.is_empty(), "no guest test matches\n  fix: check the filter, or add --clients");
+    let names = test_names(&tests.1, args)?;
     let clients = args.clients.then(clients::install).transpose()?;
     let payload = Payload { package, programs, clients };
 
     let kernels = args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     let on_kernel = |kernel: Kernel| -> Vec<String> {
+        let suites = suites(names.clone(), kernel, args);
         let outcomes = suites.iter().map(|suite| run_suite(suite, kernel, &payload));
         outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
     };
@@ -68,32 +72,49 @@ pub fn programs(targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     Ok(programs)
 }
 
-fn suites(tests: &Path, args: &Args) -> Result<Vec<Suite>> {
-    let list = Command::new(tests).arg("--list").args(&args.filters).read()?;
-    let mut names: Vec<_> =
-        list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
+fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
     let mut take =
         |prefix| names.extract_if(.., |name| name.starts_with(prefix)).collect::<Vec<_>>();
     if !args.clients {
         take("clients::");
     }
-    let without_bpf_lsm = vec![take("without_bpf_lsm::")];
-    let reboot = vec![take("reboot::before"), take("reboot::")];
+    for (prefix, only) in ON_ONE_KERNEL {
+        if only != kernel && args.kernel.is_none() {
+            take(prefix);
+        }
+    }
+    let without_bpf_lsm = vec![vec![take("without_bpf_lsm::")]];
+    let (before, after) = (take("reboot::before"), take("reboot::"));
     let mut suites = vec![
-        Suite { name: "main", kernel_args: &[], boots: vec![names] },
-        Suite { name: "reboot", kernel_args: &[], boots: reboot },
+        Suite { name: "main", kernel_args: &[], boots: vec![vec![names, before], vec![after]] },
         Suite {
             name: "without_bpf_lsm",
             kernel_args: &["lsm=lockdown,capability,landlock,yama,apparmor"],
             boots: without_bpf_lsm,
         },
     ];
-    suites.retain(|suite| suite.boots.iter().any(|tests| !tests.is_empty()));
+    for suite in &mut suites {
+        suite.boots.iter_mut().for_each(|runs| runs.retain(|tests| !tests.is_empty()));
+        suite.boots.retain(|runs| !runs.is_empty());
+    }
+    suites.retain(|suite| !suite.boots.is_empty());
+    suites
+}
+
+fn test_names(tests: &Path, args: &Args) -> Result<Vec<String>> {
+    let list = Command::new(tests).arg("--list").args(&args.filters).read()?;
+    let names: Vec<_> =
+        list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
+    let count = |prefix| names.iter().filter(|name| name.starts_with(prefix)).count();
     ensure!(
-        suites.iter().flat_map(|suite| &suite.boots).all(|tests| !tests.is_empty()),
-        "the filter selects tests on one side of the reboot\n  fix: add the filter `reboot::`"
+        names.len() > if args.clients { 0 } else { count("clients::") },
+        "no guest test matches\n  fix: check the filter, or add --clients"
     );
-    Ok(suites)
+    ensure!(
+        count("reboot::before") > 0 || count("reboot::") == 0,
+        "the filter selects no test before the reboot\n  fix: add the filter `reboot::`"
+    );
+    Ok(names)
 }
 
 fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
@@ -115,9 +136,10 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
         // RUSTC_BOOTSTRAP lets the harness take --report-time.
         let flags = "--test-threads=1 -Z unstable-options --report-time --exact";
         let variables = format!("RUSTC_BOOTSTRAP=1 {}=/mnt/clients", clients::VARIABLE);
-        format!("cd /\n{variables} {TESTS} {flags} {}", tests.join(" "))
+        format!("cd /\n{variables} {TESTS} {flags} {}\n", tests.join(" "))
     };
-    let mut scripts: Vec<_> = suite.boots.iter().map(command).collect();
+    let mut scripts: Vec<String> =
+        suite.boots.iter().map(|runs| runs.iter().map(command).collect()).collect();
     scripts[0].insert_str(0, guest.stage(&payload.package, &payload.programs)?);
     let scripts: Vec<_> = scripts.iter().map(String::as_str).collect();
 

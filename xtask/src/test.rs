@@ -30,7 +30,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    setup::probe_toolchain()?;
     if args.lints {
         return lint();
     }
@@ -50,6 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
+    setup::probe_toolchain()?;
     setup::rust_linters()?;
     setup::system(&[("shellcheck", "shellcheck")])?;
     let python = python_tools()?;
@@ -89,6 +89,7 @@ const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/debian/p* \
     $(find . -name target -prune -o -name node_modules -prune -o -name '*.sh' -print)";
 
 fn host_tests(with_clients: bool) -> Result<()> {
+    setup::probe_toolchain()?;
     setup::system(&[("chromium", "chromium")])?;
     let mut path = env::var("PATH")?;
     if find("prometheus").is_none() {
