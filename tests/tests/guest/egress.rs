@@ -189,3 +189,29 @@ fn a_cached_connect_never_outlives_its_reason() -> Result<()> {
     unguarded.does(&connect)?;
     unguarded.does(&["connect", &other]).map(drop)
 }
+
+#[test]
+fn a_cached_connect_hides_no_second_name_of_its_address() -> Result<()> {
+    let _server = NameServer::start("127.0.0.55", zone)?;
+    sh("rm -f /etc/resolv.conf; echo nameserver 127.0.0.55 >/etc/resolv.conf")?;
+    guest::start_afresh("")?;
+    let port = servers::echo()?;
+    let names = ["one.test", "two.test"].map(|name| format!("{name}:{port}"));
+    let visit = |agent: &mut Puppet| {
+        names.iter().try_for_each(|name| agent.does(&["connect", name]).map(drop))
+    };
+    let mut agent = Puppet::agent(AGENT)?;
+    agent.calling("sync", visit)?;
+    guest::seal(AGENT)?;
+    guest::enforce()?;
+
+    let id = agent.open("sync", json!({}))?;
+    visit(&mut agent)?;
+    agent.close(&id)?;
+    let timeline = guest::json("timeline s")?;
+    let connects = guest::entries(&timeline, "effect")
+        .filter(|effect| effect["call"] == id && effect["operation"] == "connect");
+    let targets: Vec<_> = connects.filter_map(|effect| effect["target"].as_str()).collect();
+    assert_eq!(targets, names);
+    sh(": >/etc/resolv.conf").map(drop)
+}
