@@ -19,16 +19,18 @@ pub fn run() -> Result<()> {
     let project = folder.path().join("project");
     workload::lay_out(&project)?;
     let guarded = Guarded::start(&project)?;
+    let repeat = |work: &str, calls: u32| {
+        json_from::<f64>(&mut guarded.as_agent(AGENT, &["repeat", work, &calls.to_string()])?)
+    };
     // Gives the effects that were recorded or counted as lost, and their rate.
     let run = |work: &str, calls: u32| {
         let counted = || anyhow::Ok(guarded.counter("effects")? + guarded.counter("lost_events")?);
         let before = counted()?;
-        let seconds: f64 =
-            json_from(&mut guarded.as_agent(AGENT, &["repeat", work, &calls.to_string()])?)?;
+        let seconds = repeat(work, calls)?;
         let effects = counted()? - before;
         anyhow::Ok((effects, effects as f64 / seconds))
     };
-    ["task", "forks", "reads"].into_iter().try_for_each(|work| run(work, 1).map(drop))?;
+    ["task", "forks", "reads"].into_iter().try_for_each(|work| repeat(work, 1).map(drop))?;
     guarded.seal_and_enforce()?;
     let (_, usual) = run("task", 20)?;
 
