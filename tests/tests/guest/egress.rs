@@ -179,8 +179,11 @@ fn a_cached_connect_never_outlives_its_reason() -> Result<()> {
     }
     agent.calling("idle", |agent| agent.is_denied(&connect))?;
 
-    // The address loses its name in mid-call.
+    // The name gains an address in mid-call. By then the daemon has swept old rules, which voids the cache too.
     agent.open("sync", json!({}))?;
+    sh("echo 127.5.0.2 listed.test >>/etc/hosts")?;
+    let gained = ["connect", &format!("127.5.0.2:{port}")];
+    guard_tests::host::eventually("the name is read", || Ok(agent.tries(&gained)?.ok()))?;
     twice(&mut agent)?;
     sh("cp /etc/hosts.kept /etc/hosts")?;
     guard_tests::host::eventually("the name is gone", || Ok(agent.tries(&connect)?.err()))?;
