@@ -115,7 +115,7 @@ fn each_line_is_judged_by_its_own_sender_on_an_inherited_connection() -> Result<
         open(my $out, ">&", STDOUT); my $socket = IO::Socket::UNIX->new(Peer => $ARGV[0]);
         open(STDOUT, ">&", $socket); $| = 1; $out->autoflush;
         my $line = qq({"v":1,"type":"prompt","text":""}\n);
-        system("printf", "%s", $line); print $out scalar <$socket>;
+        open(my $tool, "|-", "sh", "-c", 'printf %s "$0"; read _', $line); print $out scalar <$socket>; close $tool;
         system("printf", "%s", substr($line, 0, 9)); print substr($line, 9); print $out scalar <$socket>;
         print $line; print $out scalar <$socket>;"#;
     let socket = host.path("run/turnguard/agent.sock");
