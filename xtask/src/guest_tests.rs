@@ -110,9 +110,10 @@ fn test_names(tests: &Path, args: &Args) -> Result<Vec<String>> {
         names.len() > if args.clients { 0 } else { count("clients::") },
         "no guest test matches\n  fix: check the filter, or add --clients"
     );
+    let before = count("reboot::before");
     ensure!(
-        count("reboot::before") > 0 || count("reboot::") == 0,
-        "the filter selects no test before the reboot\n  fix: add the filter `reboot::`"
+        (before == 0) == (count("reboot::") == before),
+        "the filter selects tests on one side of the reboot\n  fix: add the filter `reboot::`"
     );
     Ok(names)
 }
