@@ -188,6 +188,13 @@ fn a_cached_connect_never_outlives_its_reason() -> Result<()> {
     sh("cp /etc/hosts.kept /etc/hosts")?;
     guard_tests::host::eventually("the name is gone", || Ok(agent.tries(&connect)?.err()))?;
     agent.is_denied(&connect)?;
+
+    // The policy swap that ends an approval takes it back too.
+    let story = &guest::stories(AGENT)?[0]["id"];
+    sh(&format!("turnguard approve {story} --yes --for 4s"))?;
+    twice(&mut agent)?;
+    guard_tests::host::eventually("the approval ends", || Ok(agent.tries(&connect)?.err()))?;
+    agent.is_denied(&connect)?;
     let mut unguarded = Puppet::unguarded()?;
     unguarded.does(&connect)?;
     unguarded.does(&["connect", &other]).map(drop)
