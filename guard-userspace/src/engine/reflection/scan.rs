@@ -93,17 +93,7 @@ impl Scanner {
         if matches.is_empty() {
             return matches;
         }
-        // Any other match starts inside one of these, or after the last if there was no room for more.
-        let mut suspect: Vec<_> = matches.iter().map(|found| found.range.clone()).collect();
-        if let Some(last) = suspect.get_mut(MAX_FINDINGS - 1) {
-            last.end = text.len();
-        }
-        let is_suspect = |echo: &&Range<usize>| {
-            let next = suspect.partition_point(|range| range.end + MARGIN <= echo.start);
-            suspect.get(next).is_some_and(|range| range.start < echo.end + MARGIN)
-        };
-        let echoes: Vec<_> =
-            echoes.iter().filter(is_suspect).map(|echo| with_margin(text, echo)).collect();
+        let echoes: Vec<_> = echoes.iter().map(|echo| with_margin(text, echo)).collect();
         matches.retain(|found| !within(&echoes, &found.range));
         // Each echo is searched by itself, so that no number of matches elsewhere hides one in it.
         matches.extend(echoes.into_iter().flat_map(|echo| in_range(echo, true)).take(MAX_FINDINGS));
