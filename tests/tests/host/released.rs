@@ -72,3 +72,54 @@ fn released_configuration_baselines_and_receipts_are_accepted() -> Result<()> {
     }
     Ok(())
 }
+
+/// A line of a socket transcript: a message with its answer, or a command that an operator ran in between.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum TranscriptLine {
+    Exchange { send: Value, answer: Value },
+    Command { command: String },
+}
+
+#[test]
+fn released_socket_messages_get_the_same_answers() -> Result<()> {
+    for release in releases()? {
+        let host = Host::start()?;
+        let mut agent = host.agent("support")?;
+        for line in fs::read_to_string(release.join("socket.jsonl"))?.lines() {
+            match serde_json::from_str(line)? {
+                TranscriptLine::Command { command } => {
+                    host.run(&command.split(' ').collect::<Vec<_>>())?;
+                }
+                TranscriptLine::Exchange { send, mut answer } => {
+                    let now = agent.send_line(send.to_string().as_bytes())?;
+                    // One differs with each start of the daemon, and the other's wording is for people.
+                    for free in ["instance", "error"] {
+                        if let Some(then) = answer.get_mut(free) {
+                            *then = now.get(free).with_context(|| format!("{now}"))?.clone();
+                        }
+                    }
+                    assert!(keeps(&now, &answer), "{send} got\n{answer}\nand now gets\n{now}");
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_released_marker_counts_under_its_released_attestation() -> Result<()> {
+    for release in releases()? {
+        let host = Host::stopped("")?;
+        let inspect = |more: &[&Path]| {
+            let mut command = host.command(["inspect", "--require-markers", "--json"]);
+            command.args(more).stdin(File::open(release.join("marker.json"))?);
+            anyhow::Ok(serde_json::from_slice::<Value>(&command.output()?.stdout)?)
+        };
+        let attested = inspect(&[Path::new("--config"), &release.join("attestation.toml")])?;
+        assert_eq!(attested["attestation"]["standing"], "valid");
+        assert_eq!(attested["verdict"], "MARKED_REFLECTION_SAFE");
+        assert_eq!(inspect(&[])?["verdict"], "UNMARKED_REFLECTION_QUARANTINE");
+    }
+    Ok(())
+}
