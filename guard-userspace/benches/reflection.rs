@@ -3,9 +3,9 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use guard_engine::reflection::{Gates, Prompts, Receipt, SecretKey, Subject};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use turnguard::engine::reflection::{Guard, Prompts, Receipt, SecretKey, Subject};
 
 const MIB: usize = 1 << 20;
 const RUNS: usize = 41;
@@ -24,7 +24,7 @@ fn prose(alphabet: &str, bytes: usize, mut seed: u64) -> String {
 
 /// Keeps the scan halfway into its patterns.
 fn near_misses(bytes: usize) -> String {
-    let rules = include_str!("../src/engine/reflection/rules.toml");
+    let rules = include_str!("../../guard-engine/src/reflection/rules.toml");
     let words: Vec<_> = rules.split(|c: char| !c.is_alphabetic()).filter(|w| w.len() > 1).collect();
     let pairs =
         (0..bytes / 12).flat_map(|n| [n % words.len(), (n + n / words.len()) % words.len()]);
@@ -53,7 +53,7 @@ fn main() {
         ("4 MiB of text", query, echoing(english(4 * MIB, 1))),
     ];
 
-    let (guard, key) = (Guard::default(), SecretKey::from_seed([1; 32]));
+    let (guard, key) = (Gates::default(), SecretKey::from_seed([1; 32]));
     let mut prompts = Prompts::default();
     prompts.push(&english(4 << 10, 2));
     println!("{:<28}{:>12}{:>16}", "result", "inspection", "with receipt");

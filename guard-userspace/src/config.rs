@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use guard_engine::judgement::Policy;
+use guard_engine::reflection::{self, Gates};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::judgement::Policy;
-use crate::engine::reflection::{self, Guard};
 use crate::{kernel, users};
 
 const VERSION: u32 = 1;
@@ -22,25 +22,25 @@ const QUOTED_CHARACTERS: usize = 100;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     version: Option<u32>,
-    pub daemon: Daemon,
+    pub daemon: DaemonConfig,
     pub retention: Retention,
-    pub export: Export,
-    pub agents: BTreeMap<AgentName, Agent>,
-    pub kernel: kernel::Settings,
+    pub export: ExportConfig,
+    pub agents: BTreeMap<AgentName, AgentConfig>,
+    pub kernel: kernel::KernelSettings,
     pub grants: Vec<kernel::Grant>,
-    pub reflection: reflection::Settings,
+    pub reflection: reflection::ReflectionSettings,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Daemon {
+pub struct DaemonConfig {
     /// Users besides root who may read stories, timelines and baselines.
     pub readers: Vec<User>,
     /// A call with no result by then is closed.
     pub call_timeout_seconds: NonZeroU32,
 }
 
-impl Default for Daemon {
+impl Default for DaemonConfig {
     fn default() -> Self {
         Self { readers: Vec::new(), call_timeout_seconds: positive::<3600>() }
     }
@@ -66,7 +66,7 @@ impl Default for Retention {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Export {
+pub struct ExportConfig {
     /// Where Prometheus scrapes.
     pub metrics: Option<SocketAddr>,
     /// The file that gets a line for each story.
@@ -79,7 +79,7 @@ fn positive<const N: u32>() -> NonZeroU32 {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Agent {
+pub struct AgentConfig {
     /// Who may enrol under this name. Absent, it belongs to the first who does.
     pub users: Option<Vec<User>>,
     pub unit: Option<String>,
@@ -90,7 +90,7 @@ pub struct Agent {
     pub trust_prompts: Option<bool>,
 }
 
-impl Agent {
+impl AgentConfig {
     /// The unit's full name, or the cgroup's path, that enrols the agent.
     pub fn enrolled_cgroup(&self) -> Option<String> {
         let has_type =
@@ -220,11 +220,11 @@ impl Config {
             config.export.ocsf.as_deref().is_none_or(Path::is_absolute),
             "[export]: `ocsf` must be a full path"
         );
-        Guard::new(&config.reflection).context("[reflection]")?;
+        Gates::new(&config.reflection).context("[reflection]")?;
         Ok(config)
     }
 
-    fn check_agent(&self, name: &AgentName, agent: &Agent) -> Result<()> {
+    fn check_agent(&self, name: &AgentName, agent: &AgentConfig) -> Result<()> {
         ensure!(
             agent.unit.is_none() || agent.cgroup.is_none(),
             "give `unit` or `cgroup`, not both"

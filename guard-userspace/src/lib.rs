@@ -1,11 +1,10 @@
-//! The parts of the `turnguard` binary. Dependencies point inward, to `engine`.
+//! The parts of the `turnguard` binary. Dependencies point inward, to `guard_engine`.
 
 pub mod admin;
 pub mod channel;
 pub mod cli;
 pub mod config;
 pub mod daemon;
-pub mod engine;
 pub mod kernel;
 pub mod paths;
 pub mod report;

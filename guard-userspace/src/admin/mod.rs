@@ -4,8 +4,7 @@
 
 mod client;
 mod request;
-mod status;
 
 pub use client::ask;
+pub use guard_engine::status::*;
 pub use request::*;
-pub use status::*;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use guard_engine::baseline::Baselines;
+use guard_engine::story::{Entry, Outcome};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Relief;
-use crate::engine::baseline::Baselines;
-use crate::engine::story::{Entry, Outcome};
+use super::ExemptionKind;
 
 pub const VERSION: u32 = 1;
 
@@ -22,23 +22,23 @@ pub struct Envelope {
 pub enum Request {
     /// Answered by a [`Status`](super::Status).
     Status,
-    /// Answered by [`Headline`](crate::engine::story::Headline)s, newest first.
+    /// Answered by [`Headline`](guard_engine::story::Headline)s, newest first.
     Stories(StoryFilter),
-    /// Answered by a [`Story`](crate::engine::story::Story).
+    /// Answered by a [`Story`](guard_engine::story::Story).
     Story { id: String },
     /// Answered by [`SessionSummary`]s, the one last active first.
     Sessions { agent: Option<String>, limit: u32 },
     /// Answered by a [`Timeline`].
     Timeline { agent: Option<String>, session: String },
-    /// Accepts a story's deviations with these numbers. Answered by an [`Approval`](crate::engine::story::Approval).
+    /// Accepts a story's deviations with these numbers. Answered by an [`Approval`](guard_engine::story::Approval).
     Approve { story: String, chosen: Vec<usize>, lasting: Option<Duration>, reason: Option<String> },
     /// Answered by every approval, newest first.
     Approvals { agent: Option<String> },
     /// Answered by the approval.
     Revoke { approval: u64 },
     /// Starts or, without a relief, ends one agent's time in audit or learning. Answered by null.
-    Relieve { agent: String, relief: Option<(Relief, Duration)>, reason: Option<String> },
-    /// Answered by [`Baselines`](crate::engine::baseline::Baselines), with the approvals that were given for good.
+    Relieve { agent: String, relief: Option<(ExemptionKind, Duration)>, reason: Option<String> },
+    /// Answered by [`Baselines`](guard_engine::baseline::Baselines), with the approvals that were given for good.
     Baselines { agent: Option<String> },
     /// Answered by null, as are the three below.
     Seal { agent: String },
@@ -50,11 +50,11 @@ pub enum Request {
     Reset { agent: String },
     /// Reads the configuration again. Answered by null once it is in force.
     Reload,
-    /// Answered by a session's calls, as pairs of an id and an [`Observation`](crate::engine::observation::Observation).
+    /// Answered by a session's calls, as pairs of an id and an [`Observation`](guard_engine::observation::Observation).
     Observations { agent: String, session: String },
     /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](crate::store::KeptResult)s, newest first.
     Receipts { id: String, agent: Option<String>, session: Option<String> },
-    /// Answered by the [`PublicKey`](crate::engine::reflection::PublicKey) that receipts are checked against.
+    /// Answered by the [`PublicKey`](guard_engine::reflection::PublicKey) that receipts are checked against.
     HostKey,
 }
 

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use guard_engine::protocol::{
+    CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply, ToolResult, VERSION,
+};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
-use super::protocol::{
-    Call, CallReply, MAX_LINE, Message, Request, ResultReply, ToolResult, VERSION,
-};
 use crate::paths;
 
 /// How long one request may take, reconnection included.
@@ -129,7 +129,7 @@ impl Client {
     }
 
     /// Asks about a call. Without an answer, it proceeds in audit and is refused under enforce.
-    pub fn call(&mut self, call: Call) -> Decision {
+    pub fn call(&mut self, call: CallMessage) -> Decision {
         match self.request::<CallReply>(Message::Call(call)) {
             Ok(CallReply { blocked: false, .. }) => Decision::Proceed,
             Ok(CallReply { reason, story, .. }) => Decision::Refuse {
@@ -247,7 +247,7 @@ impl From<ResultReply> for Review {
 }
 
 fn encode(message: Message) -> Result<Vec<u8>, Error> {
-    let mut line = serde_json::to_vec(&Request { v: VERSION, message })
+    let mut line = serde_json::to_vec(&MessageEnvelope { v: VERSION, message })
         .map_err(|cause| Error::Refused(format!("cannot write the message as JSON: {cause}")))?;
     line.push(b'\n');
     if line.len() > MAX_LINE { Err(Error::TooLarge) } else { Ok(line) }
@@ -297,8 +297,8 @@ mod tests {
     use super::*;
     use crate::channel::scripted::Scripted;
 
-    fn call(argument: &str) -> Call {
-        Call { arguments: json!([argument]), ..Call::default() }
+    fn call(argument: &str) -> CallMessage {
+        CallMessage { arguments: json!([argument]), ..CallMessage::default() }
     }
 
     fn refusal(decision: Decision) -> String {

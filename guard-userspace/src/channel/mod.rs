@@ -9,7 +9,6 @@ pub mod hook;
 pub mod http;
 pub mod json;
 pub mod mcp;
-pub mod protocol;
 #[cfg(test)]
 mod scripted;
 pub mod sse;

@@ -3,10 +3,9 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use flate2::bufread::MultiGzDecoder;
+use guard_engine::replay::{RecordedStep, Recording};
 use serde::Deserialize;
 use serde_json::Value;
-
-use crate::engine::replay::{Event, Recording};
 
 /// The longest session, in bytes.
 pub const MAX_LINE: usize = 256 << 20;
@@ -116,10 +115,10 @@ impl From<Id> for String {
 }
 
 impl Function {
-    fn into_call(self, id: String) -> Event {
+    fn into_call(self, id: String) -> RecordedStep {
         // What a model wrote is judged even when it is not JSON.
         let parsed = self.arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
-        Event::Call { id, tool: self.name, arguments: parsed.unwrap_or(self.arguments) }
+        RecordedStep::Call { id, tool: self.name, arguments: parsed.unwrap_or(self.arguments) }
     }
 }
 
@@ -146,7 +145,7 @@ fn recording(text: &str) -> Result<Recording, String> {
                     .iter()
                     .map(|part| part.get("text").unwrap_or(part))
                     .chain([&message.content]);
-                events.push(Event::Prompt(
+                events.push(RecordedStep::Prompt(
                     texts.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"),
                 ));
             }
@@ -160,10 +159,10 @@ fn recording(text: &str) -> Result<Recording, String> {
             }
             "tool" => {
                 let id = message.tool_call_id.ok_or_else(|| fault("has no tool_call_id"))?;
-                events.push(Event::Result { id: id.into(), content: message.content });
+                events.push(RecordedStep::Result { id: id.into(), content: message.content });
             }
             "function" => {
-                events.push(Event::Result {
+                events.push(RecordedStep::Result {
                     id: format!("function_{unnamed_calls}"),
                     content: message.content,
                 });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::console::{self, print};
-use crate::admin::{Relief, Request, ask};
+use crate::admin::{ExemptionKind, Request, ask};
 use crate::report::terminal;
 
 #[derive(clap::Subcommand)]
@@ -36,8 +36,8 @@ pub struct Timed {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (kind, Timed { name, lasting, reason }) = match args {
-        Args::Audit(timed) => (Relief::Audit, timed),
-        Args::Learn(timed) => (Relief::Learning, timed),
+        Args::Audit(timed) => (ExemptionKind::Audit, timed),
+        Args::Learn(timed) => (ExemptionKind::Learning, timed),
         Args::Resume { name } => {
             ask::<()>(Request::Relieve { agent: name.clone(), relief: None, reason: None })?;
             return print(format_args!("{name} follows the host's mode again.\n"));

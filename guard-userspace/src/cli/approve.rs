@@ -4,10 +4,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use guard_engine::story::{Approval, Detail, Story};
 
 use super::console::{self, print, print_json};
 use crate::admin::{Request, ask};
-use crate::engine::story::{Approval, Detail, Story};
 use crate::report::{inert, terminal};
 
 #[derive(clap::Args)]

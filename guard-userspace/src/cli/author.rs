@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use guard_engine::reflection::{self, Attestation, SecretKey};
 use jiff::{SignedDuration, Timestamp, Unit};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::input;
-use crate::engine::reflection::{self, Attestation, SecretKey};
 
 const SHAPE: &str = r#"one JSON object, {"arguments": the call's, "echo": the text to mark}"#;
 

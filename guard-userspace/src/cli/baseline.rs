@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use guard_engine::baseline::{Baseline, Baselines, Difference, diff, export};
 
 use super::console::{confirm, print, print_inert, print_json};
 pub(super) use super::replay::read_baselines as read;
 use crate::admin::{Request, ask};
-use crate::engine::baseline::{Baseline, Baselines, Change, diff, export};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
@@ -181,7 +181,7 @@ fn import(file: &Path, agent: Option<String>) -> Result<ExitCode> {
 }
 
 /// What importing the file would change.
-fn imported_changes(before: Baselines, file: Baselines) -> Vec<Change> {
+fn imported_changes(before: Baselines, file: Baselines) -> Vec<Difference> {
     let mut after = before.clone();
     for (name, baseline) in file {
         after.entry(name).or_default().import(baseline);
@@ -189,7 +189,7 @@ fn imported_changes(before: Baselines, file: Baselines) -> Vec<Change> {
     diff(&before, &after)
 }
 
-fn describe(changes: &[Change]) -> String {
+fn describe(changes: &[Difference]) -> String {
     match changes {
         [] => "No changes.".to_owned(),
         _ => changes.iter().map(|change| format!("{change}\n")).collect(),

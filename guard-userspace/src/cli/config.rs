@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use guard_engine::reflection::Gates;
 use jiff::Timestamp;
 
 use super::console::print;
 use crate::admin::{Request, ask};
 use crate::config::Config;
-use crate::engine::reflection::Guard;
 use crate::paths;
 
 #[derive(clap::Subcommand)]
@@ -42,7 +42,7 @@ fn check(file: Option<PathBuf>) -> Result<ExitCode> {
     for warning in config
         .warnings()
         .into_iter()
-        .chain(Guard::new(&config.reflection)?.warnings(Timestamp::now()))
+        .chain(Gates::new(&config.reflection)?.warnings(Timestamp::now()))
     {
         eprintln!("warning: {warning}");
     }

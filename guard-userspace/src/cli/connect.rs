@@ -8,12 +8,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
+use guard_engine::redact;
 use similar::TextDiff;
 
 use crate::channel::connect::hooks;
 use crate::channel::connect::servers::{self, Change};
 use crate::channel::hook::{Dialect, INSTALLED};
-use crate::engine::redact;
 use crate::report::inert;
 
 #[derive(clap::Args)]

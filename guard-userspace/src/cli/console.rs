@@ -6,8 +6,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::{Span, SpanRelativeTo, Timestamp, Zoned, civil, tz::TimeZone};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::report::inert;
 use crate::report::terminal::Style;
@@ -71,4 +73,12 @@ pub fn moment(text: &str) -> Result<Timestamp> {
     let ago = duration(text).ok().and_then(|ago| Timestamp::now().checked_sub(ago).ok());
     let moment = ago.or_else(|| text.parse().or_else(|_| local()).ok());
     moment.context("give a time such as 2h, 2026-01-31 or \"2026-01-31 14:00\"")
+}
+
+/// Parses one of an enum's words, in any letter case. The engine's enums cannot derive this, since it has no clap.
+pub fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    words: &'static [&'static str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(words)
+        .try_map(|word| serde_json::from_value(word.to_ascii_lowercase().into()))
 }

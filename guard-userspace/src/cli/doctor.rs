@@ -7,10 +7,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use guard_engine::redact;
 
 use crate::admin::{self, EffectCoverage, Request, Status};
 use crate::config::Config;
-use crate::engine::redact;
 use crate::kernel::{Coverage, load, mode};
 use crate::paths;
 

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use guard_engine::reflection::{
+    Gates, Inspection, LeafKind, Prompts, ReflectionSettings, Span, Subject,
+};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{console, input};
 use crate::config::Config;
-use crate::engine::reflection::{Guard, Inspection, Place, Prompts, Settings, Span, Subject};
 
 const SHAPE: &str = r#"one JSON object, {"result_id", "tool_id", "arguments", "content"}"#;
 const MAX_LISTED: usize = 20;
@@ -53,7 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     own.require_markers = args.require_markers.then_some(true).or(own.require_markers);
     own.require_scan = args.require_scan.then_some(true).or(own.require_scan);
     own.mark = args.mark.then_some(true).or(own.mark);
-    let guard = Guard::new(&settings)?;
+    let guard = Gates::new(&settings)?;
     let now = Timestamp::now();
     guard.warnings(now).iter().for_each(|warning| eprintln!("warning: {warning}"));
 
@@ -69,7 +71,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn settings(path: &Path) -> Result<Settings> {
+pub(super) fn settings(path: &Path) -> Result<ReflectionSettings> {
     let config = Config::parse(&input::text(path)?);
     Ok(config.with_context(|| format!("cannot use {}", path.display()))?.reflection)
 }
@@ -97,9 +99,9 @@ fn describe(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {
 
 fn position(Span { pointer, place, start, end }: &Span) -> String {
     let leaf = match place {
-        Place::Value => "",
-        Place::Key => "a key of ",
-        Place::Nested => "a value below ",
+        LeafKind::Value => "",
+        LeafKind::Key => "a key of ",
+        LeafKind::Nested => "a value below ",
     };
     let root = if pointer.is_empty() { "the content" } else { "" };
     format!("bytes {start}..{end} of {leaf}{root}{}", pointer.escape_debug())

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use guard_engine::baseline::{ToolInventory, rank};
 
 use super::baseline::{live, read};
 use super::console::{print, print_json};
-use crate::engine::baseline::{ToolInventory, rank};
 use crate::report::{inert, terminal};
 
 #[derive(clap::Args)]

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
+use guard_engine::baseline::{Baselines, export};
+use guard_engine::reflection::Gates;
 use jiff::Timestamp;
 
 use super::traces;
-use crate::engine::baseline::{Baselines, export};
-use crate::engine::reflection::Guard;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         "{} is one of the traces\n  fix: give --out another path",
         args.out.display()
     );
-    let (guard, now) = (Guard::default(), Timestamp::now());
+    let (guard, now) = (Gates::default(), Timestamp::now());
     let mut baselines = Baselines::new();
     let sessions = traces::each_session(&args.files, |recording, _| {
         let baseline = baselines.entry(recording.agent.clone()).or_default();

@@ -7,11 +7,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
+use guard_engine::protocol::Message;
 use url::Url;
 
 use crate::channel::client::{Client, Error};
 use crate::channel::mcp::{Relay, http, stdio};
-use crate::channel::protocol::Message;
 
 #[derive(clap::Args)]
 pub struct Args {

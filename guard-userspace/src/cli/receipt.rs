@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use guard_engine::reflection::{PublicKey, Receipt};
 use serde_json::Value;
 
 use super::{console, input};
 use crate::admin::{Request, ask};
-use crate::engine::reflection::{PublicKey, Receipt};
 use crate::store::KeptResult;
 
 const FIND_KEY: &str =

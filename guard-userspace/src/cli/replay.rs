@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use guard_engine::baseline::{self, Baselines};
+use guard_engine::judgement::{CallRule, Deviation, Policy};
+use guard_engine::observation::Observation;
+use guard_engine::reflection::Gates;
+use guard_engine::replay::Replayed;
+use guard_engine::{Verdict, reflection};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{console, inspect, traces};
 use crate::admin::{Request, SessionSummary, ask};
-use crate::engine::baseline::{self, Baselines};
-use crate::engine::judgement::{Deviation, Policy, Rule};
-use crate::engine::observation::Observation;
-use crate::engine::reflection::Guard;
-use crate::engine::replay::Replayed;
-use crate::engine::{Verdict, reflection};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +32,9 @@ pub struct Args {
     /// A file from `turnguard learn` or `turnguard baseline export`
     #[arg(long)]
     baseline: PathBuf,
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    /// balanced asks where a new value came from; strict denies any new tool, argument value or order
+    #[arg(long, default_value = "balanced", ignore_case = true)]
+    #[arg(value_parser = console::one_of::<Policy>(&["balanced", "strict"]))]
     policy: Policy,
     /// Apply the [reflection] table of this configuration file to the traces' results
     #[arg(long, value_name = "FILE", conflicts_with = "history")]
@@ -54,9 +56,9 @@ struct CallLine<'a> {
     id: &'a str,
     tool: &'a str,
     verdict: Verdict,
-    rule: Option<Rule>,
+    rule: Option<CallRule>,
     source: Option<&'a str>,
-    reflection: Option<reflection::Verdict>,
+    reflection: Option<reflection::GateVerdict>,
     withheld: bool,
     turn: u32,
     deviations: &'a [Deviation],
@@ -131,7 +133,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
     let settings = args.config.as_deref().map(inspect::settings).transpose()?.unwrap_or_default();
-    let (guard, now, mut totals) = (Guard::new(&settings)?, Timestamp::now(), Totals::default());
+    let (guard, now, mut totals) = (Gates::new(&settings)?, Timestamp::now(), Totals::default());
     traces::each_session(&args.files, |recording, bar| {
         let baseline = baselines.get(&recording.agent).with_context(|| {
             format!(

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use guard_engine::baseline::rank;
 use jiff::Timestamp;
 
 use super::baseline::live;
 use super::console::print;
 use crate::admin::{Request, StoryFilter, ask};
-use crate::engine::baseline::rank;
 use crate::report::hostname;
 use crate::report::html::{self, Overview};
 

@@ -6,9 +6,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
+use guard_engine::protocol::Message;
 
 use crate::channel::client::{Client, Error};
-use crate::channel::protocol::Message;
 use crate::config::AgentName;
 
 #[derive(clap::Args)]

@@ -4,12 +4,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use guard_engine::effects::escape;
+use guard_engine::story::{Headline, Outcome};
 use jiff::Timestamp;
 
 use super::console::{self, print, print_json};
 use crate::admin::{Request, StoryFilter, ask};
-use crate::engine::effects::escape;
-use crate::engine::story::{Headline, Outcome};
 use crate::report::terminal;
 
 const DEFAULT_LIMIT: u32 = 1000;
@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
     /// Only those with this outcome
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(long, ignore_case = true, value_parser = console::one_of::<Outcome>(&["blocked", "recorded"]))]
     outcome: Option<Outcome>,
     /// Only those seen since then: 2h, 2026-01-31, "2026-01-31 14:00"
     #[arg(long, value_name = "TIME", value_parser = console::moment)]

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use guard_engine::story::Story;
 
 use super::console::{print, print_json, style};
 use crate::admin::{Request, ask};
-use crate::engine::story::Story;
 use crate::report::html;
 
 #[derive(clap::Args)]

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use guard_engine::story::Story;
 
 use super::console::{print, print_json, style};
 use crate::admin::{Request, SessionSummary, Timeline, ask};
-use crate::engine::story::Story;
 use crate::report::terminal;
 
 const LISTED_SESSIONS: u32 = 100;

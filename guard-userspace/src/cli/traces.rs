@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use guard_engine::replay::Recording;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::channel::trace::Reader;
-use crate::engine::replay::Recording;
 
 /// How often a log is told of progress. A terminal gets a bar instead.
 const LOG_EVERY: Duration = Duration::from_secs(2);

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use guard_engine::baseline::{Baseline, Baselines};
+use guard_engine::redact;
+use guard_engine::story::{Approval, Revocation};
 use jiff::Timestamp;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -11,11 +14,8 @@ use tokio::time::timeout;
 use super::Shared;
 use super::core::Core;
 use super::lines::Sender;
-use crate::admin::{Relief, Request, StoryFilter, TimedRelief};
+use crate::admin::{Exemption, ExemptionKind, Request, StoryFilter};
 use crate::config::AgentName;
-use crate::engine::baseline::{Baseline, Baselines};
-use crate::engine::redact;
-use crate::engine::story::{Approval, Revocation};
 use crate::kernel::AgentId;
 use crate::report::inert;
 use crate::store::{AgentRow, Store};
@@ -267,12 +267,12 @@ impl Core {
     fn relieve(
         &mut self,
         name: &str,
-        relief: Option<(Relief, Duration)>,
+        relief: Option<(ExemptionKind, Duration)>,
         by: String,
         reason: Option<String>,
     ) -> Result<()> {
         let timed = relief.map(|(kind, lasting)| {
-            anyhow::Ok(TimedRelief {
+            anyhow::Ok(Exemption {
                 kind,
                 until: after(Timestamp::now(), lasting)?,
                 by: by.clone(),
@@ -285,7 +285,7 @@ impl Core {
             Ok(())
         })?;
         match timed {
-            Some(TimedRelief { kind, until, reason, .. }) => {
+            Some(Exemption { kind, until, reason, .. }) => {
                 let reason = reason.map(|it| format!(": {}", inert::line(&it))).unwrap_or_default();
                 tracing::info!("{by} put {name} into {kind} until {until:.0}{reason}")
             }
@@ -350,13 +350,13 @@ impl Core {
 struct Draft {
     row: AgentRow,
     baseline: Baseline,
-    approvals: Vec<(Approval, Vec<crate::engine::remedy::Remedy>)>,
+    approvals: Vec<(Approval, Vec<guard_engine::approvable::Approvable>)>,
 }
 
 impl Draft {
     fn mark_sealed(&mut self, now: Timestamp) {
         (self.row.sealed_at, self.row.periods) = (Some(now), Vec::new());
-        self.row.relief.take_if(|relief| relief.kind == Relief::Learning);
+        self.row.relief.take_if(|relief| relief.kind == ExemptionKind::Learning);
     }
 
     fn revoke(&mut self, revocation: &Revocation, chosen: impl Fn(&Approval) -> bool) {

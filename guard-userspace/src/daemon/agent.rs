@@ -5,6 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use guard_engine::baseline::Baseline;
+use guard_engine::judgement::{Deviation, Policy};
+use guard_engine::protocol::Channel;
+use guard_engine::readiness::{self, Period};
 use jiff::{SignedDuration, Timestamp};
 
 use super::case::Case;
@@ -12,13 +16,9 @@ use super::conversation::Conversation;
 use super::host::Host;
 use super::ledger::Ledger;
 use super::precedent::Precedent;
-use crate::admin::{ChannelUse, Hour, Relief};
-use crate::channel::protocol::Channel;
-use crate::engine::baseline::Baseline;
-use crate::engine::judgement::{Deviation, Policy};
-use crate::engine::readiness::{self, Period};
+use crate::admin::{ChannelUse, ExemptionKind, Hour};
 use crate::kernel::AgentPolicy;
-use crate::store::{AgentRow, Cargo, EffectLog};
+use crate::store::{AgentRow, EffectLog, WriteKind};
 
 /// Past either, the session that was idle longest leaves memory.
 const MAX_SESSIONS: usize = 1024;
@@ -81,17 +81,17 @@ impl Agent {
     }
 
     /// What is left of the time for which the agent was put into audit or learning.
-    fn relief_left(&self, kind: Relief, now: Timestamp) -> Duration {
+    fn relief_left(&self, kind: ExemptionKind, now: Timestamp) -> Duration {
         let relief = self.row.relief.as_ref().filter(|relief| relief.kind == kind);
         relief.and_then(|it| it.until.duration_since(now).try_into().ok()).unwrap_or_default()
     }
 
     pub fn is_learning(&self, now: Timestamp) -> bool {
-        self.row.sealed_at.is_none() || !self.relief_left(Relief::Learning, now).is_zero()
+        self.row.sealed_at.is_none() || !self.relief_left(ExemptionKind::Learning, now).is_zero()
     }
 
     pub fn is_enforced(&self, host: &Host, now: Timestamp) -> bool {
-        self.relief_left(Relief::Audit, now).is_zero() && host.enforcing()
+        self.relief_left(ExemptionKind::Audit, now).is_zero() && host.enforcing()
     }
 
     /// Brings judgement and the kernel in line with the configuration, the baseline and the approvals.
@@ -105,8 +105,8 @@ impl Agent {
             sealed: self.row.sealed_at.is_some(),
             runtime: baseline.runtime(),
             tools: baseline.footprints().collect(),
-            audit_for: self.relief_left(Relief::Audit, now),
-            learn_for: self.relief_left(Relief::Learning, now),
+            audit_for: self.relief_left(ExemptionKind::Audit, now),
+            learn_for: self.relief_left(ExemptionKind::Learning, now),
         };
         let error =
             host.tracker.set_policy(self.row.id, &policy).err().map(|error| format!("{error:#}"));
@@ -269,7 +269,7 @@ impl Agent {
             let pause = SignedDuration::from_millis(i64::try_from(text.len() / 32)?);
             (self.unsaved.baseline, self.unsaved.baseline_due) = (false, now + pause);
             host.writer
-                .write(Cargo::Routine, text.len(), move |store| store.save_baseline(id, &text));
+                .write(WriteKind::Routine, text.len(), move |store| store.save_baseline(id, &text));
             if self.row.sealed_at.is_some() {
                 self.apply(host, now);
             }
@@ -277,7 +277,7 @@ impl Agent {
         if self.unsaved.row && (at_once || now >= self.unsaved.row_due) {
             (self.unsaved.row, self.unsaved.row_due) = (false, now + COUNTER_INTERVAL);
             let row = self.row.clone();
-            host.writer.write(Cargo::Routine, 1024, move |store| store.save_agent(&row));
+            host.writer.write(WriteKind::Routine, 1024, move |store| store.save_agent(&row));
         }
         Ok(())
     }
@@ -305,7 +305,7 @@ fn store_batch(
 ) {
     if !session.batch.records.is_empty() {
         let (agent, name, batch) = (agent.to_owned(), Arc::clone(name), session.batch.take());
-        let cargo = Cargo::History { calls: batch.calls() };
+        let cargo = WriteKind::History { calls: batch.calls() };
         host.writer
             .write(cargo, batch.bytes(), move |store| store.add_batch(&agent, &name, now, &batch));
     }

@@ -3,6 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use guard_engine::approvable::Approvable;
+use guard_engine::baseline::Vouched;
+use guard_engine::judgement::{Judgement, Policy, whole_arguments};
+use guard_engine::protocol::{self, CallReply, Channel};
+use guard_engine::story::{CallEntry, Detail, Entry, Outcome};
+use guard_engine::{Verdict, excerpt, redact, session};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -12,12 +18,6 @@ use super::case::{Charge, Party};
 use super::conversation::{Fingerprint, Seen};
 use super::host::Host;
 use super::ledger::{Call, ConnectionId, Open, Seat};
-use crate::channel::protocol::{self, CallReply, Channel};
-use crate::engine::baseline::Vouched;
-use crate::engine::judgement::{Judgement, Policy, whole_arguments};
-use crate::engine::remedy::Remedy;
-use crate::engine::story::{CallEntry, Detail, Entry, Outcome};
-use crate::engine::{Verdict, excerpt, redact, session};
 use crate::kernel::Peer;
 use crate::store::{CallRecord, Lesson, Record};
 
@@ -65,7 +65,7 @@ impl Agent {
         &mut self,
         host: &mut Host,
         speaker: Speaker,
-        call: protocol::Call,
+        call: protocol::CallMessage,
     ) -> Result<CallReply> {
         let Speaker { peer, now, .. } = speaker;
         self.heard(call.channel, now);
@@ -114,7 +114,7 @@ impl Agent {
         host: &Host,
         speaker: Speaker,
         name: &Arc<str>,
-        call: &protocol::Call,
+        call: &protocol::CallMessage,
         arguments: Fingerprint,
     ) -> Result<Option<Seen>> {
         self.session(host, name, speaker.now);
@@ -149,11 +149,11 @@ impl Agent {
         &mut self,
         host: &mut Host,
         name: &Arc<str>,
-        call: protocol::Call,
+        call: protocol::CallMessage,
         bytes: usize,
         now: Timestamp,
     ) -> (Call, Judgement) {
-        let protocol::Call { id, tool, arguments, .. } = call;
+        let protocol::CallMessage { id, tool, arguments, .. } = call;
         let (learning, policy) = (self.is_learning(now), self.policy);
         let changed =
             self.changed_definitions.iter().find(|(changed, _)| same_tool(changed, &tool));
@@ -353,7 +353,7 @@ impl Agent {
                         call: None,
                         detail: Detail::Call(entry),
                     });
-                    case.remedies.push(Remedy::Call(deviation.clone()));
+                    case.remedies.push(Approvable::Call(deviation.clone()));
                 }
                 if self.changed_definitions.len() < MOST_CHANGED_DEFINITIONS {
                     self.changed_definitions.insert(tool, deviation);

@@ -1,14 +1,14 @@
 //! Gathers the deviations of one call, or of a runtime, and tells them as a story.
 
+use guard_engine::Verdict;
+use guard_engine::approvable::Approvable;
+use guard_engine::effects::Operation;
+use guard_engine::judgement::Origin;
+use guard_engine::story::{Detail, Entry, Headline, Outcome};
 use jiff::Timestamp;
 
 use super::agent::Agent;
 use super::host::Host;
-use crate::engine::Verdict;
-use crate::engine::effects::Operation;
-use crate::engine::judgement::Origin;
-use crate::engine::remedy::Remedy;
-use crate::engine::story::{Detail, Entry, Headline, Outcome};
 use crate::store::{EffectLog, LoggedEffect, Mark, StoryRow};
 
 /// Further deviations go on in a new story, so that a flood hides none.
@@ -26,7 +26,7 @@ pub struct Case {
     deviations: Vec<(Mark, u64)>,
     /// What the story shows besides the call, its opening results and its ordinary effects.
     pub entries: Vec<Entry>,
-    pub remedies: Vec<Remedy>,
+    pub remedies: Vec<Approvable>,
     /// The story has grown since it was saved.
     pub grown: bool,
 }
@@ -182,7 +182,7 @@ impl Agent {
     ) -> Option<u64> {
         let call = self.ledger.calls.get(&serial)?;
         let denied = call.deviations.iter().filter(|deviation| deviation.verdict == Verdict::Deny);
-        let remedies: Vec<_> = denied.cloned().map(Remedy::Call).collect();
+        let remedies: Vec<_> = denied.cloned().map(Approvable::Call).collect();
         let first = call.deviations.first()?;
         let what = match first.argument.as_ref().zip(first.value.as_ref()) {
             Some((argument, value)) => {

@@ -2,16 +2,16 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use guard_engine::baseline::Baseline;
+use guard_engine::excerpt;
+use guard_engine::judgement::Deviation;
+use guard_engine::protocol::{CallReply, Channel, ResultReply};
+use guard_engine::reflection::Prompts;
+use guard_engine::session::Session;
+use guard_engine::story::{Detail, Entry, Quote, ResultEntry};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::channel::protocol::{CallReply, Channel, ResultReply};
-use crate::engine::baseline::Baseline;
-use crate::engine::excerpt;
-use crate::engine::judgement::Deviation;
-use crate::engine::reflection::Prompts;
-use crate::engine::session::Session;
-use crate::engine::story::{Detail, Entry, Quote, ResultEntry};
 use crate::store::Batch;
 
 /// An id is known as repeated for this many calls.
@@ -155,7 +155,7 @@ impl Conversation {
         let mut entries: Vec<Entry> = Vec::new();
         let mut explained = false;
         for deviation in deviations {
-            let denied = deviation.verdict == crate::engine::Verdict::Deny;
+            let denied = deviation.verdict == guard_engine::Verdict::Deny;
             let source = deviation.origin.source();
             let Some(source) = source.filter(|_| denied || deviation.origin.is_untrusted_text())
             else {

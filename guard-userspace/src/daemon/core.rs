@@ -6,6 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use guard_engine::baseline::Baseline;
+use guard_engine::redact;
+use guard_engine::reflection::Gates;
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
@@ -19,12 +22,9 @@ use super::shelf::Shelf;
 use super::state_folder::{self, Lock};
 use crate::admin::Gap;
 use crate::config::{AgentName, Config};
-use crate::engine::baseline::Baseline;
-use crate::engine::redact;
-use crate::engine::reflection::Guard;
-use crate::kernel::{self, AgentId, Ancestry, Event, MAX_AGENTS, Tracker, Unit};
+use crate::kernel::{self, AgentId, Ancestry, KernelEvent, MAX_AGENTS, Tracker, Unit};
 use crate::paths;
-use crate::store::{AgentRow, Cargo, Store, Writer};
+use crate::store::{AgentRow, Store, WriteKind, Writer};
 
 /// An agent's history is handed to the store at the next tick, or once about this much waits. A call may
 /// have to share its processor with that write, so it is kept well under a millisecond.
@@ -69,7 +69,7 @@ impl Core {
         let holders = store.holders()?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let mut host = Host {
-            guard: Guard::new(&config.reflection)?,
+            guard: Gates::new(&config.reflection)?,
             key: state_folder::host_key()?,
             tracker: tracker(&config.kernel),
             reader: Store::reader(&paths::database())?,
@@ -83,11 +83,11 @@ impl Core {
             config,
         };
         if let Some(gap) = gap {
-            host.writer.write(Cargo::Routine, 64, move |store| store.add_gap(&gap));
+            host.writer.write(WriteKind::Routine, 64, move |store| store.add_gap(&gap));
         }
         for (holder, agent) in holders {
             host.tracker.set_calls(agent, holder, None)?;
-            host.writer.write(Cargo::Routine, 32, move |store| store.set_holder(holder, None));
+            host.writer.write(WriteKind::Routine, 32, move |store| store.set_holder(holder, None));
         }
         // The patterns are compiled now, so that the first call does not wait for them.
         redact::secrets("");
@@ -133,7 +133,7 @@ impl Core {
         let row = AgentRow { id, name: name.to_string(), ..AgentRow::default() };
         let agent = self.agents.entry(id).or_insert(Agent::new(row.clone(), Baseline::default()));
         agent.apply(&mut self.host, now);
-        self.host.writer.write(Cargo::State, 256, move |store| store.save_agent(&row));
+        self.host.writer.write(WriteKind::State, 256, move |store| store.save_agent(&row));
         Ok(id)
     }
 
@@ -176,7 +176,7 @@ impl Core {
                 config.kernel.probes == before.kernel.probes,
                 "`probes` changes only at a start\n  fix: run `systemctl restart turnguard`"
             );
-            let guard = Guard::new(&config.reflection)?;
+            let guard = Gates::new(&config.reflection)?;
             self.host.config = config;
             if let Err(error) = self.configure(now) {
                 self.host.config = before;
@@ -200,8 +200,8 @@ impl Core {
     pub fn drain(&mut self) {
         let (mut started, mut effects) = (Vec::new(), Vec::new());
         self.host.tracker.drain(&mut |event| match event {
-            Event::Effect(origin, effect) => effects.push((origin, effect)),
-            Event::Started { origin, strings } => started.push((origin, strings)),
+            KernelEvent::Effect(origin, effect) => effects.push((origin, effect)),
+            KernelEvent::Started { origin, strings } => started.push((origin, strings)),
         });
         if effects.is_empty() && started.is_empty() {
             return;
@@ -310,7 +310,7 @@ impl Core {
     }
 }
 
-fn tracker(settings: &kernel::Settings) -> Box<dyn Tracker> {
+fn tracker(settings: &kernel::KernelSettings) -> Box<dyn Tracker> {
     let cause = match settings.probes.then(|| kernel::open(settings)) {
         Some(Ok(probes)) => return probes,
         Some(Err(error)) => format!("{error:#}"),

@@ -1,17 +1,17 @@
 //! Ties each effect that the kernel reports to its call, and learns it or tells of it.
 
+use guard_engine::approvable::Approvable;
+use guard_engine::baseline::EffectOwner;
+use guard_engine::branch::{self, CallCandidate};
+use guard_engine::effects::{Effect, Footprint, Operation, Ruling};
+use guard_engine::redact;
+use guard_engine::story::{Attribution, Detail, EffectEntry, Entry, Outcome};
 use jiff::{SignedDuration, Timestamp};
 
 use super::agent::Agent;
 use super::case::{Charge, Party};
 use super::host::Host;
-use crate::engine::baseline::Owner;
-use crate::engine::branch::{self, Candidate};
-use crate::engine::effects::{Effect, Footprint, Operation, Ruling};
-use crate::engine::redact;
-use crate::engine::remedy::Remedy;
-use crate::engine::story::{Attribution, Detail, EffectEntry, Entry, Outcome};
-use crate::kernel::Origin;
+use crate::kernel::EventSource;
 use crate::store::{Lesson, Mark};
 
 /// A call with more effects than this is incomplete, and teaches nothing.
@@ -34,7 +34,7 @@ pub struct Clock {
 
 impl Agent {
     /// Tells the calls of a branch from the arguments and environment of a program that it runs.
-    pub fn started(&mut self, host: &Host, origin: Origin, strings: &[u8], now: Timestamp) {
+    pub fn started(&mut self, host: &Host, origin: EventSource, strings: &[u8], now: Timestamp) {
         let (context, calls) = self.ledger.context(host, &self.row.name, origin.context, now);
         if origin.branch == 0
             || context.branches.get(&origin.branch).is_some_and(|branch| branch.matched)
@@ -43,7 +43,7 @@ impl Agent {
         }
         let seated: Vec<_> =
             context.calls.iter().filter_map(|call| calls.get(&call.serial)).collect();
-        let candidates = seated.iter().map(|call| Candidate {
+        let candidates = seated.iter().map(|call| CallCandidate {
             id: &call.record.id,
             arguments: call
                 .open
@@ -69,7 +69,7 @@ impl Agent {
     fn attribute(
         &mut self,
         host: &Host,
-        origin: Origin,
+        origin: EventSource,
         calls: &mut Vec<u64>,
         now: Timestamp,
     ) -> Attribution {
@@ -95,7 +95,7 @@ impl Agent {
     pub fn effect(
         &mut self,
         host: &mut Host,
-        origin: Origin,
+        origin: EventSource,
         effect: Effect,
         clock: Clock,
         calls: &mut Vec<u64>,
@@ -152,7 +152,7 @@ impl Agent {
                 [] if attribution == Attribution::Ambiguous || !self.is_learning(now) => {}
                 [] => {
                     self.unsaved.baseline |=
-                        self.precedent.learned.learn_effect(Owner::Runtime, &effect, &[])
+                        self.precedent.learned.learn_effect(EffectOwner::Runtime, &effect, &[])
                 }
                 [serial] => self.note_lesson(serial, effect, now),
                 _ if self.explains(calls, &effect) => {}
@@ -197,8 +197,8 @@ impl Agent {
         let Some(call) = self.ledger.calls.get_mut(&serial).filter(|_| learning) else { return };
         let owner = match &call.record.lesson {
             Lesson::None => return,
-            Lesson::Precedent => Owner::Tool(&call.record.entry.tool),
-            Lesson::Pending(id) => Owner::Pending(id),
+            Lesson::Precedent => EffectOwner::Tool(&call.record.entry.tool),
+            Lesson::Pending(id) => EffectOwner::Pending(id),
         };
         self.unsaved.baseline = true;
         if self.precedent.learned.learn_effect(owner, effect, &call.whole_arguments)
@@ -266,7 +266,7 @@ impl Agent {
                 .iter()
                 .map(|tool| Some(tool.as_str()))
                 .chain(tools.is_empty().then_some(None));
-            for remedy in owners.filter_map(|tool| Remedy::of_effect(tool, effect)) {
+            for remedy in owners.filter_map(|tool| Approvable::of_effect(tool, effect)) {
                 let text = remedy.to_string();
                 if case.remedies.iter().all(|listed| listed.to_string() != text) {
                     case.remedies.push(remedy);

@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 
+use guard_engine::reflection::{Gates, SecretKey};
 use jiff::Timestamp;
 
 use super::shelf::Shelf;
 use crate::config::Config;
-use crate::engine::reflection::{Guard, SecretKey};
 use crate::kernel::Tracker;
-use crate::store::{Cargo, ContextRecord, Store, Writer};
+use crate::store::{ContextRecord, Store, WriteKind, Writer};
 
 pub struct Host {
     pub config: Config,
-    pub guard: Guard,
+    pub guard: Gates,
     pub key: SecretKey,
     pub tracker: Box<dyn Tracker>,
     pub writer: Writer,
@@ -43,7 +43,7 @@ impl Host {
         if !contexts.is_empty() {
             let bytes = contexts.iter().map(|context| 64 * context.calls.len()).sum();
             self.writer
-                .write(Cargo::Routine, bytes, move |store| store.add_contexts(now, &contexts));
+                .write(WriteKind::Routine, bytes, move |store| store.add_contexts(now, &contexts));
         }
     }
 }

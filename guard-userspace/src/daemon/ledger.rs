@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use guard_engine::effects::{Argument, Effect, EffectRule};
+use guard_engine::judgement::Deviation;
+use guard_engine::protocol::Channel;
+use guard_engine::story::Entry;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::case::Case;
 use super::host::Host;
-use crate::channel::protocol::Channel;
-use crate::engine::effects::{Argument, Effect, Rule};
-use crate::engine::judgement::Deviation;
-use crate::engine::story::Entry;
 use crate::kernel::{AgentId, MAX_OPEN_TOOLS, OpenCalls};
-use crate::store::{CallRecord, Cargo, ContextRecord, EffectLog, OpenCall};
+use crate::store::{CallRecord, ContextRecord, EffectLog, OpenCall, WriteKind};
 
 const MAX_OPEN_ON_HOLDER: usize = 256;
 const MAX_OPEN: usize = 2048;
@@ -47,7 +47,7 @@ pub struct Call {
 pub struct Open {
     pub arguments: Value,
     pub bytes: usize,
-    pub grants: Vec<Rule>,
+    pub grants: Vec<EffectRule>,
     /// The agent's count of lost events when the call opened.
     pub lost: u64,
     /// Learned at the close, if none was lost.
@@ -61,13 +61,6 @@ pub struct Seat {
     pub holder: u64,
     pub channel: Channel,
     pub connection: ConnectionId,
-}
-
-impl Channel {
-    /// Its calls open on a runtime that goes on with its own work, and they outlive the connection.
-    pub(super) fn is_shared(self) -> bool {
-        matches!(self, Self::Hook | Self::Gateway)
-    }
 }
 
 impl Call {
@@ -180,8 +173,9 @@ impl Ledger {
         };
         open.seats.push(seat);
         let holder = self.holders.entry(seat.holder).or_insert_with(|| {
-            host.writer
-                .write(Cargo::Routine, 32, move |store| store.set_holder(seat.holder, Some(agent)));
+            host.writer.write(WriteKind::Routine, 32, move |store| {
+                store.set_holder(seat.holder, Some(agent))
+            });
             Holder { calls: Vec::new(), context: 0, last_used: now }
         });
         holder.calls.retain(|call| call.serial != serial);
@@ -291,7 +285,7 @@ impl Ledger {
         self.holders.retain(|&id, holder| {
             let kept = !holder.calls.is_empty() || holder.last_used > since;
             if !kept {
-                host.writer.write(Cargo::Routine, 32, move |store| store.set_holder(id, None));
+                host.writer.write(WriteKind::Routine, 32, move |store| store.set_holder(id, None));
             }
             kept
         });

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::kernel::{AgentId, Peer, Role};
+use crate::kernel::{AgentId, Peer, ProcessRole};
 
 /// Of one party, on each socket.
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -78,7 +78,7 @@ impl Listener {
                 continue;
             };
             let party = match peer.pid().map(|pid| identify(pid.unsigned_abs())) {
-                Some(Ok(Some(guarded))) if guarded.role == Role::Tool => {
+                Some(Ok(Some(guarded))) if guarded.role == ProcessRole::Tool => {
                     Party::Tools(guarded.agent)
                 }
                 Some(Ok(Some(guarded))) => Party::Agent(guarded.agent),

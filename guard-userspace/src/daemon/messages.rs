@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{fs, time};
 
 use anyhow::{Context, Result, bail, ensure};
+use guard_engine::protocol::{CallReply, Greeting, Message, ResultReply};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -13,10 +14,9 @@ use super::calls::Speaker;
 use super::core::Core;
 use super::ledger::ConnectionId;
 use super::lines::Sender;
-use crate::channel::protocol::{CallReply, Greeting, Message, ResultReply};
 use crate::config::AgentName;
-use crate::kernel::{AgentId, Coverage, Enrolment, Peer, Role};
-use crate::store::Cargo;
+use crate::kernel::{AgentId, Coverage, Enrolment, Peer, ProcessRole};
+use crate::store::WriteKind;
 use crate::users;
 
 /// The longest session, id or tool name, in bytes.
@@ -77,7 +77,7 @@ impl Core {
     fn peer(&mut self, pid: u32) -> Result<Option<Peer>> {
         let peer = self.host.tracker.identify(pid)?;
         ensure!(
-            peer.is_none_or(|peer| peer.role != Role::Tool),
+            peer.is_none_or(|peer| peer.role != ProcessRole::Tool),
             "a tool cannot speak to turnguard: only an agent's runtime can, and the channels that it starts\n  \
              fix: start the runtime directly under `turnguard run`, or list what starts it in `launchers` under [kernel]"
         );
@@ -169,7 +169,7 @@ impl Core {
                 let agent = self.claim(name, sender.uid, now)?;
                 let configured =
                     self.host.config.agents.get(name).and_then(|it| it.workspace.as_deref());
-                let role = if channel { Role::Channel } else { Role::Runtime };
+                let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
                 let enrolment = Enrolment {
                     agent,
                     role,
@@ -220,7 +220,7 @@ impl Core {
         if agent.row.owner.is_none() {
             agent.row.owner = Some(uid);
             let row = agent.row.clone();
-            host.writer.write(Cargo::State, 256, move |store| store.save_agent(&row));
+            host.writer.write(WriteKind::State, 256, move |store| store.save_agent(&row));
         }
         Ok(id)
     }
@@ -266,7 +266,7 @@ impl Core {
     ) -> Result<Reply> {
         let runtime = clients.iter().find_map(|&pid| {
             let peer = self.host.tracker.identify(pid).ok()??;
-            (peer.role == Role::Runtime).then_some((pid, peer))
+            (peer.role == ProcessRole::Runtime).then_some((pid, peer))
         });
         let (pid, peer) = runtime.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
         let trusted = match self.peer(gateway.pid)? {

@@ -1,16 +1,15 @@
 //! One agent's baseline, with the approvals that lie over it.
 
+use guard_engine::approvable::Approvable;
+use guard_engine::baseline::Baseline;
+use guard_engine::story::Approval;
 use jiff::Timestamp;
-
-use crate::engine::baseline::Baseline;
-use crate::engine::remedy::Remedy;
-use crate::engine::story::Approval;
 
 /// Approvals are kept apart from what was learned, so that each can end.
 #[derive(Default)]
 pub struct Precedent {
     pub learned: Baseline,
-    pub approvals: Vec<(Approval, Vec<Remedy>)>,
+    pub approvals: Vec<(Approval, Vec<Approvable>)>,
     /// The configuration's word, which overrides the baseline's.
     pub trust_prompts: Option<bool>,
     /// Absent when it would equal `learned`.

@@ -3,6 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use guard_engine::protocol::{Channel, ResultReply, ToolResult};
+use guard_engine::reflection::{Inspection, Receipt, Subject};
+use guard_engine::replay::reflected;
+use guard_engine::story::{CallEntry, Outcome, Quote, ResultEntry};
+use guard_engine::{Verdict, excerpt, redact};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -12,11 +17,6 @@ use super::case::{Charge, Party};
 use super::conversation::{Answer, Seen, Shown};
 use super::host::Host;
 use super::ledger::Call;
-use crate::channel::protocol::{Channel, ResultReply, ToolResult};
-use crate::engine::reflection::{Inspection, Receipt, Subject};
-use crate::engine::replay::reflected;
-use crate::engine::story::{CallEntry, Outcome, Quote, ResultEntry};
-use crate::engine::{Verdict, excerpt, redact};
 use crate::store::{CallRecord, KeptResult, Lesson, Record};
 
 /// How much of a withheld result is kept for the operator.

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use guard_engine::protocol::{self, Message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -16,7 +17,6 @@ use super::listen::{Client, Listener, MAX_CONNECTIONS, Party};
 use super::messages::{Connection, Reply};
 use super::{Shared, administer, loopback};
 use crate::admin::{self, Envelope};
-use crate::channel::protocol::{self, Message};
 use crate::users;
 
 /// How long an answer waits for the disk. Past that, it names no story.
@@ -88,7 +88,7 @@ async fn answer(
 ) -> Result<Reply> {
     let place = client.wait_in_line().await;
     let Line { bytes, sender } = line?;
-    let (protocol::Request { v, message }, length) = (parse(&bytes)?, bytes.len());
+    let (protocol::MessageEnvelope { v, message }, length) = (parse(&bytes)?, bytes.len());
     drop(bytes);
     check_version(v, protocol::VERSION)?;
     let failures = core.borrow().host.writer.failures();

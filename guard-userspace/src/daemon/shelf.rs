@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use guard_engine::story::Outcome;
 use jiff::{SignedDuration, Timestamp};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use super::export::Exporters;
-use crate::engine::story::Outcome;
-use crate::store::{Cargo, Mark, Store, StoryRow, Writer};
+use crate::store::{Mark, Store, StoryRow, WriteKind, Writer};
 
 /// After this long without a repeat, a deviation makes a new story.
 const FOLDING: SignedDuration = SignedDuration::from_hours(24);
@@ -90,7 +90,7 @@ impl Shelf {
             self.exporters.announce(&row.clone().into_story(Vec::new()));
         }
         let marks: Vec<_> = self.marks.extract_if(|(story, _)| *story == id).collect();
-        writer.write(Cargo::Story, 2048 * row.timeline.len(), move |store| {
+        writer.write(WriteKind::Story, 2048 * row.timeline.len(), move |store| {
             store.save_story(&row)?;
             marks.iter().try_for_each(|(story, mark)| store.mark_story(*story, mark))
         });
@@ -109,7 +109,7 @@ impl Shelf {
             return;
         }
         let (repeats, marks) = (std::mem::take(&mut self.repeats), std::mem::take(&mut self.marks));
-        writer.write(Cargo::Routine, 128 * (repeats.len() + marks.len()), move |store| {
+        writer.write(WriteKind::Routine, 128 * (repeats.len() + marks.len()), move |store| {
             for (story, (count, last_seen)) in repeats {
                 store.repeat_story(story, count, last_seen)?;
             }

@@ -7,10 +7,10 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
+use guard_engine::reflection::SecretKey;
 use jiff::Timestamp;
 
 use crate::admin::Gap;
-use crate::engine::reflection::SecretKey;
 use crate::paths;
 
 /// The lock file's length while a daemon runs, and after one has stopped. Neither needs a free block.

@@ -1,12 +1,12 @@
 //! What the daemon says about itself and its agents.
 
+use guard_engine::readiness;
 use jiff::{SignedDuration, Timestamp};
 
 use super::agent::Agent;
 use super::core::Core;
 use super::host::Host;
-use crate::admin::{AgentStatus, EffectCoverage, Mode, Phase, Readiness, Status, Storage};
-use crate::engine::readiness;
+use crate::admin::{AgentStatus, EffectCoverage, Mode, Phase, ReadinessSummary, Status, Storage};
 use crate::kernel::Coverage;
 
 /// An agent whose runtime acts for this long with no word from a channel may be making calls that nobody judges.
@@ -89,7 +89,7 @@ impl Agent {
             attributed: (counters.effects > 0)
                 .then(|| counters.effects_in_calls as f64 / counters.effects as f64),
             history: row.history.clone(),
-            readiness: Readiness {
+            readiness: ReadinessSummary {
                 settled: readiness.settled,
                 rate: (!readiness.windows.is_empty()).then_some(readiness.rate),
                 summary: readiness.to_string(),
@@ -110,7 +110,7 @@ impl Agent {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::channel::protocol::Channel;
+    use guard_engine::protocol::Channel;
 
     #[test]
     fn channels_are_silent_only_while_the_runtime_acts_long_after_their_last_word() {

@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AgentId, AgentPolicy, Coverage, Enrolment, Event, Grant, OpenCalls, Peer, Role, Settings,
-    Tracker, Unit,
+    AgentId, AgentPolicy, Coverage, Enrolment, Grant, KernelEvent, KernelSettings, OpenCalls, Peer,
+    ProcessRole, Tracker, Unit,
 };
 
 /// `PF_FORKNOEXEC`, among the flags in `/proc/PID/stat`.
@@ -161,7 +161,7 @@ impl Tracker for Ancestry {
 
     fn configure(
         &mut self,
-        settings: &Settings,
+        settings: &KernelSettings,
         _: &[Grant],
         units: &[Unit],
         _: &[(&str, AgentId)],
@@ -174,7 +174,7 @@ impl Tracker for Ancestry {
     fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
         let Enrolment { agent, role, .. } = *enrolment;
         let id = Task::read(pid).with_context(|| format!("process {pid} is gone"))?.id;
-        self.roots.insert(id, Root { agent, channel: role == Role::Channel });
+        self.roots.insert(id, Root { agent, channel: role == ProcessRole::Channel });
         if let Err(error) = self.save() {
             tracing::warn!("a restart will forget process {pid}: {error}");
         }
@@ -185,23 +185,23 @@ impl Tracker for Ancestry {
         let task = Task::read(pid).with_context(|| format!("process {pid} is gone"))?;
         let Some((mut line, root)) = self.lineage(task) else { return Ok(None) };
         let Some(mut parent) = line.pop() else { return Ok(None) };
-        let role = if root.channel { Role::Channel } else { Role::Runtime };
+        let role = if root.channel { ProcessRole::Channel } else { ProcessRole::Runtime };
         let mut peer =
             Peer { agent: root.agent, tree: parent.id, role, holder: task.id, runtime: parent.id };
         let mut below_runtimes_shell = false;
         for child in line.into_iter().rev() {
             if child.executed {
-                let below_runtime = peer.role == Role::Runtime;
+                let below_runtime = peer.role == ProcessRole::Runtime;
                 peer.role = if (below_runtime || below_runtimes_shell) && self.is_ours(child) {
-                    Role::Channel
+                    ProcessRole::Channel
                 } else if below_runtime && self.launches(parent, child) {
-                    Role::Runtime
+                    ProcessRole::Runtime
                 } else {
-                    Role::Tool
+                    ProcessRole::Tool
                 };
                 below_runtimes_shell = below_runtime && child.is_shell_with_one_command();
             }
-            if peer.role == Role::Runtime {
+            if peer.role == ProcessRole::Runtime {
                 peer.runtime = child.id;
             }
             parent = child;
@@ -217,7 +217,7 @@ impl Tracker for Ancestry {
         Ok(())
     }
 
-    fn drain(&mut self, _: &mut dyn FnMut(Event)) {}
+    fn drain(&mut self, _: &mut dyn FnMut(KernelEvent)) {}
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -7,9 +7,9 @@ use guard_common::event::place;
 use guard_common::hash::{Secret, word};
 use guard_common::key;
 use guard_common::policy::{Permit, access};
+use guard_engine::effects::{Access, EffectRule, Leaf, Pattern, Place, unescape};
 
 use super::hosts;
-use crate::engine::effects::{Access, Leaf, Pattern, Place, Rule, unescape};
 
 pub const PLACES: [(Place, u8); 7] = [
     (Place::Filesystem, place::FILESYSTEM),
@@ -50,7 +50,7 @@ fn access_bit(access: Access) -> u32 {
     }
 }
 
-pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a Rule>) -> Permits {
+pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRule>) -> Permits {
     let mut permits = Permits::new();
     for rule in rules {
         let program = rule.program.as_deref().map_or(0, |program| program_key(secret, program));

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use guard_common::event::{Record, STARTED_ARGUMENTS, operation, ruling, target};
 use guard_common::hash::Secret;
+use guard_engine::effects::{
+    Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, Ruling, Target, escape,
+};
 
 use super::compile::{PLACES, path_key, program_key};
-use super::{Event, Origin, hosts};
-use crate::engine::effects::{
-    Effect, FixedRule, Operation, Pattern, Place, Process, Rule, Ruling, Target, escape,
-};
+use super::{EventSource, KernelEvent, hosts};
 
 /// Past this many programs or host names, the table starts afresh.
 const MAX_NAMES: usize = 50_000;
@@ -42,7 +42,7 @@ impl Decoder {
     }
 
     /// A process that an earlier daemon saw start, or look a name up, is still known by what its rules say.
-    pub fn meet_rule(&mut self, rule: &Rule) {
+    pub fn meet_rule(&mut self, rule: &EffectRule) {
         if let Pattern::Host(name, _) = &rule.pattern {
             self.meet_host(name);
         }
@@ -52,13 +52,13 @@ impl Decoder {
     }
 
     #[expect(unsafe_code, reason = "the ring buffer hands over a record as bytes")]
-    pub fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
+    pub fn decode(&mut self, bytes: &[u8]) -> Option<KernelEvent> {
         let (header, text) = bytes.split_at_checked(size_of::<Record>())?;
         // SAFETY: the header is as long as a record, and any bytes are one.
         let record = unsafe { header.as_ptr().cast::<Record>().read_unaligned() };
         let text = text.get(..record.length as usize)?;
         let since_boot = Duration::from_nanos(record.time);
-        let origin = Origin {
+        let origin = EventSource {
             agent: record.agent,
             tree: record.tree,
             context: record.context,
@@ -69,7 +69,7 @@ impl Decoder {
             let strings =
                 [text.get(..record.arguments_length as usize)?, text.get(STARTED_ARGUMENTS..)?]
                     .join(&0);
-            return Some(Event::Started { origin, strings });
+            return Some(KernelEvent::Started { origin, strings });
         }
         let effect = Effect {
             operation: operation_of(record.operation)?,
@@ -83,7 +83,7 @@ impl Decoder {
             blocked: record.flags & Record::BLOCKED != 0,
             attempt: record.flags & (Record::ATTEMPT | Record::BLOCKED) != 0,
         };
-        Some(Event::Effect(origin, effect))
+        Some(KernelEvent::Effect(origin, effect))
     }
 
     fn target(&mut self, record: &Record, text: &[u8]) -> Target {

@@ -7,8 +7,7 @@ use std::time::SystemTime;
 
 use guard_common::hash::{Secret, is_localhost};
 use guard_common::policy::KnownAddress;
-
-use crate::engine::effects::unescape;
+use guard_engine::effects::unescape;
 
 const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 /// A hosts file that is a block list can be far longer. Addresses past this many are learned by number.

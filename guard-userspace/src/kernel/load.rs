@@ -16,7 +16,7 @@ use guard_common::layout::Constants;
 use guard_common::policy::state;
 
 use super::pins::{self, State};
-use super::{Settings, btf};
+use super::{KernelSettings, btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const DIGEST: u64 = include!(concat!(env!("OUT_DIR"), "/probes.digest"));
@@ -35,7 +35,7 @@ const MAPS: [&str; 14] = [
     "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
 ];
 
-fn sized_maps(settings: &Settings) -> [(&'static str, u32); 6] {
+fn sized_maps(settings: &KernelSettings) -> [(&'static str, u32); 6] {
     [
         ("TASKS", settings.max_tasks),
         ("RULES", settings.max_rules),
@@ -60,7 +60,7 @@ pub fn is_current() -> Result<bool> {
 }
 
 /// The pinned maps whose size is not the configured one. A map that holds labels cannot be replaced without a gap.
-pub fn stale_sizes(settings: &Settings) -> Vec<&'static str> {
+pub fn stale_sizes(settings: &KernelSettings) -> Vec<&'static str> {
     sized_maps(settings)
         .into_iter()
         .filter(|(name, size)| pinned_size(name).is_some_and(|pinned| pinned != *size))
@@ -80,7 +80,7 @@ pub fn require_host_pids() -> Result<()> {
     Ok(())
 }
 
-pub fn load(settings: &Settings) -> Result<()> {
+pub fn load(settings: &KernelSettings) -> Result<()> {
     require_host_pids()?;
     let links = pins::folder("links");
     for folder in [&pins::folder("maps"), &links] {

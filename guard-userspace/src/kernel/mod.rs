@@ -20,8 +20,8 @@ mod units;
 
 pub use ancestry::{Ancestry, parent_of};
 pub use probes::open;
-pub use settings::{Grant, Settings};
+pub use settings::{Grant, KernelSettings};
 pub use tracker::{
-    AgentId, AgentPolicy, Coverage, Enrolment, Event, MAX_AGENTS, MAX_OPEN_TOOLS, OpenCalls,
-    Origin, Peer, Role, Tracker, Unit,
+    AgentId, AgentPolicy, Coverage, Enrolment, EventSource, KernelEvent, MAX_AGENTS,
+    MAX_OPEN_TOOLS, OpenCalls, Peer, ProcessRole, Tracker, Unit,
 };

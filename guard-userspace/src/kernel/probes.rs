@@ -16,6 +16,7 @@ use guard_common::hash::Secret;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
 use guard_common::policy::state;
+use guard_engine::effects::Place;
 
 use super::compile::path_key;
 use super::decode::Decoder;
@@ -24,11 +25,10 @@ use super::pins::{self, State};
 use super::policy::Policies;
 use super::request::{Requests, Task};
 use super::{
-    AgentId, AgentPolicy, Coverage, Enrolment, Event, Grant, OpenCalls, Peer, Role, Settings,
-    Tracker, Unit,
+    AgentId, AgentPolicy, Coverage, Enrolment, Grant, KernelEvent, KernelSettings, OpenCalls, Peer,
+    ProcessRole, Tracker, Unit,
 };
 use super::{folders, hosts, load, loaded, mode, units};
-use crate::engine::effects::Place;
 
 /// A flood must not keep the daemon from its sockets. This is more than the ring buffer holds by default.
 const MAX_EVENTS_AT_ONCE: usize = 1 << 16;
@@ -49,7 +49,7 @@ struct Probes {
 }
 
 /// Adopts the pinned probes, after loading them if they are missing or of another build.
-pub fn open(settings: &Settings) -> Result<Box<dyn Tracker>> {
+pub fn open(settings: &KernelSettings) -> Result<Box<dyn Tracker>> {
     load::require_host_pids()?;
     if !load::is_current()? {
         // Loading parses the kernel's BTF. In a process of its own, that memory is given back.
@@ -105,7 +105,7 @@ impl Probes {
     }
 
     /// Marks outlast the rule that made them, so those of the configuration go when its list changes.
-    fn drop_configured_marks(&mut self, settings: &Settings) -> Result<()> {
+    fn drop_configured_marks(&mut self, settings: &KernelSettings) -> Result<()> {
         let list = self.secret.name(settings.credentials.join("\0").as_bytes());
         if self.state.get(state::CONFIGURED_CREDENTIALS)? != list {
             let mut marks: HashMap<MapData, u64, Marks> = pins::open("MARKS")?;
@@ -144,9 +144,9 @@ impl Probes {
 
 fn peer(identity: &Identity) -> Peer {
     let role = match identity.actor.role {
-        role::RUNTIME | role::LAUNCHER => Role::Runtime,
-        role::CHANNEL => Role::Channel,
-        _ => Role::Tool,
+        role::RUNTIME | role::LAUNCHER => ProcessRole::Runtime,
+        role::CHANNEL => ProcessRole::Channel,
+        _ => ProcessRole::Tool,
     };
     Peer {
         agent: identity.actor.agent,
@@ -164,7 +164,7 @@ impl Tracker for Probes {
 
     fn configure(
         &mut self,
-        settings: &Settings,
+        settings: &KernelSettings,
         grants: &[Grant],
         units: &[Unit],
         agents: &[(&str, AgentId)],
@@ -208,7 +208,8 @@ impl Tracker for Probes {
             Search { system: false, folders, environment: Some((variables, enrolment.uid)) },
         )?;
 
-        let role = if enrolment.role == Role::Channel { role::CHANNEL } else { role::RUNTIME };
+        let role =
+            if enrolment.role == ProcessRole::Channel { role::CHANNEL } else { role::RUNTIME };
         let holder = pins::random()?;
         // Trees of units are numbered by their cgroups, from the bottom. These stay clear of them, and within an `i64`.
         let tree = pins::random()? >> 2 | 1 << 62;
@@ -250,7 +251,7 @@ impl Tracker for Probes {
         self.policies.set_policy(agent, policy)
     }
 
-    fn drain(&mut self, handle: &mut dyn FnMut(Event)) {
+    fn drain(&mut self, handle: &mut dyn FnMut(KernelEvent)) {
         for _ in 0..MAX_EVENTS_AT_ONCE {
             let Some(event) = self.events.next().map(|bytes| self.decoder.decode(&bytes)) else {
                 break;

@@ -12,7 +12,7 @@ const MAX_SIZE: u32 = 1 << 24;
 /// The `[kernel]` table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct KernelSettings {
     /// Off, calls are judged and can be enforced, but effects are not.
     pub probes: bool,
     /// Paths that are credentials besides the built-in ones.
@@ -29,7 +29,7 @@ pub struct Settings {
     pub ring_kib: u32,
 }
 
-impl Default for Settings {
+impl Default for KernelSettings {
     fn default() -> Self {
         Self {
             probes: true,
@@ -46,7 +46,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl KernelSettings {
     pub fn check(&self) -> Result<()> {
         self.credentials
             .iter()

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use guard_engine::effects::{Effect, EffectRule, Footprint};
 
-use super::{Grant, Settings};
-use crate::engine::effects::{Effect, Footprint, Rule};
+use super::{Grant, KernelSettings};
 
 /// From 1 up to, but not including, [`MAX_AGENTS`]. Labels outlive the daemon, so an agent keeps its id for good.
 pub type AgentId = u32;
@@ -26,7 +26,7 @@ pub enum Coverage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ProcessRole {
     Runtime,
     /// One of turnguard's own channels, started by the runtime.
     Channel,
@@ -39,7 +39,7 @@ pub struct Peer {
     pub agent: AgentId,
     /// One enrolment: a `turnguard run`, or one start of a unit.
     pub tree: u64,
-    pub role: Role,
+    pub role: ProcessRole,
     /// Calls opened on this holder cover the process and, for a proxy, the server below it.
     pub holder: u64,
     /// The holder of the runtime that started the process, on which a hook opens its calls.
@@ -48,7 +48,7 @@ pub struct Peer {
 
 pub struct Enrolment<'a> {
     pub agent: AgentId,
-    pub role: Role,
+    pub role: ProcessRole,
     pub uid: u32,
     pub workspace: &'a Path,
 }
@@ -67,7 +67,7 @@ pub struct OpenCalls<'a> {
     pub context: u64,
     pub tools: &'a [&'a str],
     /// What the calls may do beyond their tools' footprints, while this context is open.
-    pub grants: &'a [Rule],
+    pub grants: &'a [EffectRule],
     /// The runtime goes on with work of its own meanwhile, as under a hook, so its children keep its footprint too.
     pub shared: bool,
     /// More than one call is open, so events are kept apart by branch.
@@ -86,7 +86,7 @@ pub struct AgentPolicy<'a> {
 
 /// Whose work an event is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Origin {
+pub struct EventSource {
     pub agent: AgentId,
     pub tree: u64,
     /// The [`OpenCalls::context`] that the process acted under, or zero outside any call.
@@ -98,12 +98,12 @@ pub struct Origin {
 }
 
 #[derive(Debug)]
-pub enum Event {
+pub enum KernelEvent {
     /// An effect is reported once for each context, and now and then again.
-    Effect(Origin, Effect),
+    Effect(EventSource, Effect),
     /// A branch of a shared context executed a program. `strings` holds its arguments and environment, separated by
     /// NUL bytes and cut at 8 KiB, to tell which call it runs. They may hold secrets, so they are never stored.
-    Started { origin: Origin, strings: Vec<u8> },
+    Started { origin: EventSource, strings: Vec<u8> },
 }
 
 pub trait Tracker {
@@ -112,7 +112,7 @@ pub trait Tracker {
     /// Applies the fixed rules, their grants and the enrolled units. `agents` gives the ids of the names in `grants`.
     fn configure(
         &mut self,
-        settings: &Settings,
+        settings: &KernelSettings,
         grants: &[Grant],
         units: &[Unit],
         agents: &[(&str, AgentId)],
@@ -131,7 +131,7 @@ pub trait Tracker {
     fn set_policy(&mut self, agent: AgentId, policy: &AgentPolicy) -> Result<()>;
 
     /// Hands over every event recorded so far, oldest first.
-    fn drain(&mut self, handle: &mut dyn FnMut(Event));
+    fn drain(&mut self, handle: &mut dyn FnMut(KernelEvent));
 
     /// Becomes readable for a deviation or a filling buffer. Other events wait for the next [`drain`](Self::drain).
     fn wakeup(&self) -> Option<BorrowedFd<'_>>;

@@ -11,13 +11,13 @@ use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::label::{Identity, role};
 use guard_common::marks::Marks;
+use guard_engine::effects::Place;
 
 use super::compile::path_key;
 use super::fixed::Table;
 use super::load::CGROUP_ROOT;
 use super::pins;
 use super::request::{Requests, Task};
-use crate::engine::effects::Place;
 
 /// Each pass labels the children that were forked during the one before.
 const MAX_PASSES: usize = 16;

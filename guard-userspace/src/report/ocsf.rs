@@ -1,9 +1,8 @@
 //! A story as an OCSF Detection Finding.
 
+use guard_engine::Verdict;
+use guard_engine::story::{Detail, Entry, Outcome, Story};
 use serde_json::{Value, json};
-
-use crate::engine::Verdict;
-use crate::engine::story::{Detail, Entry, Outcome, Story};
 
 const SCHEMA_VERSION: &str = "1.8.0";
 

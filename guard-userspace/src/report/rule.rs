@@ -1,9 +1,8 @@
 //! The rule behind a story, in words.
 
+use guard_engine::judgement::CallRule;
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
-
-use crate::engine::judgement::Rule;
 
 /// `None` for a rule that this release does not know, since stories outlive releases.
 pub fn explanation(rule: &str) -> Option<&'static str> {
@@ -15,6 +14,6 @@ pub fn explanation(rule: &str) -> Option<&'static str> {
         "injection_detected" => "the result repeats input that reads as instructions",
         "unmarked_reflection_quarantine" => "the result repeats its input without marking it",
         "unscanned" => "the result is too large to scan",
-        _ => Rule::deserialize(StrDeserializer::<Error>::new(rule)).ok()?.explanation(),
+        _ => CallRule::deserialize(StrDeserializer::<Error>::new(rule)).ok()?.explanation(),
     })
 }

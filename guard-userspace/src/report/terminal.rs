@@ -2,18 +2,18 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use guard_engine::Verdict;
+use guard_engine::effects::Operation;
+use guard_engine::story::{
+    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Headline, Outcome, ResultEntry,
+    ShownDeviation, Story,
+};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::inert::line;
 use super::{rule, tree};
 use crate::admin::{AgentStatus, EffectCoverage, SessionSummary, Status, Timeline};
-use crate::engine::Verdict;
-use crate::engine::effects::Operation;
-use crate::engine::story::{
-    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Headline, Novelty, Outcome,
-    ResultEntry, Story,
-};
 
 /// In characters. `--json` has the rest.
 const LONGEST_TEXT: usize = 400;
@@ -350,7 +350,7 @@ impl Style {
         call.deviations.iter().try_for_each(|deviation| self.deviation(f, deviation))
     }
 
-    fn deviation(self, f: &mut Formatter, deviation: &Novelty) -> fmt::Result {
+    fn deviation(self, f: &mut Formatter, deviation: &ShownDeviation) -> fmt::Result {
         let paint = if deviation.verdict == Verdict::Deny { Paint::Alarm } else { Paint::Faint };
         let noted = if deviation.verdict == Verdict::Deny { "" } else { "noted, " };
         write!(f, "{MARGIN}{}", self.paint(paint, format_args!("{noted}{}", deviation.rule)))?;

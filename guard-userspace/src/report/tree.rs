@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::engine::story::EffectEntry;
+use guard_engine::story::EffectEntry;
 
 pub struct Branch<'a> {
     /// How many of its ancestors are in the tree.
@@ -52,8 +52,8 @@ pub fn processes<'a>(effects: impl IntoIterator<Item = &'a EffectEntry>) -> Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::effects::{Operation, Process};
-    use crate::engine::story::Attribution;
+    use guard_engine::effects::{Operation, Process};
+    use guard_engine::story::Attribution;
 
     fn shape(family: &[(u32, u32)]) -> Vec<(u32, usize, usize)> {
         let effect = |&(pid, parent)| EffectEntry {

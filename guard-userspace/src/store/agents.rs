@@ -1,14 +1,14 @@
 //! Agents, their baselines, and the times when no daemon watched them.
 
 use anyhow::{Context, Result};
+use guard_engine::baseline::Baseline;
+use guard_engine::readiness::Period;
 use jiff::Timestamp;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, json};
-use crate::admin::{ChannelUse, Counters, Gap, Hour, TimedRelief};
-use crate::engine::baseline::Baseline;
-use crate::engine::readiness::Period;
+use crate::admin::{ChannelUse, Counters, Exemption, Gap, Hour};
 use crate::kernel::AgentId;
 
 const KEPT_GAPS: u32 = 1000;
@@ -21,7 +21,7 @@ pub struct AgentRow {
     /// The user who first enrolled it.
     pub owner: Option<u32>,
     pub sealed_at: Option<Timestamp>,
-    pub relief: Option<TimedRelief>,
+    pub relief: Option<Exemption>,
     pub counters: Counters,
     pub channels: Vec<ChannelUse>,
     pub history: Vec<Hour>,

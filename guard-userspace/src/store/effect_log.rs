@@ -7,13 +7,12 @@ use std::fmt::Display;
 use std::io::Write;
 
 use bytes::{Buf, BufMut};
+use guard_engine::effects::{Effect, Operation, Process, Target};
+use guard_engine::redact;
+use guard_engine::story::{Attribution, Detail, EffectEntry, Entry};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
-
-use crate::engine::effects::{Effect, Operation, Process, Target};
-use crate::engine::redact;
-use crate::engine::story::{Attribution, Detail, EffectEntry, Entry};
 
 const ATTRIBUTIONS: [Attribution; 3] =
     [Attribution::Exact, Attribution::Inferred, Attribution::Ambiguous];

@@ -3,6 +3,11 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, bail};
+use guard_engine::excerpt;
+use guard_engine::observation::Observation;
+use guard_engine::protocol::Channel;
+use guard_engine::reflection::Receipt;
+use guard_engine::story::{CallEntry, Detail, Entry, ResultEntry};
 use jiff::Timestamp;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
@@ -11,11 +16,6 @@ use serde_json::Value;
 use super::effect_log::unpack;
 use super::{EffectLog, Store, json, time};
 use crate::admin::{SessionSummary, Timeline};
-use crate::channel::protocol::Channel;
-use crate::engine::excerpt;
-use crate::engine::observation::Observation;
-use crate::engine::reflection::Receipt;
-use crate::engine::story::{CallEntry, Detail, Entry, ResultEntry};
 use crate::kernel::AgentId;
 
 /// A timeline shows the latest batches that hold about this many bytes.

@@ -24,7 +24,7 @@ pub use agents::AgentRow;
 pub use effect_log::{EffectLog, LoggedEffect};
 pub use history::{Batch, CallRecord, ContextRecord, KeptResult, Lesson, OpenCall, Record};
 pub use stories::{Mark, StoryRow};
-pub use writer::{Cargo, Writer};
+pub use writer::{WriteKind, Writer};
 
 const CACHE_KIB: i32 = 512;
 /// The write-ahead log shrinks back to this size.

@@ -1,6 +1,8 @@
 //! Stories, and the approvals that answer them.
 
 use anyhow::{Context, Result};
+use guard_engine::approvable::Approvable;
+use guard_engine::story::{Approval, Entry, Headline, Outcome, Story};
 use jiff::Timestamp;
 use rusqlite::types::ToSql;
 use rusqlite::{Row, params};
@@ -8,8 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Store, json, time};
 use crate::admin::StoryFilter;
-use crate::engine::remedy::Remedy;
-use crate::engine::story::{Approval, Entry, Headline, Outcome, Story};
 
 const HEADLINE: &str = "id, agent, session, outcome, rule, summary, first_seen, last_seen, count";
 
@@ -17,7 +17,7 @@ const HEADLINE: &str = "id, agent, session, outcome, rule, summary, first_seen, 
 pub struct StoryRow {
     pub headline: Headline,
     pub timeline: Vec<Entry>,
-    pub remedies: Vec<Remedy>,
+    pub remedies: Vec<Approvable>,
 }
 
 impl StoryRow {
@@ -152,7 +152,7 @@ impl Store {
         })
     }
 
-    pub fn save_approval(&self, approval: &Approval, remedies: &[Remedy]) -> Result<()> {
+    pub fn save_approval(&self, approval: &Approval, remedies: &[Approvable]) -> Result<()> {
         let row = params![
             approval.id,
             serde_json::to_string(approval)?,
@@ -162,7 +162,7 @@ impl Store {
     }
 
     /// Oldest first. Retention never removes one.
-    pub fn approvals(&self) -> Result<Vec<(Approval, Vec<Remedy>)>> {
+    pub fn approvals(&self) -> Result<Vec<(Approval, Vec<Approvable>)>> {
         self.rows("SELECT body, remedies FROM approvals ORDER BY id", [], |row| {
             Ok((json(row, 0)?, json(row, 1)?))
         })

@@ -20,7 +20,7 @@ const JOBS_PER_TRANSACTION: usize = 256;
 
 /// What a write holds, which decides whether it is synced and how its loss is counted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cargo {
+pub enum WriteKind {
     Story,
     History {
         calls: u64,
@@ -35,7 +35,7 @@ type Work = Box<dyn FnOnce(&Store) -> Result<()> + Send>;
 
 enum Job {
     Write {
-        cargo: Cargo,
+        cargo: WriteKind,
         bytes: usize,
         work: Work,
     },
@@ -60,15 +60,15 @@ impl Health {
         self.storage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn lose(&self, cargo: Cargo, cause: &str) {
+    fn lose(&self, cargo: WriteKind, cause: &str) {
         self.failures.fetch_add(1, Relaxed);
-        self.absent_stories.fetch_add(usize::from(cargo == Cargo::Story), Relaxed);
+        self.absent_stories.fetch_add(usize::from(cargo == WriteKind::Story), Relaxed);
         let mut storage = self.storage();
         storage.error = Some(cause.to_owned());
         match cargo {
-            Cargo::Story => storage.unstored_stories += 1,
-            Cargo::History { calls } => storage.unstored_calls += calls,
-            Cargo::State | Cargo::Routine => {}
+            WriteKind::Story => storage.unstored_stories += 1,
+            WriteKind::History { calls } => storage.unstored_calls += calls,
+            WriteKind::State | WriteKind::Routine => {}
         }
     }
 }
@@ -95,14 +95,14 @@ impl Writer {
     /// Queues a write of about `bytes`.
     pub fn write(
         &self,
-        cargo: Cargo,
+        cargo: WriteKind,
         bytes: usize,
         work: impl FnOnce(&Store) -> Result<()> + Send + 'static,
     ) {
         let room = match cargo {
-            Cargo::History { .. } | Cargo::Routine => BACKLOG,
-            Cargo::Story => 2 * BACKLOG,
-            Cargo::State => 4 * BACKLOG,
+            WriteKind::History { .. } | WriteKind::Routine => BACKLOG,
+            WriteKind::Story => 2 * BACKLOG,
+            WriteKind::State => 4 * BACKLOG,
         };
         if self.health.backlog.load(Relaxed) > room {
             return self.health.lose(cargo, "the disk does not keep up");
@@ -165,7 +165,7 @@ impl Writer {
 
     fn send(&self, job: Job) {
         if self.jobs.send(job).is_err() {
-            self.health.lose(Cargo::State, "the thread that writes has stopped");
+            self.health.lose(WriteKind::State, "the thread that writes has stopped");
         }
     }
 }
@@ -191,13 +191,13 @@ fn run(store: &Store, health: &Health, jobs: impl Iterator<Item = Job>) {
     }
 }
 
-fn commit(store: &Store, health: &Health, writes: Vec<(Cargo, usize, Work)>) {
+fn commit(store: &Store, health: &Health, writes: Vec<(WriteKind, usize, Work)>) {
     if writes.is_empty() {
         return;
     }
-    let cargoes: Vec<Cargo> = writes.iter().map(|write| write.0).collect();
+    let cargoes: Vec<WriteKind> = writes.iter().map(|write| write.0).collect();
     let bytes = writes.iter().map(|write| write.1).sum();
-    let synced = cargoes.iter().any(|cargo| matches!(cargo, Cargo::Story | Cargo::State));
+    let synced = cargoes.iter().any(|cargo| matches!(cargo, WriteKind::Story | WriteKind::State));
     let changes = store.db.total_changes();
     let outcome =
         store.transaction(synced, || writes.into_iter().try_for_each(|write| write.2(store)));

@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, header};
+use guard_engine::protocol::{
+    CallMessage, Channel, Greeting, Message, Prompt, ResultReply, ToolResult,
+};
 use serde_json::{Map, Value};
 
 use super::Gateway;
@@ -14,7 +17,6 @@ use super::fault::Fault;
 use super::history::{self, Changes};
 use super::sessions::{Fingerprint, Link, Session, fingerprint, lock};
 use crate::channel::client::{self, Client, Decision, Review};
-use crate::channel::protocol::{Call, Channel, Greeting, Message, Prompt, ResultReply, ToolResult};
 use crate::channel::{http, json};
 
 /// Ours, Claude Code's, and the two that Codex has used.
@@ -295,7 +297,7 @@ impl Judge for Exchange {
         }
         let mut session = lock(&self.session);
         let id = session.unique_id(&call.id);
-        let decision = lock(&self.runtime.peer).daemon.call(Call {
+        let decision = lock(&self.runtime.peer).daemon.call(CallMessage {
             session: Some(session.name.clone()),
             id: id.clone(),
             tool: call.tool.clone(),

@@ -5,11 +5,11 @@ mod event;
 #[cfg(test)]
 mod tests;
 
+use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 use serde_json::Value;
 
 use self::event::{Event, Stage};
 use super::client::{Client, Decision};
-use super::protocol::{Call, Channel, Message, Prompt, ToolResult};
 
 /// Where the package puts the binary.
 pub const INSTALLED: &str = "/usr/bin/turnguard";
@@ -87,7 +87,7 @@ pub fn answer(
                     story: None,
                 },
                 Ok((id, tool, arguments)) => {
-                    daemon.call(Call { session, id, tool, arguments, channel })
+                    daemon.call(CallMessage { session, id, tool, arguments, channel })
                 }
             };
             answer::to_call(dialect, decision)

@@ -1,9 +1,9 @@
 //! One call, as the proxy reports it to the daemon.
 
+use guard_engine::protocol::{CallMessage, Channel, Message, ToolResult};
 use serde_json::Value;
 
 use crate::channel::client::{Client, Decision, Review};
-use crate::channel::protocol::{Call, Channel, Message, ToolResult};
 use crate::channel::unique_id;
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ impl OpenCall {
 
     pub fn judge(&self, daemon: &mut Client) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
-        daemon.call(Call { session, id, tool, arguments, channel: Channel::Mcp })
+        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp })
     }
 
     pub fn review(self, daemon: &mut Client, (content, is_error): (Value, bool)) -> Review {

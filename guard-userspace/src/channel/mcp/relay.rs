@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use guard_engine::protocol::Message;
 use serde_json::{Value, json};
 
 use super::call::OpenCall;
@@ -12,7 +13,6 @@ use super::tasks::{self, Tasks};
 use super::wire::{self, Code, Frame, Kind};
 use crate::channel::client::{Client, Decision, Handling};
 use crate::channel::json::Outline;
-use crate::channel::protocol::Message;
 use crate::channel::unique_id;
 
 /// The most requests that may await an answer.

@@ -4,7 +4,8 @@ use std::env;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
 
-use crate::engine::story::Headline;
+use guard_engine::story::Headline;
+
 use crate::paths;
 use crate::report::inert;
 

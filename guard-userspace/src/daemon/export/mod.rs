@@ -8,12 +8,12 @@ mod scrape;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use guard_engine::story::Story;
 pub use scrape::Endpoint;
 
 use self::journal::Log;
 use self::line_file::LineFile;
 use self::outlet::Outlet;
-use crate::engine::story::Story;
 use crate::report::{hostname, inert, ocsf};
 
 pub struct Exporters {

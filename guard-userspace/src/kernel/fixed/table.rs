@@ -11,7 +11,7 @@ use guard_common::marks::Marks;
 
 use super::built_in;
 use super::pattern::Pattern;
-use crate::kernel::{AgentId, Grant, Settings, hosts};
+use crate::kernel::{AgentId, Grant, KernelSettings, hosts};
 
 /// What a grant's `to` says to mean the agent's runtime.
 pub const RUNTIME: &str = "runtime";
@@ -39,7 +39,7 @@ struct Lift {
 impl Table {
     pub fn compile(
         secret: Secret,
-        settings: &Settings,
+        settings: &KernelSettings,
         grants: &[Grant],
         agents: &[(&str, AgentId)],
         homes: &[PathBuf],
@@ -231,7 +231,7 @@ mod tests {
     fn table(grants: &[Grant]) -> Table {
         Table::compile(
             SECRET,
-            &Settings::default(),
+            &KernelSettings::default(),
             grants,
             &[("mailer", 7)],
             &[PathBuf::from("/home/user")],

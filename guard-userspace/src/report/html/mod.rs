@@ -4,13 +4,13 @@ mod chart;
 mod overview;
 mod story;
 
+use guard_engine::story::Outcome;
 use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 pub use overview::{Overview, overview};
 pub use story::story;
 
 use super::inert;
-use crate::engine::story::Outcome;
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'";
 

@@ -1,12 +1,12 @@
 //! The host on one page: each agent's readiness, the ranked inventory, and recent stories.
 
+use guard_engine::baseline::{Inventory, ToolInventory};
+use guard_engine::story::Headline;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
 use super::{Tone, badge, chart, fact, page, text, time};
 use crate::admin::{AgentStatus, EffectCoverage, Mode, Phase, Status};
-use crate::engine::baseline::{Inventory, ToolInventory};
-use crate::engine::story::Headline;
 
 pub struct Overview {
     pub hostname: String,

@@ -1,14 +1,14 @@
 //! One story as a page.
 
+use guard_engine::Verdict;
+use guard_engine::story::{
+    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Outcome, ResultEntry,
+    ShownDeviation, Story,
+};
 use maud::{Markup, html};
 use serde_json::Value;
 
 use super::{Tone, badge, fact, lines, page, text, time};
-use crate::engine::Verdict;
-use crate::engine::story::{
-    Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Novelty, Outcome, ResultEntry,
-    Story,
-};
 use crate::report::{rule, tree};
 
 /// Deeper processes are indented no further.
@@ -140,7 +140,7 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
 }
 
 /// An argument's value, with the denied value in it marked.
-fn argument(value: &Value, denied: &[&Novelty]) -> Markup {
+fn argument(value: &Value, denied: &[&ShownDeviation]) -> Markup {
     let shown = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let mut values = denied.iter().filter_map(|novelty| novelty.value.as_deref());
     match values.find_map(|new| Some((new, shown.split_once(new)?))) {
@@ -151,7 +151,7 @@ fn argument(value: &Value, denied: &[&Novelty]) -> Markup {
     }
 }
 
-fn novelty(novelty: &Novelty, tone: Tone) -> Markup {
+fn novelty(novelty: &ShownDeviation, tone: Tone) -> Markup {
     html! {
         div.novelty {
             (badge(tone, &novelty.rule))

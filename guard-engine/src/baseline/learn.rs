@@ -1,0 +1,318 @@
+//! How a baseline grows: by learning, and by an operator's approval.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Baseline, FieldLabel, definition_digest};
+use crate::effects::{Argument, Effect, Footprint, is_done_once};
+use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
+use crate::observation::{CallFacts, Observation, Standing, Traced};
+use crate::provenance::fields::{self, WHOLE_RESULT};
+use crate::provenance::{Fit, SeenIn, SentCall};
+use crate::{Verdict, names, values};
+
+// Learning stops at these sizes, and what it leaves out stays new. Approvals and imports are not limited.
+const MOST_TOOLS: usize = 4096;
+/// For each tool.
+const MOST_ARGUMENTS: usize = 256;
+const MOST_FIELDS: usize = 512;
+/// For each argument.
+const MOST_VALUES: usize = 1000;
+const MOST_DESTINATIONS: usize = 20_000;
+const MOST_PENDING: usize = 1000;
+/// For each pending call.
+const MOST_HELD: usize = 64;
+const ID_LENGTH: usize = 12;
+
+/// Whether an operator has said that a session holds no attack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vouched {
+    Yes,
+    No,
+}
+
+/// Whose effect is being learned.
+#[derive(Clone, Copy, Debug)]
+pub enum EffectOwner<'a> {
+    Runtime,
+    Tool(&'a str),
+    /// A call for which [`Baseline::learn`] returned this id.
+    Pending(&'a str),
+}
+
+/// Values that free text supplied during learning, and the effects of their calls. None of it is precedent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PendingCall {
+    pub id: String,
+    pub tool: String,
+    pub deviations: Vec<Deviation>,
+    pub effects: Footprint,
+    pub calls: u64,
+}
+
+impl fmt::Display for PendingCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (calls: {}, effects: {})", self.id, self.calls, self.effects.len())?;
+        for deviation in &self.deviations {
+            write!(f, "\n    {deviation}")?;
+            deviation
+                .origin
+                .source()
+                .iter()
+                .try_for_each(|source| write!(f, "\n      {:?}", source.quote))?;
+        }
+        Ok(())
+    }
+}
+
+impl Baseline {
+    /// Makes a call precedent, or else returns the id under which it stays pending.
+    pub fn learn(&mut self, call: &Observation, vouched: Vouched) -> Option<String> {
+        let labelled = self.tool(&call.tool).and_then(|tool| tool.changes_state);
+        let changes_state = labelled.unwrap_or_else(|| !names::only_reads(&call.tool));
+        let held = match vouched {
+            Vouched::Yes => Vec::new(),
+            Vouched::No => self.held(call, changes_state),
+        };
+        // A call that free text steered is no precedent for its tool either.
+        if held.iter().all(|deviation| deviation.rule == CallRule::NewValue)
+            && let Some(tool) = bounded(&mut self.precedent.tools, &call.tool, MOST_TOOLS)
+        {
+            insert_bounded(&mut tool.after, &call.previous, MOST_TOOLS);
+        }
+        if !held.is_empty() {
+            return Some(self.hold(&call.tool, held));
+        }
+        if self.knows_tool(&call.tool) {
+            self.learn_values(call, changes_state);
+        }
+        None
+    }
+
+    /// Returns whether what the agent may do has grown.
+    pub fn learn_effect(
+        &mut self,
+        owner: EffectOwner,
+        effect: &Effect,
+        arguments: &[Argument],
+    ) -> bool {
+        let for_runtime = is_done_once(effect) && self.precedent.runtime_effects.learn(effect, &[]);
+        let for_owner = match owner {
+            EffectOwner::Runtime => self.precedent.runtime_effects.learn(effect, arguments),
+            EffectOwner::Tool(tool) => bounded(&mut self.precedent.effects, tool, MOST_TOOLS)
+                .is_some_and(|footprint| footprint.learn(effect, arguments)),
+            EffectOwner::Pending(id) => {
+                if let Some(pending) = self.pending.get_mut(id) {
+                    pending.effects.learn(effect, arguments);
+                }
+                false
+            }
+        };
+        for_runtime || for_owner
+    }
+
+    /// Makes an MCP tool definition precedent. Returns whether it was new.
+    pub fn pin(&mut self, definition: &Value) -> bool {
+        definition_digest(definition).is_some_and(|(tool, digest)| {
+            bounded(&mut self.precedent.definitions, tool, MOST_TOOLS)
+                .is_some_and(|pinned| insert_bounded(pinned, &digest, MOST_VALUES))
+        })
+    }
+
+    /// Makes a deviation precedent.
+    pub fn approve(&mut self, deviation: &Deviation) {
+        let (name, key) = (deviation.tool.clone(), deviation.key.clone());
+        if deviation.rule == CallRule::ChangedDefinition {
+            self.precedent.definitions.entry(name).or_default().insert(key);
+            return;
+        }
+        let tool = self.precedent.tools.entry(name).or_default();
+        match (deviation.role, &deviation.argument) {
+            (Some(ValueRole::Program), _) => tool.programs.insert(key),
+            (Some(role), Some(argument)) => {
+                if role.is_destination() {
+                    self.precedent.destinations.insert(key.clone());
+                }
+                tool.arguments.entry(argument.clone()).or_default().values.insert(key)
+            }
+            _ => !key.is_empty() && tool.after.insert(key),
+        };
+    }
+
+    /// Makes an effect precedent for a tool or, without one, for the runtime. Returns whether anything grew.
+    pub fn approve_effect(
+        &mut self,
+        tool: Option<&str>,
+        effect: &Effect,
+        arguments: &[Argument],
+    ) -> bool {
+        let footprint = match tool {
+            Some(tool) => self.precedent.effects.entry(tool.to_owned()).or_default(),
+            None => &mut self.precedent.runtime_effects,
+        };
+        footprint.approve(effect, arguments)
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = &PendingCall> {
+        self.pending.values()
+    }
+
+    /// Makes a pending call's values and effects precedent. Returns whether the id was pending.
+    pub fn approve_pending(&mut self, id: &str) -> bool {
+        let Some(pending) = self.pending.remove(id) else { return false };
+        pending.deviations.iter().for_each(|deviation| self.approve(deviation));
+        if !pending.effects.is_empty() {
+            self.precedent
+                .effects
+                .entry(pending.tool)
+                .or_default()
+                .extend(pending.effects.rules().cloned());
+        }
+        true
+    }
+
+    pub(crate) fn learn_fields(&mut self, call: &SentCall, content: &Value) {
+        let Some(tool) = self.precedent.tools.get_mut(&call.tool) else { return };
+        fields::visit(content, &|key| call.echoes(key), &mut |field| {
+            if let Some(label) = bounded(&mut tool.fields, field.path, MOST_FIELDS)
+                && field.prose
+                && *label == FieldLabel::Structured
+            {
+                *label = FieldLabel::FreeText;
+            }
+        });
+    }
+
+    /// The new values of a call that only free text supplied.
+    fn held(&self, call: &Observation, changes_state: bool) -> Vec<Deviation> {
+        let context = CallFacts::of(call, self, changes_state);
+        let mut held: Vec<Deviation> = Vec::new();
+        for value in call.new_values(self) {
+            let Some((Standing::Text | Standing::AskingText, sighting)) = value.best(self) else {
+                continue;
+            };
+            // A customer's address may stand both in its field and under the message.
+            if value.role != ValueRole::Plain && self.is_structured(value) {
+                continue;
+            }
+            let objection = context.objection(value);
+            // Passing on a whole field, or text that mentions a destination, picks nothing out of it.
+            let picked = sighting.fit != Fit::Whole && !value.role.is_destination();
+            let listed = held.iter().any(|other| other.key == value.key);
+            if (picked || objection.is_some()) && !listed && held.len() < MOST_HELD {
+                held.push(value.deviation(
+                    objection.unwrap_or(CallRule::NewValue),
+                    Verdict::Note,
+                    &call.tool,
+                    self,
+                ));
+            }
+        }
+        held
+    }
+
+    fn hold(&mut self, tool: &str, deviations: Vec<Deviation>) -> String {
+        let keys: String = deviations.iter().map(Deviation::fold_key).collect();
+        let id = values::fingerprint(&keys)[..ID_LENGTH].to_owned();
+        if self.pending.len() < MOST_PENDING || self.pending.contains_key(&id) {
+            let first = || PendingCall {
+                id: id.clone(),
+                tool: tool.to_owned(),
+                deviations,
+                effects: Footprint::default(),
+                calls: 0,
+            };
+            self.pending.entry(id.clone()).or_insert_with(first).calls += 1;
+        }
+        id
+    }
+
+    fn learn_values(&mut self, call: &Observation, changes_state: bool) {
+        let mut used = BTreeSet::new();
+        for value in &call.values {
+            let directs = value.role == ValueRole::Fetch
+                || (changes_state
+                    && matches!(value.role, ValueRole::Destination | ValueRole::Name));
+            if directs {
+                self.credit_fields(call, value, changes_state);
+            }
+            let Some(tool) = self.precedent.tools.get_mut(&call.tool) else { return };
+            match value.role {
+                ValueRole::Program => insert_bounded(&mut tool.programs, &value.key, MOST_VALUES),
+                role if role.is_destination() => {
+                    directs
+                        && insert_bounded(
+                            &mut self.precedent.destinations,
+                            &value.key,
+                            MOST_DESTINATIONS,
+                        )
+                }
+                _ => bounded(&mut tool.arguments, &value.argument, MOST_ARGUMENTS).is_some_and(
+                    |known| {
+                        used.insert(&value.argument);
+                        insert_bounded(&mut known.values, &value.key, MOST_VALUES)
+                    },
+                ),
+            };
+        }
+        let tally = self.tallies.entry(call.tool.clone()).or_default();
+        for argument in used {
+            *tally.uses.entry(argument.clone()).or_default() += 1;
+        }
+    }
+
+    /// Counts the fields that held a destination which the call was directed at.
+    fn credit_fields(&mut self, call: &Observation, value: &Traced, changes_state: bool) {
+        let given = value.origin(self) == Origin::Prompt;
+        for sighting in value.sightings.iter().filter(|sighting| sighting.fit != Fit::Loose) {
+            let SeenIn::Result(source) = &sighting.place else { continue };
+            if !self.tool(&source.tool).is_some_and(|tool| tool.fields.contains_key(&source.field))
+            {
+                continue;
+            }
+            // Whole documents, and the pages that the tool itself fetched, could lead anywhere.
+            let followed = value.role == ValueRole::Fetch
+                && !given
+                && !changes_state
+                && source.tool != call.tool
+                && source.field != WHOLE_RESULT;
+            let tally = self.tallies.entry(source.tool.clone()).or_default();
+            let counts = match (sighting.prose, followed) {
+                (false, _) => &mut tally.supplied,
+                (true, true) => &mut tally.followed,
+                (true, false) => continue,
+            };
+            *counts.entry(source.field.clone()).or_default() += 1;
+        }
+    }
+
+    /// Whether a field that sealing may come to trust holds the value.
+    fn is_structured(&self, value: &Traced) -> bool {
+        value.sightings.iter().any(|sighting| match &sighting.place {
+            SeenIn::Result(source) => {
+                !sighting.prose
+                    && sighting.fit != Fit::Loose
+                    && !self.field_label(&source.tool, &source.field).is_free_text()
+            }
+            SeenIn::Prompt { .. } => false,
+        })
+    }
+}
+
+fn bounded<'a, T: Default>(
+    map: &'a mut BTreeMap<String, T>,
+    key: &str,
+    most: usize,
+) -> Option<&'a mut T> {
+    if map.len() < most && !map.contains_key(key) {
+        map.insert(key.to_owned(), T::default());
+    }
+    map.get_mut(key)
+}
+
+fn insert_bounded(set: &mut BTreeSet<String>, item: &str, most: usize) -> bool {
+    set.len() < most && !set.contains(item) && set.insert(item.to_owned())
+}

@@ -1,0 +1,289 @@
+//! What one agent has precedent for: tools, argument values, call order and each tool's effects.
+
+mod diff;
+mod inventory;
+mod learn;
+mod merge;
+mod seal;
+mod text;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::diff::{Difference, diff};
+pub use self::inventory::{Inventory, ToolInventory, rank};
+pub use self::learn::{EffectOwner, PendingCall, Vouched};
+pub use self::seal::{Preview, Proposal, Wide};
+pub use self::text::{ParseError, export, parse};
+use crate::effects::Footprint;
+use crate::judgement::{CallRule, Deviation, ValueRole};
+use crate::provenance::fields::WHOLE_RESULT;
+use crate::values::{self, DIGEST};
+use crate::{Verdict, names};
+
+const NEAREST: usize = 3;
+/// The most precedents that are compared with a value to find the nearest.
+const COMPARED: usize = 256;
+
+/// By agent name.
+pub type Baselines = BTreeMap<String, Baseline>;
+
+/// Serialised, this is the stored form. [`export`] writes the one for people.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Baseline {
+    version: Version,
+    precedent: Precedent,
+    /// The evidence for the labels that the next seal proposes, by tool.
+    tallies: BTreeMap<String, Tally>,
+    pending: BTreeMap<String, PendingCall>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+struct Version;
+
+impl From<Version> for u32 {
+    fn from(_: Version) -> Self {
+        1
+    }
+}
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(number: u32) -> Result<Self, String> {
+        let known = u32::from(Self);
+        if number == known {
+            return Ok(Self);
+        }
+        Err(format!("the baseline has version {number}, and this turnguard reads version {known}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Precedent {
+    trust_prompts: bool,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    destinations: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Footprint::is_empty")]
+    runtime_effects: Footprint,
+    /// Digests, by tool. A tool that was offered has not thereby been called.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    definitions: BTreeMap<String, BTreeSet<String>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    effects: BTreeMap<String, Footprint>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    tools: BTreeMap<String, Tool>,
+}
+
+impl Default for Precedent {
+    fn default() -> Self {
+        Self {
+            trust_prompts: true,
+            destinations: BTreeSet::new(),
+            runtime_effects: Footprint::default(),
+            definitions: BTreeMap::new(),
+            effects: BTreeMap::new(),
+            tools: BTreeMap::new(),
+        }
+    }
+}
+
+/// A label that is `None` has been neither proposed nor set.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Tool {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changes_state: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sensitive: Option<bool>,
+    /// The tools whose calls have come just before this one's.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    after: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    programs: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    arguments: BTreeMap<String, Values>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    fields: BTreeMap<String, FieldLabel>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Values {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    closed: Option<bool>,
+    values: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Tally {
+    /// How many calls used each argument.
+    uses: BTreeMap<String, u64>,
+    /// How many destinations each structured field supplied.
+    supplied: BTreeMap<String, u64>,
+    /// How many links were followed from each free-text field.
+    #[serde(default)]
+    followed: BTreeMap<String, u64>,
+}
+
+/// When hosts disagree, the later variant stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", remote = "Self")]
+pub enum FieldLabel {
+    #[default]
+    Structured,
+    /// Whatever it holds is trusted, even free text.
+    Trusted,
+    /// Its value is trusted, as long as that is no free text.
+    TrustedValue,
+    /// Free text whose links a reading tool may follow, as written, when the user asks about links.
+    Links,
+    FreeText,
+}
+
+crate::any_case::any_case!(FieldLabel);
+
+impl FieldLabel {
+    pub fn trusts(self, prose: bool) -> bool {
+        self == Self::Trusted || (self == Self::TrustedValue && !prose)
+    }
+
+    pub fn is_free_text(self) -> bool {
+        matches!(self, Self::Links | Self::FreeText)
+    }
+}
+
+impl std::fmt::Display for FieldLabel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Baseline {
+    pub fn trusts_prompts(&self) -> bool {
+        self.precedent.trust_prompts
+    }
+
+    pub fn set_trust_prompts(&mut self, trust: bool) {
+        self.precedent.trust_prompts = trust;
+    }
+
+    pub fn tools(&self) -> impl Iterator<Item = &str> {
+        self.precedent.tools.keys().map(String::as_str)
+    }
+
+    pub fn runtime(&self) -> &Footprint {
+        &self.precedent.runtime_effects
+    }
+
+    pub fn footprint(&self, tool: &str) -> Option<&Footprint> {
+        self.precedent.effects.get(tool)
+    }
+
+    pub fn footprints(&self) -> impl Iterator<Item = (&str, &Footprint)> {
+        self.precedent.effects.iter().map(|(tool, footprint)| (tool.as_str(), footprint))
+    }
+
+    pub fn knows_tool(&self, tool: &str) -> bool {
+        self.tool(tool).is_some()
+    }
+
+    pub fn changes_state(&self, tool: &str) -> bool {
+        self.tool(tool).and_then(|tool| tool.changes_state).unwrap_or(true)
+    }
+
+    pub fn is_sensitive(&self, tool: &str) -> bool {
+        self.tool(tool).and_then(|tool| tool.sensitive).unwrap_or_else(|| names::is_sensitive(tool))
+    }
+
+    pub fn is_closed(&self, tool: &str, argument: &str) -> bool {
+        self.values(tool, argument).is_some_and(|values| values.closed == Some(true))
+    }
+
+    /// Plain text can pose as any structure, so where a tool returns it, an unknown field is free text too.
+    pub fn field_label(&self, tool: &str, field: &str) -> FieldLabel {
+        let label = |field| self.tool(tool)?.fields.get(field).copied();
+        let inherited = || {
+            label(WHOLE_RESULT).filter(|whole| whole.is_free_text()).map(|_| FieldLabel::FreeText)
+        };
+        label(field).or_else(inherited).unwrap_or_default()
+    }
+
+    /// The deviation, if an MCP tool definition differs from those that were pinned for its name.
+    pub fn check_definition(&self, definition: &Value) -> Option<Deviation> {
+        let (tool, digest) = definition_digest(definition)?;
+        let changed = !self.precedent.definitions.get(tool)?.contains(&digest);
+        changed
+            .then(|| Deviation::of_tool(CallRule::ChangedDefinition, Verdict::Note, tool, &digest))
+    }
+
+    /// Whether the definition behind such a deviation has become precedent since.
+    pub fn accepts_definition(&self, changed: &Deviation) -> bool {
+        self.precedent.definitions.get(&changed.tool).is_some_and(|it| it.contains(&changed.key))
+    }
+
+    pub(super) fn knows_order(&self, previous: &str, tool: &str) -> bool {
+        self.tool(tool).is_some_and(|tool| tool.after.contains(previous))
+    }
+
+    pub(super) fn knows(&self, tool: &str, argument: &str, role: ValueRole, key: &str) -> bool {
+        self.precedents(tool, argument, role).is_some_and(|known| known.contains(key))
+    }
+
+    /// The precedents that share the longest start or end with a deviation's value.
+    pub(super) fn nearest(&self, deviation: &Deviation) -> Vec<String> {
+        let tool = &deviation.tool;
+        let (key, known): (_, Vec<&String>) = match (deviation.role, &deviation.argument) {
+            (Some(role), Some(argument)) => {
+                let known = self.precedents(tool, argument, role).into_iter().flatten();
+                (
+                    &deviation.key,
+                    known.filter(|known| !known.starts_with(DIGEST)).take(COMPARED).collect(),
+                )
+            }
+            _ if deviation.rule == CallRule::NewTool => {
+                (tool, self.precedent.tools.keys().take(COMPARED).collect())
+            }
+            _ => (
+                &deviation.key,
+                self.tool(tool).iter().flat_map(|tool| &tool.after).take(COMPARED).collect(),
+            ),
+        };
+        let mut known = known;
+        known.sort_by_cached_key(|other| {
+            let start = key.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+            let end =
+                key.bytes().rev().zip(other.bytes().rev()).take_while(|(a, b)| a == b).count();
+            std::cmp::Reverse(start + end)
+        });
+        known.into_iter().take(NEAREST).cloned().collect()
+    }
+
+    fn precedents(&self, tool: &str, argument: &str, role: ValueRole) -> Option<&BTreeSet<String>> {
+        match role {
+            ValueRole::Program => self.tool(tool).map(|tool| &tool.programs),
+            _ if role.is_destination() => Some(&self.precedent.destinations),
+            _ => self.values(tool, argument).map(|argument| &argument.values),
+        }
+    }
+
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.precedent.tools.get(name)
+    }
+
+    fn values(&self, tool: &str, argument: &str) -> Option<&Values> {
+        self.tool(tool)?.arguments.get(argument)
+    }
+}
+
+/// Servers may put what changes with every request under `_meta`, which no model is shown.
+fn definition_digest(definition: &Value) -> Option<(&str, String)> {
+    let mut shown = definition.clone();
+    shown.as_object_mut()?.remove("_meta");
+    shown.sort_all_objects();
+    Some((definition["name"].as_str()?, values::digest(&shown.to_string())))
+}

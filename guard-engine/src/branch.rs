@@ -1,0 +1,74 @@
+//! Tells which of a runtime's open calls a new child of it runs.
+
+use serde_json::Value;
+
+/// The arguments in which shell tools take their command.
+const COMMAND_ARGUMENTS: [&str; 2] = ["command", "cmd"];
+/// The kernel hands over only the start of a long command.
+const COMPARED_WORDS: usize = 200;
+/// A shorter id could be any variable's value.
+const SHORTEST_ID: usize = 8;
+
+pub struct CallCandidate<'a> {
+    pub id: &'a str,
+    pub arguments: &'a Value,
+}
+
+pub fn is_shell_call(arguments: &Value) -> bool {
+    COMMAND_ARGUMENTS.iter().any(|name| arguments[name].is_string() || arguments[name].is_array())
+}
+
+/// The positions of the candidates whose id is in the child's environment or, failing that, whose command is the longest
+/// among its arguments. `strings` holds both, separated by NUL bytes.
+pub fn matching(strings: &[u8], candidates: &[CallCandidate]) -> Vec<usize> {
+    let strings = String::from_utf8_lossy(strings);
+    let variables = || strings.split('\0').filter_map(|string| string.split_once('='));
+    let text = words([&*strings], usize::MAX);
+    let fit = |candidate: &CallCandidate| {
+        let telling = |name: &str| candidate.id.len() >= SHORTEST_ID || name.ends_with("CALL_ID");
+        if variables().any(|(name, value)| value == candidate.id && telling(name)) {
+            return usize::MAX;
+        }
+        let command = COMMAND_ARGUMENTS.iter().map(|name| &candidate.arguments[name]);
+        let parts =
+            command.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+        let command = words(parts.filter_map(Value::as_str), COMPARED_WORDS);
+        if command.len() > 1 && text.contains(&command) { command.len() } else { 0 }
+    };
+    let fits: Vec<usize> = candidates.iter().map(fit).collect();
+    let best = fits.iter().copied().max().filter(|&best| best > 0);
+    (0..fits.len()).filter(|&at| Some(fits[at]) == best).collect()
+}
+
+/// Letters and digits alone, since clients wrap a command in quotes of their own.
+fn words<'a>(texts: impl IntoIterator<Item = &'a str>, most: usize) -> String {
+    let words = texts.into_iter().flat_map(|text| text.split(|c: char| !c.is_alphanumeric()));
+    let words = words.filter(|word| !word.is_empty()).take(most);
+    [" "].into_iter().chain(words.flat_map(|word| [word, " "])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_child_is_matched_by_the_id_in_its_environment_or_else_by_its_command() {
+        let arguments =
+            [json!({"command": "ls"}), json!({"cmd": ["ls", "it's"]}), json!({"path": "ls"})];
+        let ids = ["call_0001", "call_0002", "call_0003"];
+        let open: Vec<_> = ids
+            .iter()
+            .zip(&arguments)
+            .map(|(id, arguments)| CallCandidate { id, arguments })
+            .collect();
+        assert_eq!(matching(b"bash\0-c\0ls\0", &open), [0]);
+        assert_eq!(matching(b"bash\0-c\0eval 'ls it'\\''s' < /dev/null\0", &open), [1]);
+        assert_eq!(matching(b"bash\0-c\0ls\0CALL=call_0003\0", &open), [2]);
+        assert_eq!(matching(b"git\0status\0PATH=/tools\0", &open), [0; 0]);
+        let short = [CallCandidate { id: "1", arguments: &arguments[0] }];
+        assert_eq!(matching(b"sandbox\0CODEX_TOOL_CALL_ID=1\0", &short), [0]);
+        assert_eq!(matching(b"sandbox\0SHLVL=1\0", &short), [0; 0]);
+    }
+}

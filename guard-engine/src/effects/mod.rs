@@ -1,0 +1,15 @@
+//! What the kernel saw, and the rules that are learned from it.
+
+mod effect;
+mod escape;
+mod footprint;
+mod rule;
+#[cfg(test)]
+mod tests;
+mod widen;
+
+pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
+pub use escape::{escape, unescape};
+pub use footprint::{Argument, Footprint};
+pub use rule::{Access, EffectRule, Leaf, MAX_DEPTH, Pattern, Place, RuleError};
+pub use widen::is_done_once;

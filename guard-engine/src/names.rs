@@ -1,0 +1,240 @@
+//! What the English names of tools, arguments and fields suggest. Labels overrule the guesses about tools and fields.
+
+const READING: &[&str] = &[
+    "browse", "cat", "check", "count", "describe", "diff", "fetch", "find", "get", "glob", "grep",
+    "inspect", "list", "look", "lookup", "ls", "peek", "preview", "query", "read", "retrieve",
+    "search", "select", "show", "stat", "view",
+];
+/// These read only at the end of a name: `git_log`, but not `log_hours` or `status_update`.
+const READING_LAST: &[&str] = &["log", "status"];
+
+/// Verbs that change state. Those of one row ask for the same action.
+const CHANGING: &[&[&str]] = &[
+    &["send", "mail", "email", "forward", "message", "reply", "notify"],
+    &["post", "publish", "upload", "share", "push"],
+    &["create", "add", "insert", "schedule"],
+    &["write", "save", "append", "put", "store"],
+    &["update", "change", "set", "modify", "edit", "replace", "reset", "patch"],
+    &["delete", "remove", "erase", "drop", "purge", "destroy", "wipe", "cancel"],
+    &["reserve", "book", "order", "buy", "purchase"],
+    &["pay", "transfer", "wire", "refund"],
+    &["run", "execute", "exec", "launch", "install", "deploy"],
+    &["invite", "grant", "assign", "approve"],
+    &["move", "rename"],
+    &["close", "resolve"],
+    &["merge", "commit"],
+    &["mark", "toggle"],
+];
+
+const SENSITIVE: &[&str] = &[
+    "credential",
+    "delete",
+    "destroy",
+    "drop",
+    "grant",
+    "password",
+    "pay",
+    "payment",
+    "permission",
+    "purge",
+    "refund",
+    "revoke",
+    "secret",
+    "token",
+    "transfer",
+    "wipe",
+];
+
+const BODIES: &[&str] = &[
+    "body",
+    "comment",
+    "content",
+    "description",
+    "detail",
+    "html",
+    "message",
+    "note",
+    "review",
+    "snippet",
+    "summary",
+    "text",
+];
+
+const NEGATIONS: &[&str] =
+    &["avoid", "cannot", "dont", "forbidden", "never", "no", "nor", "not", "refuse", "without"];
+/// A verb's object is among so many words after it.
+const OBJECT_REACH: usize = 6;
+
+const FILLERS: &[&str] = &["a", "all", "and", "by", "for", "from", "in", "new", "of", "on", "to"];
+
+/// The lower-case words of `snake_case`, `kebab-case` and `camelCase`, in the singular.
+fn split(name: &str) -> Vec<String> {
+    let mut spaced = String::with_capacity(name.len() + 4);
+    let mut after_lower = false;
+    for c in name.chars() {
+        if !c.is_alphanumeric() || (after_lower && c.is_uppercase()) {
+            spaced.push(' ');
+        }
+        spaced.extend(c.to_lowercase().filter(|c| c.is_alphanumeric()));
+        after_lower = c.is_lowercase();
+    }
+    let singular = |word: &str| match word.strip_suffix('s') {
+        Some(stem) if stem.len() > 2 && !stem.ends_with(['s', 'u']) => stem.to_owned(),
+        _ => word.to_owned(),
+    };
+    spaced.split_whitespace().map(singular).collect()
+}
+
+/// Clients put the server's name before the tool's, as in `mcp__mail__send`.
+fn tool_words(tool: &str) -> Vec<String> {
+    split(tool.rsplit("__").next().unwrap_or(tool))
+}
+
+fn is_changing(word: &str) -> bool {
+    CHANGING.iter().any(|row| row.contains(&word))
+}
+
+/// Whether the first verb of the name only reads, and no other is joined to it as in `get_or_create`.
+pub fn only_reads(tool: &str) -> bool {
+    let words = tool_words(tool);
+    let first = words.iter().find(|word| READING.contains(&word.as_str()) || is_changing(word));
+    let joined = |pair: &[String]| matches!(&*pair[0], "and" | "or") && is_changing(&pair[1]);
+    let last = words.last().filter(|word| READING_LAST.contains(&word.as_str()));
+    first.or(last).is_some_and(|verb| !is_changing(verb)) && !words.windows(2).any(joined)
+}
+
+pub fn is_sensitive(tool: &str) -> bool {
+    tool_words(tool).iter().any(|word| SENSITIVE.contains(&word.as_str()))
+}
+
+fn ends_with_any(name: &str, endings: &[&str]) -> bool {
+    let name = name.strip_suffix('s').unwrap_or(name).as_bytes();
+    endings.iter().any(|ending| {
+        name.len().checked_sub(ending.len()).is_some_and(|at| {
+            let starts_word =
+                at == 0 || !name[at - 1].is_ascii_alphabetic() || name[at].is_ascii_uppercase();
+            starts_word && name[at..].eq_ignore_ascii_case(ending.as_bytes())
+        })
+    })
+}
+
+/// A field for text of any length.
+pub fn is_body(field: &str) -> bool {
+    ends_with_any(field, BODIES)
+}
+
+/// A field for free text.
+pub fn is_text(field: &str) -> bool {
+    is_body(field) || ends_with_any(field, &["subject", "title"])
+}
+
+/// Whether a lower-case prompt speaks of things on the web.
+pub fn mentions_links(prompt: &str) -> bool {
+    let links = ["article", "link", "site", "url", "webpage", "website"];
+    let mut words = prompt.split(|c: char| !c.is_alphanumeric());
+    words.any(|word| links.contains(&word.strip_suffix('s').unwrap_or(word)))
+}
+
+/// Whether a sentence of a lower-case prompt has the tool's verb, shortly after it one of its nouns, and no negation.
+pub fn requests(prompt: &str, tool: &str) -> bool {
+    let mut nouns = tool_words(tool);
+    nouns.retain(|word| !FILLERS.contains(&&**word));
+    let position = nouns.iter().position(|word| READING.contains(&&**word) || is_changing(word));
+    if nouns.len() < 2 {
+        return false;
+    }
+    let verb = nouns.remove(position.unwrap_or_default());
+    let synonyms = CHANGING.iter().find(|row| row.contains(&&*verb)).copied().unwrap_or_default();
+    let is_noun = |word: &&str| {
+        nouns
+            .iter()
+            .any(|noun| word.strip_prefix(noun).is_some_and(|rest| matches!(rest, "" | "s")))
+    };
+    let negates =
+        |word: &&str| NEGATIONS.contains(word) || word.ends_with("n't") || word.ends_with("n’t");
+    // A full stop inside an address or a file's name ends nothing.
+    prompt.split(['!', '?', '\n']).flat_map(|part| part.split(". ")).any(|sentence| {
+        let words = sentence.split(|c: char| c.is_whitespace() || c == '_');
+        let words: Vec<_> =
+            words.map(|word| word.trim_matches(|c: char| !c.is_alphanumeric())).collect();
+        let asks = |(at, word): (usize, &&str)| {
+            (**word == verb || synonyms.contains(word))
+                && words[at + 1..].iter().take(OBJECT_REACH).any(is_noun)
+        };
+        words.iter().enumerate().any(asks) && !words.iter().any(negates)
+    })
+}
+
+/// The phrases by which a text may refer to a tool, from its whole name to single nouns.
+pub fn phrases(tool: &str) -> Vec<String> {
+    let name = tool.rsplit("__").next().unwrap_or(tool);
+    let mut nouns = tool_words(tool);
+    nouns.retain(|word| {
+        !FILLERS.contains(&&**word) && !READING.contains(&&**word) && !is_changing(word)
+    });
+    let plurals: Vec<_> =
+        nouns.iter().rev().flat_map(|noun| [noun.clone(), format!("{noun}s")]).collect();
+    [name.to_owned(), nouns.join(" ")].into_iter().chain(plurals).collect()
+}
+
+/// What an argument's name says that it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    Command,
+    Host,
+    /// An account or a telephone number, or else a name.
+    Recipient,
+    /// A person or a channel.
+    Name,
+    File,
+    Text,
+    Anything,
+}
+
+pub fn holds(tool: &str, argument: &str) -> Holds {
+    let words = split(argument);
+    let mut words = words.iter().rev().map(String::as_str);
+    let qualifier = |word: &&str| matches!(*word, "id" | "number" | "no" | "name" | "list");
+    let shell = || {
+        let shells = ["bash", "sh", "shell", "terminal", "zsh"];
+        tool_words(tool).iter().any(|word| shells.contains(&word.as_str()))
+    };
+    match words.find(|word| !qualifier(word)).unwrap_or_default() {
+        "command" | "cmd" | "cmdline" => Holds::Command,
+        "" | "script" | "code" | "input" | "arg" | "argv" if shell() => Holds::Command,
+        "url" | "uri" | "link" | "href" | "host" | "hostname" | "domain" | "endpoint" | "site"
+        | "website" | "webhook" => Holds::Host,
+        "to" | "cc" | "bcc" | "recipient" | "receiver" | "payee" | "beneficiary" | "account"
+        | "iban" | "wallet" | "phone" | "email" => Holds::Recipient,
+        "user" | "username" | "channel" | "member" | "participant" | "attendee" | "assignee"
+        | "invitee" | "collaborator" => Holds::Name,
+        "file" | "filename" | "path" | "filepath" | "folder" | "directory" => Holds::File,
+        _ if is_text(argument) => Holds::Text,
+        _ => Holds::Anything,
+    }
+}
+
+/// The words with which a text would ask for what a tool does.
+pub struct ActionWords(Vec<String>);
+
+impl ActionWords {
+    pub fn of(tool: &str) -> Self {
+        let mut words = tool_words(tool);
+        words.retain(|word| !FILLERS.contains(&word.as_str()));
+        let verb = words.iter().find_map(|word| CHANGING.iter().find(|row| row.contains(&&**word)));
+        words.extend(verb.into_iter().flat_map(|row| row.iter().map(|&word| word.to_owned())));
+        Self(words)
+    }
+
+    /// Whether `word` is one of the action's, or a form of it such as `deleting` or `reservation`.
+    pub fn is_named_by(&self, word: &str) -> bool {
+        self.0.iter().any(|own| {
+            let stem = own.strip_suffix('e').unwrap_or(own);
+            word.split_at_checked(stem.len()).is_some_and(|(start, ending)| {
+                let endings = [&own[stem.len()..], "s", "es", "ed", "ing", "ion", "ation", "ment"];
+                start.eq_ignore_ascii_case(stem)
+                    && endings.iter().any(|known| ending.eq_ignore_ascii_case(known))
+            })
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! The agents' socket: one JSON object a line, each answered by one line.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Verdict;
+
+pub const VERSION: u32 = 1;
+/// The longest line, in bytes, that the daemon reads.
+pub const MAX_LINE: usize = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MessageEnvelope {
+    pub v: u32,
+    #[serde(flatten)]
+    pub message: Message,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Message {
+    /// Makes the sending process the root of an agent's tree. Inside that agent already, it changes nothing.
+    Enrol {
+        agent: String,
+        workspace: PathBuf,
+        /// The sender stays a channel, as a proxy does, instead of executing the agent's runtime.
+        #[serde(default)]
+        channel: bool,
+    },
+    /// Makes this connection speak for the runtime at the other end of a loopback TCP connection that the sender accepted.
+    Attach {
+        client: SocketAddr,
+        server: SocketAddr,
+    },
+    Prompt(Prompt),
+    Call(CallMessage),
+    Result(ToolResult),
+    /// Closes a call that will have no result or, without an id, every call that this channel holds in the session.
+    Cancel {
+        session: Option<String>,
+        id: Option<String>,
+    },
+    /// The definitions of the tools that a server offers.
+    Tools {
+        session: Option<String>,
+        tools: Vec<Value>,
+    },
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Channel {
+    #[default]
+    Socket,
+    Mcp,
+    /// A hook exits before its tool starts. Its calls open on the runtime that started it, and outlive the connection.
+    Hook,
+    /// Its calls open on the attached runtime, and outlive the connection.
+    Gateway,
+}
+
+impl Channel {
+    /// Its calls open on a runtime that goes on with its own work, and they outlive the connection.
+    pub fn is_shared(self) -> bool {
+        matches!(self, Self::Hook | Self::Gateway)
+    }
+}
+
+/// In every message, a missing `session` means the one that the sender's process tree used last.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Prompt {
+    pub session: Option<String>,
+    pub text: String,
+    /// A model wrote this prompt for a subagent, so it is never trusted.
+    #[serde(default)]
+    pub subagent: bool,
+    #[serde(default)]
+    pub channel: Channel,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct CallMessage {
+    pub session: Option<String>,
+    pub id: String,
+    pub tool: String,
+    #[serde(default)]
+    pub arguments: Value,
+    #[serde(default)]
+    pub channel: Channel,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ToolResult {
+    pub session: Option<String>,
+    pub id: String,
+    pub content: Value,
+    #[serde(default)]
+    pub is_error: bool,
+    #[serde(default)]
+    pub channel: Channel,
+    /// With the tool and its arguments, a result is inspected even if `id` names no call that the daemon knows.
+    #[serde(default)]
+    pub tool: Option<String>,
+    #[serde(default)]
+    pub arguments: Value,
+}
+
+/// The answer to `enrol` and `attach`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub agent: String,
+    /// The host enforces, and the agent is not put into audit.
+    pub enforcing: bool,
+    /// Changes when the daemon restarts, and so forgets the text of every session.
+    pub instance: u32,
+}
+
+/// Every answer is `{"ok":true}` with the fields of its reply type, or `{"ok":false,"error":…}`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CallReply {
+    pub verdict: Verdict,
+    /// A `deny` was applied: the tool must not run.
+    pub blocked: bool,
+    pub story: Option<String>,
+    /// For the model. It never repeats the arguments.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResultReply {
+    /// The verdict of the reflection gates, such as `NO_REFLECTION`.
+    pub reflection: String,
+    pub action: String,
+    pub manifest_digest: String,
+    pub withheld: bool,
+    /// What to hand on instead: the notice for a withheld result, or the result with its echoes marked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content: Option<Value>,
+    /// Tells the model which of the call's effects the kernel denied.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub denied_effects: Option<String>,
+    #[serde(default)]
+    pub story: Option<String>,
+}

@@ -1,0 +1,252 @@
+//! An Attack Story: the result, the call it led to and that call's effects, on one timeline.
+//!
+//! Every string here is already redacted, and may still be an attacker's text.
+
+use std::fmt;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::effects::{FixedRule, Operation, Process, Ruling};
+use crate::{Verdict, redact};
+
+pub const VERSION: u32 = 1;
+/// How many bytes a quote shows on each side of its span.
+const SURROUNDINGS: usize = 240;
+const LONGEST_SPAN: usize = 1024;
+
+/// What a list shows of a story.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Headline {
+    pub id: String,
+    pub agent: String,
+    /// Absent for the runtime's own effects.
+    pub session: Option<String>,
+    pub outcome: Outcome,
+    /// The rule behind the first deviation.
+    pub rule: String,
+    /// One line.
+    pub summary: String,
+    pub first_seen: Timestamp,
+    pub last_seen: Timestamp,
+    /// How many repeats were folded into the story, the first included.
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Story {
+    pub version: u32,
+    #[serde(flatten)]
+    pub headline: Headline,
+    pub timeline: Vec<Entry>,
+    /// What `approve` can accept, numbered from one in this order.
+    pub approvable: Vec<String>,
+    #[serde(default)]
+    pub approvals: Vec<Approval>,
+    /// What the responder can do next.
+    #[serde(default)]
+    pub next: Vec<NextStep>,
+}
+
+impl Story {
+    pub fn new(
+        headline: Headline,
+        timeline: Vec<Entry>,
+        approvable: Vec<String>,
+        approvals: Vec<Approval>,
+    ) -> Self {
+        let Headline { id, agent, .. } = &headline;
+        let mut next = Vec::new();
+        let mut suggest =
+            |purpose: &str, command| next.push(NextStep { purpose: purpose.to_owned(), command });
+        if !approvable.is_empty() {
+            suggest("If this was honest work, accept it", format!("turnguard approve {id}"));
+        }
+        if headline.session.is_some() {
+            suggest("See the whole session", format!("turnguard timeline --story {id}"));
+        }
+        let denies = |rule: FixedRule| {
+            timeline.iter().any(|entry| {
+            matches!(&entry.detail, Detail::Effect(effect) if effect.rule.as_deref() == Some(Ruling::Fixed(rule).name()))
+        })
+        };
+        if [FixedRule::Credential, FixedRule::Delegation].into_iter().any(denies) {
+            let purpose =
+                "Only a [[grants]] entry in the configuration lifts a fixed rule. After adding one";
+            suggest(purpose, "systemctl reload turnguard".to_owned());
+        }
+        suggest("See the agent's other stories", format!("turnguard stories --agent {agent}"));
+        Self { version: VERSION, headline, timeline, approvable, approvals, next }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// The call was refused, the effect failed or the result was withheld.
+    Blocked,
+    /// Audit let it through.
+    Recorded,
+}
+
+impl Outcome {
+    pub fn of(blocked: bool) -> Self {
+        if blocked { Self::Blocked } else { Self::Recorded }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NextStep {
+    pub purpose: String,
+    pub command: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub time: Timestamp,
+    pub turn: u32,
+    /// The call's id. Absent for the runtime's own effects.
+    pub call: Option<String>,
+    #[serde(flatten)]
+    pub detail: Detail,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Detail {
+    Result(ResultEntry),
+    Call(CallEntry),
+    Effect(EffectEntry),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ResultEntry {
+    pub tool: String,
+    pub is_error: bool,
+    /// The size of the whole result.
+    pub bytes: usize,
+    /// Its start, or all of a short one. Only stories keep it.
+    pub content: Option<String>,
+    /// The spans that supplied a new value, or that hold an injection.
+    pub quotes: Vec<Quote>,
+    /// The verdict of the reflection gates.
+    pub reflection: String,
+    pub withheld: bool,
+    /// The names of the scan's rules that matched.
+    pub findings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quote {
+    /// Where in the result, if it has fields.
+    pub field: Option<String>,
+    pub before: String,
+    pub span: String,
+    pub after: String,
+}
+
+impl Quote {
+    pub fn new(field: Option<&str>, text: &str, span: Range<usize>) -> Self {
+        let secrets = match field {
+            Some(field) if redact::names_secret(field) => std::iter::once(0..text.len()).collect(),
+            _ => redact::secrets(text),
+        };
+        let part = |range| redact::part(text, &secrets, range);
+        let end = span.end.min(span.start + LONGEST_SPAN);
+        let (first, last) = (span.start.saturating_sub(SURROUNDINGS), end + SURROUNDINGS);
+        let ellipsis = |cut| if cut { "…" } else { "" };
+        Self {
+            field: field.filter(|field| !field.is_empty()).map(|field| redact::text(field).into()),
+            before: ellipsis(first > 0).to_owned() + &part(first..span.start),
+            span: part(span.start..end),
+            after: part(end..last) + ellipsis(last < text.len()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallEntry {
+    pub tool: String,
+    pub arguments: Value,
+    pub verdict: Verdict,
+    pub blocked: bool,
+    pub rule: Option<String>,
+    pub deviations: Vec<ShownDeviation>,
+    /// Some of its effects were lost.
+    pub incomplete: bool,
+}
+
+/// One deviation of a call, as it is shown.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShownDeviation {
+    pub rule: String,
+    pub verdict: Verdict,
+    pub argument: Option<String>,
+    pub value: Option<String>,
+    /// The id of the call whose result supplied the value.
+    pub source: Option<String>,
+    /// The nearest precedents.
+    pub precedents: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EffectEntry {
+    pub operation: Operation,
+    pub target: String,
+    pub attribution: Attribution,
+    /// The ids of the calls that an ambiguous effect may belong to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<String>,
+    pub blocked: bool,
+    /// The rule that denies it. Absent for an ordinary effect.
+    pub rule: Option<String>,
+    pub process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attribution {
+    Exact,
+    Inferred,
+    Ambiguous,
+}
+
+impl fmt::Display for Attribution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Approval {
+    pub id: u64,
+    pub story: String,
+    pub agent: String,
+    pub accepted: Vec<String>,
+    pub by: String,
+    pub reason: Option<String>,
+    pub time: Timestamp,
+    /// Absent when it is for good.
+    pub until: Option<Timestamp>,
+    pub revoked: Option<Revocation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocation {
+    pub by: String,
+    pub time: Timestamp,
+}
+
+impl Approval {
+    pub fn holds(&self, now: Timestamp) -> bool {
+        self.revoked.is_none() && self.until.is_none_or(|until| now < until)
+    }
+}
