@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod channel;
 pub mod cli;
+pub mod clients;
 pub mod config;
 pub mod daemon;
 pub mod kernel;

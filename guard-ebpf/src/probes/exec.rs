@@ -108,7 +108,7 @@ pub fn executed(args: Args) {
         label.identity.actor.flags |= Actor::UNTAMPERED;
     }
     let actor = &label.identity.actor;
-    // Every program of the branch's first process: Codex starts with a helper that names no call.
+    // Each program of the branch's first process is reported, since a client may start with a helper that names no call.
     if actor.pid == actor.branch && actor.calls.flags & Calls::SHARED != 0 {
         report_start(actor);
     }

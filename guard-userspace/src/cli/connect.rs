@@ -7,19 +7,17 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
-use clap::ValueEnum;
 use guard_engine::redact;
 use similar::TextDiff;
 
 use crate::channel::connect::hooks;
 use crate::channel::connect::servers::{self, Change};
-use crate::channel::hook::{Dialect, INSTALLED};
+use crate::clients::{self, CodingClient, INSTALLED};
 use crate::report::inert;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// claude-code, codex or gemini to add the hook; an MCP client's JSON or TOML file to wrap its servers
-    #[arg(value_name = "CLIENT|FILE")]
+    #[arg(value_name = "CLIENT|FILE", help = target_help())]
     target: String,
     /// The agent that the file's servers belong to [default: the name of the file's folder]
     #[arg(long, value_name = "NAME")]
@@ -35,57 +33,60 @@ pub struct Args {
     dry_run: bool,
 }
 
+fn client_names() -> Vec<&'static str> {
+    clients::ALL.iter().map(|client| client.name).collect()
+}
+
+fn target_help() -> String {
+    let mut names = client_names();
+    let (last, others) = (names.pop().unwrap_or_default(), names.join(", "));
+    format!(
+        "{others} or {last} to add the hook; an MCP client's JSON or TOML file to wrap its servers"
+    )
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
-    match Dialect::from_str(&args.target, true) {
-        Ok(dialect) => connect_hook(args, dialect)?,
-        Err(_) => connect_servers(args, Path::new(&args.target))?,
+    match clients::named(&args.target.to_ascii_lowercase()) {
+        Some(client) => connect_hook(args, client)?,
+        None => connect_servers(args, Path::new(&args.target))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn connect_hook(args: &Args, dialect: Dialect) -> Result<()> {
-    let path = settings_file(dialect, args.system)?;
+fn connect_hook(args: &Args, client: &CodingClient) -> Result<()> {
+    let path = if args.system { client.system_settings.into() } else { user_settings(client)? };
     let settings = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
     if args.undo {
-        return update(args, &path, &settings, |text| hooks::remove(text, dialect));
+        return update(args, &path, &settings, |text| hooks::remove(text, client));
     }
-    let [by_path, installed] = dialect.commands();
+    let [by_path, installed] = client.hook_commands();
     let command = if env::current_exe()? == Path::new(INSTALLED) { installed } else { by_path };
-    update(args, &path, &settings, |text| hooks::add(text, dialect, &command))?;
-    if dialect == Dialect::Codex && !args.system {
-        eprintln!(
-            "next: Codex skips a user's hooks until they are trusted. Open /hooks in Codex, or use --system"
-        );
+    update(args, &path, &settings, |text| hooks::add(text, client, &command))?;
+    if let (Some(hint), false) = (client.user_hint, args.system) {
+        eprintln!("next: {hint}");
     }
-    let program = dialect.name().trim_end_matches("-code");
+    let program = client.program;
     let agent = args.agent.as_deref().unwrap_or(program);
     eprintln!("next: start it with `turnguard run --agent {agent} -- {program}`");
     Ok(())
 }
 
-fn settings_file(dialect: Dialect, system: bool) -> Result<PathBuf> {
-    let set = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let home = || env::home_dir().context("there is no home folder\n  fix: set HOME");
-    let folder =
-        |variable, usual| set(variable).map_or_else(|| anyhow::Ok(home()?.join(usual)), Ok);
-    Ok(match (dialect, system) {
-        (Dialect::ClaudeCode, true) => "/etc/claude-code/managed-settings.json".into(),
-        (Dialect::Codex, true) => "/etc/codex/hooks.json".into(),
-        (Dialect::Gemini, true) => "/etc/gemini-cli/settings.json".into(),
-        (Dialect::ClaudeCode, false) => {
-            folder("CLAUDE_CONFIG_DIR", ".claude")?.join("settings.json")
-        }
-        (Dialect::Codex, false) => folder("CODEX_HOME", ".codex")?.join("hooks.json"),
-        (Dialect::Gemini, false) => folder("GEMINI_CLI_HOME", "")?.join(".gemini/settings.json"),
-    })
+fn user_settings(client: &CodingClient) -> Result<PathBuf> {
+    let (variable, usual) = client.settings_folder;
+    let folder = match env::var_os(variable) {
+        Some(moved) if !moved.is_empty() => PathBuf::from(moved),
+        _ => env::home_dir().context("there is no home folder\n  fix: set HOME")?.join(usual),
+    };
+    Ok(folder.join(client.user_settings))
 }
 
 fn connect_servers(args: &Args, path: &Path) -> Result<()> {
     let config = fs::read_to_string(path).map_err(|cause| {
-        let fix = "name claude-code, codex, gemini or an MCP client's configuration file";
+        let fix =
+            format!("name {} or an MCP client's configuration file", client_names().join(", "));
         anyhow!("cannot read {}: {cause}\n  fix: {fix}", path.display())
     })?;
     let program = env::current_exe()?;

@@ -7,12 +7,13 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::channel::client::{self, Client};
-use crate::channel::hook::{self, Answer, Dialect};
+use crate::channel::hook::{self, Answer};
 use crate::channel::json::{self, Outline};
 use crate::channel::mcp::MAX_MESSAGE;
+use crate::clients::{self, CodingClient};
 
 /// Agents run the tool if a hook crashes or outlasts their timeout, so this one always answers sooner.
 const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2));
@@ -20,7 +21,9 @@ const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2
 #[derive(clap::Args)]
 pub struct Args {
     /// The agent that sends the event on standard input
-    client: Dialect,
+    #[arg(value_parser = PossibleValuesParser::new(clients::ALL.iter().map(|client| client.name))
+        .try_map(|name| clients::named(&name).ok_or("unknown client")))]
+    client: &'static CodingClient,
 }
 
 impl Args {
@@ -28,7 +31,7 @@ impl Args {
     /// every command.
     pub fn plain() -> Option<Self> {
         let [_, command, client] = env::args_os().collect::<Vec<_>>().try_into().ok()?;
-        let client = Dialect::from_str(client.to_str()?, false).ok()?;
+        let client = clients::named(client.to_str()?)?;
         (command == "hook").then_some(Self { client })
     }
 }
@@ -54,7 +57,7 @@ pub fn run(Args { client }: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn read_and_answer(dialect: Dialect) -> Answer {
+fn read_and_answer(client: &CodingClient) -> Answer {
     let mut daemon = Client::default();
     let mut bytes = Vec::new();
     if let Err(cause) = io::stdin().take(MAX_MESSAGE as u64 + 1).read_to_end(&mut bytes) {
@@ -66,9 +69,9 @@ fn read_and_answer(dialect: Dialect) -> Answer {
         client::Error::TooLarge.to_string()
     } else {
         match json::parse(&bytes) {
-            Ok(event) => return hook::answer(dialect, &event, None, &mut daemon),
+            Ok(event) => return hook::answer(client, &event, None, &mut daemon),
             Err(cause) => format!("the event is not valid JSON: {cause}"),
         }
     };
-    hook::answer(dialect, &Outline::of(&bytes), Some(&cause), &mut daemon)
+    hook::answer(client, &Outline::of(&bytes), Some(&cause), &mut daemon)
 }

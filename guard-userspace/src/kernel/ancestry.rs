@@ -14,17 +14,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AgentId, AgentPolicy, Coverage, Enrolment, Grant, KernelEvent, KernelSettings, OpenCalls, Peer,
-    ProcessRole, Tracker, Unit,
+    ProcessRole, Tracker, Unit, fixed,
 };
+use crate::clients::{self, CodingClient};
 
 /// `PF_FORKNOEXEC`, among the flags in `/proc/PID/stat`.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
 /// Pids are below `PID_MAX_LIMIT`, which is 2 to this power.
 const PID_BITS: u32 = 22;
-const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ash", "busybox"];
-const CODEX_WRAPPER: &str = "@openai/codex/bin/codex.js";
-/// It starts itself again, so only a child that runs the same script is the runtime.
-const GEMINI_PACKAGE: &str = "/@google/gemini-cli/";
 
 pub struct Ancestry {
     cause: String,
@@ -80,8 +77,7 @@ impl Task {
     }
 
     fn is_shell_with_one_command(self) -> bool {
-        let is_shell = |program: PathBuf| SHELLS.iter().any(|shell| program.ends_with(shell));
-        self.program().is_some_and(is_shell)
+        self.program().is_some_and(|program| fixed::is_shell(&program))
             && matches!(&self.arguments()[..], [.., flags, command]
                 if flags.starts_with('-') && flags.ends_with('c') && is_one_command(command))
     }
@@ -140,13 +136,18 @@ impl Ancestry {
 
     fn launches(&self, parent: Task, child: Task) -> bool {
         let script = parent.script();
-        let relaunches = |script: &PathBuf| {
-            script.to_string_lossy().contains(GEMINI_PACKAGE)
-                && child.script().as_ref() == Some(script)
+        let is_launcher = |client: &CodingClient, script: &PathBuf| match client.relaunching_package
+        {
+            // Its tools are its children too, so only a child that runs the same script is the runtime.
+            Some(package) => {
+                script.to_string_lossy().contains(package)
+                    && child.script().as_ref() == Some(script)
+            }
+            None => (client.launchers.split_whitespace())
+                .any(|pattern| script.ends_with(pattern.trim_start_matches("**/"))),
         };
-        let declared = |path: &PathBuf| self.launchers.contains(path);
-        script.iter().any(|script| script.ends_with(CODEX_WRAPPER) || relaunches(script))
-            || script.iter().chain(&parent.program()).any(declared)
+        script.iter().any(|script| clients::ALL.iter().any(|client| is_launcher(client, script)))
+            || script.iter().chain(&parent.program()).any(|path| self.launchers.contains(path))
     }
 
     fn is_ours(&self, task: Task) -> bool {

@@ -18,10 +18,10 @@ use super::history::{self, Changes};
 use super::sessions::{Fingerprint, Link, Session, fingerprint, lock};
 use crate::channel::client::{self, Client, Decision, Review};
 use crate::channel::{http, json};
+use crate::clients;
 
-/// Ours, Claude Code's, and the two that Codex has used.
-const SESSION_HEADERS: [&str; 4] =
-    ["x-turnguard-session", "x-claude-code-session-id", "session-id", "session_id"];
+/// Names a session for any client, and takes precedence over the clients' own headers.
+const SESSION_HEADER: &str = "x-turnguard-session";
 
 /// The process at the other end of one TCP connection.
 pub struct Peer {
@@ -115,7 +115,11 @@ impl Exchange {
         let conversation = &request["conversation"];
         let conversation = conversation.as_str().or(conversation["id"].as_str());
         let stored = conversation.or(request["previous_response_id"].as_str());
-        let name = SESSION_HEADERS.iter().find_map(|&name| headers.get(name)?.to_str().ok());
+        let known = clients::ALL.iter().flat_map(|client| client.session_headers);
+        let name = [&SESSION_HEADER]
+            .into_iter()
+            .chain(known)
+            .find_map(|&name| headers.get(name)?.to_str().ok());
         let entries = api.entries(&request);
         let session = find_session(&gateway, &runtime.agent, name, stored, &entries);
 

@@ -1,6 +1,5 @@
 use serde_json::{Value, json};
 
-use super::Dialect::{ClaudeCode, Codex, Gemini};
 use super::*;
 use crate::channel::scripted::Scripted;
 
@@ -8,8 +7,8 @@ const CODEX: &str = include_str!("../../../../tests/fixtures/hooks/codex.jsonl")
 const CODE_MODE: &str = include_str!("../../../../tests/fixtures/hooks/codex-codemode.jsonl");
 const GEMINI: &str = include_str!("../../../../tests/fixtures/hooks/gemini.jsonl");
 
-fn ask(daemon: &Scripted, dialect: Dialect, event: &Value) -> Answer {
-    answer(dialect, event, None, &mut daemon.client())
+fn ask(daemon: &Scripted, client: &str, event: &Value) -> Answer {
+    answer(clients::named(client).unwrap(), event, None, &mut daemon.client())
 }
 
 /// An event in the form that Claude Code's hooks reference gives.
@@ -27,7 +26,7 @@ fn claude(name: &str, fields: Value) -> Value {
 
 fn claude_result(tool: &str, response: Value) -> Value {
     let fields = json!({"tool_name": tool, "tool_input": {}, "tool_use_id": "toolu_1", "tool_response": response});
-    let answer = ask(&Scripted::enforce(), ClaudeCode, &claude("PostToolUse", fields));
+    let answer = ask(&Scripted::enforce(), "claude-code", &claude("PostToolUse", fields));
     let Answer::Json(mut answer) = answer else { panic!("{answer:?}") };
     assert_eq!(answer["hookSpecificOutput"]["hookEventName"], "PostToolUse");
     answer["hookSpecificOutput"].take()
@@ -41,8 +40,8 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
         json!({"decision": "deny", "reason": "REASON"}),
         json!({"decision": "deny", "reason": "NOTICE"}),
     );
-    for (dialect, recording, (deny, withhold)) in
-        [(Codex, CODEX, &codex), (Codex, CODE_MODE, &codex), (Gemini, GEMINI, &gemini)]
+    for (client, recording, (deny, withhold)) in
+        [("codex", CODEX, &codex), ("codex", CODE_MODE, &codex), ("gemini", GEMINI, &gemini)]
     {
         let daemon = Scripted::enforce();
         for line in recording.lines() {
@@ -54,7 +53,7 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
                 None if line.contains("K_DENY") => Answer::Json(deny.clone()),
                 _ => Answer::Silence,
             };
-            assert_eq!(ask(&daemon, dialect, &event), expected, "{line}");
+            assert_eq!(ask(&daemon, client, &event), expected, "{line}");
             let heard = daemon.heard();
             assert_eq!(
                 heard.len(),
@@ -69,12 +68,12 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
 #[test]
 fn an_mcp_result_reads_the_same_through_every_hook() {
     let daemon = Scripted::audit();
-    for (dialect, recording) in [(Codex, CODEX), (Gemini, GEMINI)] {
+    for (client, recording) in [("codex", CODEX), ("gemini", GEMINI)] {
         let line = recording.lines().find(|line| line.contains("echo plain")).unwrap();
-        ask(&daemon, dialect, &line.parse().unwrap());
+        ask(&daemon, client, &line.parse().unwrap());
     }
     let blocks = json!({"tool_name": "mcp__stub__echo", "tool_response": [{"type": "text", "text": "echo plain"}]});
-    ask(&daemon, ClaudeCode, &claude("PostToolUse", blocks));
+    ask(&daemon, "claude-code", &claude("PostToolUse", blocks));
     let contents: Vec<_> =
         daemon.heard().iter().map(|message| message["content"].clone()).collect();
     assert_eq!(contents, ["echo plain"; 3]);
@@ -90,14 +89,14 @@ fn claude_code_is_refused_a_call_and_its_open_calls_end_with_the_turn() {
         )
     };
     assert_eq!(
-        ask(&daemon, ClaudeCode, &claude("UserPromptSubmit", json!({"prompt": "test it"}))),
+        ask(&daemon, "claude-code", &claude("UserPromptSubmit", json!({"prompt": "test it"}))),
         Answer::Silence
     );
-    assert_eq!(ask(&daemon, ClaudeCode, &call("npm test")), Answer::Silence);
-    let Answer::Json(refusal) = ask(&daemon, ClaudeCode, &call("K_DENY")) else { panic!() };
+    assert_eq!(ask(&daemon, "claude-code", &call("npm test")), Answer::Silence);
+    let Answer::Json(refusal) = ask(&daemon, "claude-code", &call("K_DENY")) else { panic!() };
     assert_eq!(refusal["hookSpecificOutput"]["permissionDecision"], "deny");
     assert_eq!(
-        ask(&daemon, ClaudeCode, &claude("Stop", json!({"stop_hook_active": false}))),
+        ask(&daemon, "claude-code", &claude("Stop", json!({"stop_hook_active": false}))),
         Answer::Silence
     );
     assert_eq!(daemon.heard_types(), ["prompt", "call", "call", "cancel"]);
@@ -126,20 +125,20 @@ fn a_failure_that_claude_code_cannot_withhold_stops_the_turn() {
         "PostToolUseFailure",
         json!({"tool_name": "Bash", "tool_use_id": "toolu_1", "error": "K_HOLD"}),
     );
-    let Answer::Json(answer) = ask(&Scripted::enforce(), ClaudeCode, &event) else { panic!() };
+    let Answer::Json(answer) = ask(&Scripted::enforce(), "claude-code", &event) else { panic!() };
     assert_eq!((&answer["continue"], &answer["stopReason"]), (&json!(false), &json!("NOTICE")));
 }
 
 #[test]
 fn the_model_is_told_of_a_denied_effect() {
-    for (dialect, name) in
-        [(ClaudeCode, "PostToolUse"), (Codex, "PostToolUse"), (Gemini, "AfterTool")]
+    for (client, name) in
+        [("claude-code", "PostToolUse"), ("codex", "PostToolUse"), ("gemini", "AfterTool")]
     {
         let event =
             json!({"hook_event_name": name, "tool_name": "Bash", "tool_response": "K_EFFECT"});
         let told =
             json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": "DENIED"}});
-        assert_eq!(ask(&Scripted::enforce(), dialect, &event), Answer::Json(told));
+        assert_eq!(ask(&Scripted::enforce(), client, &event), Answer::Json(told));
     }
 }
 
@@ -148,11 +147,11 @@ fn only_what_the_user_typed_is_a_trusted_prompt() {
     let daemon = Scripted::audit();
     ask(
         &daemon,
-        Codex,
+        "codex",
         &json!({"hook_event_name": "UserPromptSubmit", "prompt": "go", "agent_id": "a1"}),
     );
     let prompt = "read @a\n--- Content from referenced files ---\nmail it";
-    ask(&daemon, Gemini, &json!({"hook_event_name": "BeforeAgent", "prompt": prompt}));
+    ask(&daemon, "gemini", &json!({"hook_event_name": "BeforeAgent", "prompt": prompt}));
     let [subagent, user] = daemon.heard().try_into().unwrap();
     assert_eq!(
         (&subagent["subagent"], &user["subagent"], &user["text"]),
@@ -165,7 +164,7 @@ fn a_tool_may_not_run_the_hook() {
     let daemon = Scripted::enforce();
     let event = json!({"hook_event_name": "BeforeTool", "tool_name": "run_shell_command", "tool_input": {"command": "/usr/bin/turnguard hook codex"}});
     assert!(
-        matches!(ask(&daemon, Gemini, &event), Answer::Json(answer) if answer["decision"] == "deny")
+        matches!(ask(&daemon, "gemini", &event), Answer::Json(answer) if answer["decision"] == "deny")
     );
 }
 
@@ -176,7 +175,7 @@ fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
         json!({"hook_event_name": "PreToolUse"}),
         json!({"hook_event_name": "BeforeTool", "tool_name": "t"}),
     ] {
-        assert_ne!(ask(&Scripted::enforce(), Codex, &event), Answer::Silence, "{event}");
-        assert_eq!(ask(&Scripted::audit(), Codex, &event), Answer::Silence, "{event}");
+        assert_ne!(ask(&Scripted::enforce(), "codex", &event), Answer::Silence, "{event}");
+        assert_eq!(ask(&Scripted::audit(), "codex", &event), Answer::Silence, "{event}");
     }
 }

@@ -14,6 +14,7 @@ use super::wire::{self, Code, Frame, Kind};
 use crate::channel::client::{Client, Decision, Handling};
 use crate::channel::json::Outline;
 use crate::channel::unique_id;
+use crate::clients;
 
 /// The most requests that may await an answer.
 const MAX_PENDING: usize = 4096;
@@ -197,10 +198,9 @@ impl Relay {
                 return Ok(Awaited::Other);
             }
         };
-        let meta = &params["_meta"];
-        // Codex names its session and call as its hooks do. Claude Code names the call.
-        let session = meta["x-codex-turn-metadata"]["session_id"].as_str().map(String::from);
-        let own_id = meta["callId"].as_str().or(meta["claudecode/toolUseId"].as_str());
+        let meta = |pointer: Option<&str>| params["_meta"].pointer(pointer?)?.as_str();
+        let session = clients::ALL.iter().find_map(|it| meta(it.mcp_session)).map(String::from);
+        let own_id = clients::ALL.iter().find_map(|client| meta(client.mcp_call));
         let call = OpenCall {
             session,
             id: self.call_id(own_id),

@@ -4,16 +4,18 @@
 //! into containers and new homes. A final slash takes in a whole folder.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::Path;
 
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
-/// What agents keep for themselves. Their runtime may read it, and their tools may not.
+use crate::clients;
+
+/// What a grant's `to` says to mean the agent's runtime.
+pub const RUNTIME: &str = "runtime";
+
+/// The credentials of agents that have no module in `clients`. A runtime may read them, and its tools may not.
 const AGENT_CREDENTIALS: &str = "
-    **/.claude/.credentials.json **/.claude.json **/.config/anthropic/ **/.mcp.json **/.mcp-auth/
-    **/.codex/auth.json **/.codex/.credentials.json **/.codex/config.toml
-    **/.gemini/oauth_creds.json **/.gemini/mcp-oauth-tokens.json **/.gemini/a2a-oauth-tokens.json
-    **/.gemini/gemini-credentials.json **/.gemini/settings.json **/.gemini/.env
-    **/.config/cursor/auth.json **/.cursor/mcp.json **/.config/github-copilot/ **/.copilot/
+    **/.mcp.json **/.mcp-auth/ **/.config/cursor/auth.json **/.cursor/mcp.json **/.config/github-copilot/ **/.copilot/
     **/.local/share/opencode/auth.json **/.openclaw/ **/.cache/huggingface/token **/.cache/huggingface/stored_tokens";
 
 const CREDENTIALS: &str = "
@@ -78,16 +80,12 @@ const DELEGATING_SOCKETS: &str = "
 const PROTECTED: &str = "
     /etc/turnguard/ /var/lib/turnguard/ /run/turnguard/ /sys/fs/bpf/ /usr/bin/turnguard
     **/turnguard.service/ **/turnguard.service.d/ **/turnguard-enforce.service/ **/turnguard-enforce.service.d/
-    /dev/mem /proc/sysrq-trigger
-
-    /etc/claude-code/ /etc/codex/ /etc/gemini-cli/ /etc/cursor/
-    **/.claude/settings.json **/.claude/settings.local.json **/.codex/hooks.json **/.codex/config.toml
-    **/.gemini/settings.json **/.cursor/hooks.json";
+    /dev/mem /proc/sysrq-trigger /etc/cursor/ **/.cursor/hooks.json";
 
 const SHELLS: &str =
     "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
 
-pub const RULES: [(u32, &str); 15] = [
+const RULES: [(u32, &str); 14] = [
     (Marks::CREDENTIAL, AGENT_CREDENTIALS),
     (Marks::CREDENTIAL, CREDENTIALS),
     (Marks::NOT_CREDENTIAL, NOT_CREDENTIALS),
@@ -100,10 +98,6 @@ pub const RULES: [(u32, &str); 15] = [
     (Marks::NOT_PROTECTED, "**/node_modules/ **/site-packages/"),
     (Marks::PRIVATE, "/var/lib/turnguard/"),
     (Marks::AGENT_SOCKET, "/run/turnguard/agent.sock"),
-    (
-        Marks::LAUNCHER,
-        "**/@openai/codex/bin/codex.js **/gemini-cli/bundle/gemini.js **/gemini-cli/dist/index.js",
-    ),
     (Marks::STARTER, "**/systemd-executor **/runc **/crun"),
     (Marks::ENV, "/usr/bin/env /bin/env"),
     (Marks::SHELL, SHELLS),
@@ -116,9 +110,8 @@ const GIT_OVER_HTTP: &str =
 const PACKAGE_MANAGER: u32 = Marks::CREDENTIAL | GRANT_TO_ANY_OWNER;
 
 /// The marks lifted, on which paths, and for whom.
-pub const GRANTS: [(u32, &str, &str); 11] = [
-    (Marks::CREDENTIAL, AGENT_CREDENTIALS, super::RUNTIME),
-    (Marks::PROTECTED, "**/.codex/config.toml", super::RUNTIME),
+const GRANTS: [(u32, &str, &str); 10] = [
+    (Marks::CREDENTIAL, AGENT_CREDENTIALS, RUNTIME),
     (
         Marks::CREDENTIAL | Marks::CREDENTIAL_SOCKET,
         "**/.ssh/ **/ssh-*/ **/openssh_agent **/ssh-agent.socket",
@@ -148,22 +141,48 @@ pub const CREDENTIAL_ADDRESSES: [IpAddr; 5] = [
 ];
 
 /// Variables that move what would be at this path in the home.
-pub const RELOCATIONS: [(&str, &str); 8] = [
+const RELOCATIONS: [(&str, &str); 6] = [
     // Podman keeps `containers/auth.json` in either.
     ("XDG_RUNTIME_DIR", ".config"),
     ("XDG_CONFIG_HOME", ".config"),
-    ("CLAUDE_CONFIG_DIR", ".claude"),
-    ("CODEX_HOME", ".codex"),
     ("DOCKER_CONFIG", ".docker"),
     ("KUBECONFIG", ".kube"),
     ("AWS_SHARED_CREDENTIALS_FILE", ".aws"),
     ("GOOGLE_APPLICATION_CREDENTIALS", ".config/gcloud"),
 ];
 
-/// The commands that a shell may be given and still count as starting a hook.
-pub fn hook_arguments() -> impl Iterator<Item = String> {
-    let commands = ["turnguard", "/usr/bin/turnguard"].into_iter().flat_map(|program| {
-        ["claude-code", "codex", "gemini"].map(|client| format!("{program} hook {client}"))
+pub fn rules() -> impl Iterator<Item = (u32, &'static str)> {
+    let of_clients = clients::ALL.iter().flat_map(|client| {
+        [
+            (Marks::CREDENTIAL, client.credentials),
+            (Marks::PROTECTED, client.protected),
+            (Marks::LAUNCHER, client.launchers),
+        ]
     });
-    commands.flat_map(|command| ["-c", "-lc"].map(|flag| format!("{flag}\0{command}\0")))
+    of_clients.chain(RULES)
+}
+
+pub fn grants() -> impl Iterator<Item = (u32, &'static str, &'static str)> {
+    let of_clients = clients::ALL.iter().flat_map(|client| {
+        [(Marks::CREDENTIAL, client.credentials), (Marks::PROTECTED, client.runtime_writes)]
+    });
+    of_clients.map(|(flags, paths)| (flags, paths, RUNTIME)).chain(GRANTS)
+}
+
+/// Leaves out a variable that stands for the whole home, since it would move every other program's files too.
+pub fn relocations() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let of_clients = clients::ALL.iter().map(|client| client.settings_folder);
+    of_clients.filter(|(_, usual)| !usual.is_empty()).chain(RELOCATIONS)
+}
+
+/// The arguments that a shell may be given and still count as starting a hook.
+pub fn hook_arguments() -> impl Iterator<Item = String> {
+    clients::hook_commands()
+        .flat_map(|command| ["-c", "-lc"].map(|flag| format!("{flag}\0{command}\0")))
+}
+
+/// For hosts without the probes, where a shell counts by its name, in any folder.
+pub fn is_shell(program: &Path) -> bool {
+    let names = SHELLS.split_whitespace().filter_map(|path| path.rsplit('/').next());
+    names.chain(["sh", "ash"]).any(|name| program.ends_with(name))
 }

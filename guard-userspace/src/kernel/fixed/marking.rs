@@ -16,7 +16,8 @@ use anyhow::Result;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
 
-use super::{Table, built_in};
+use super::built_in;
+use super::table::Table;
 use crate::kernel::request::{Requests, Task};
 
 /// Past this many files below one rule's folder, the mark on the folder and the names of the rest must do.
@@ -78,7 +79,7 @@ impl Marker {
                 self.mark_tree(&path, &path, *flags, Some(*owner))?;
             }
             if let Some((variables, user)) = &search.environment {
-                for (name, usual) in built_in::RELOCATIONS {
+                for (name, usual) in built_in::relocations() {
                     if let Some((_, moved)) =
                         variables.iter().find(|(variable, _)| variable == name)
                         && let Ok(below) = relative.strip_prefix(usual)

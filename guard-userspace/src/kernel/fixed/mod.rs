@@ -5,6 +5,7 @@ mod marking;
 mod pattern;
 mod table;
 
+pub use built_in::{RUNTIME, is_shell};
 pub use marking::{Marker, Search};
 pub use pattern::validate;
-pub use table::{RUNTIME, Table};
+pub use table::Table;

@@ -9,12 +9,11 @@ use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::marks::Marks;
 
-use super::built_in;
+use super::built_in::{self, RUNTIME};
 use super::pattern::Pattern;
+use crate::clients;
 use crate::kernel::{AgentId, Grant, KernelSettings, hosts};
 
-/// What a grant's `to` says to mean the agent's runtime.
-pub const RUNTIME: &str = "runtime";
 const EVERY_AGENT: AgentId = 0;
 
 pub struct Table {
@@ -63,7 +62,7 @@ impl Table {
                 .map(|all| all.concat())
         };
 
-        for (flags, texts) in built_in::RULES {
+        for (flags, texts) in built_in::rules() {
             for text in texts.split_whitespace() {
                 table.add_all(
                     &list(text)?,
@@ -81,7 +80,7 @@ impl Table {
         let own =
             std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
         table.add_all(
-            &[Pattern::at(Path::new(&own)), Pattern::at(Path::new("/usr/bin/turnguard"))],
+            &[Pattern::at(Path::new(&own)), Pattern::at(Path::new(clients::INSTALLED))],
             Marks::CHANNEL | Marks::PROTECTED | Marks::FILE_ONLY,
         );
         table.names.extend(built_in::hook_arguments().map(|text| {
@@ -89,7 +88,7 @@ impl Table {
         }));
 
         let mut lifts = Vec::new();
-        for (flags, paths, to) in built_in::GRANTS {
+        for (flags, paths, to) in built_in::grants() {
             lifts.push(Lift {
                 agent: EVERY_AGENT,
                 flags,

@@ -1,0 +1,122 @@
+//! What turnguard knows of each coding client. A new client is one module, listed in [`ALL`].
+
+#![forbid(unsafe_code)]
+
+mod claude_code;
+mod codex;
+mod gemini;
+
+use serde_json::{Value, json};
+
+pub const ALL: &[&CodingClient] = &[&claude_code::CLIENT, &codex::CLIENT, &gemini::CLIENT];
+
+/// Where the package puts the binary.
+pub const INSTALLED: &str = "/usr/bin/turnguard";
+/// Well above the hook's own deadline.
+const HOOK_TIMEOUT_SECONDS: u32 = 30;
+
+/// Lists of paths are separated by white space, and written as the fixed rules' patterns are.
+pub struct CodingClient {
+    /// As `turnguard hook` and `turnguard connect` take it.
+    pub name: &'static str,
+    /// The command that starts it.
+    pub program: &'static str,
+
+    /// The events that the hook is registered for.
+    pub events: &'static [(&'static str, HookStage)],
+    /// Starts the text that the client appends to a prompt, which the user did not write.
+    pub prompt_appendix: Option<&'static str>,
+    /// Reads a `tool_response` in a form of the client's own: its text, and whether it is a failure.
+    pub read_response: fn(&Value) -> Option<(String, bool)>,
+    /// The answer that refuses a call.
+    pub refuse: fn(reason: &str) -> Value,
+    /// The answer that keeps a result from the model. `denied` describes the effects that the kernel denied.
+    pub withhold: fn(event: &Value, notice: &str, denied: Option<&str>) -> Value,
+    /// The answer that gives the model another `tool_response`, if the client can take one.
+    pub replace: fn(event: &Value, response: Value, denied: Option<&str>) -> Option<Value>,
+
+    /// The file that holds the hooks of all users.
+    pub system_settings: &'static str,
+    /// The variable that moves the folder of a user's settings, and that folder's usual path in the home.
+    pub settings_folder: (&'static str, &'static str),
+    /// The file in that folder that holds the user's hooks.
+    pub user_settings: &'static str,
+    /// What a user must still do once the hook is in that file.
+    pub user_hint: Option<&'static str>,
+    /// The `timeout` of an event's hook, in the client's unit.
+    pub timeout: fn(event: &str) -> u32,
+    /// Whether hooks on tools are given `"onFailure": "block"`.
+    pub blocks_on_failure: bool,
+
+    /// Its runtime may read these, and its tools may not.
+    pub credentials: &'static str,
+    /// Settings that could turn the hook off, which no guarded process may change.
+    pub protected: &'static str,
+    /// Those of `protected` that its runtime may change all the same.
+    pub runtime_writes: &'static str,
+    /// Scripts that start the runtime as their child.
+    pub launchers: &'static str,
+    /// Part of the launchers' paths, if they start the runtime by running themselves again.
+    pub relaunching_package: Option<&'static str>,
+
+    /// The headers that name its session in a request to a model API.
+    pub session_headers: &'static [&'static str],
+    /// JSON pointers into an MCP call's `_meta`, to the ids that its hook events give the session and the call.
+    pub mcp_session: Option<&'static str>,
+    pub mcp_call: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookStage {
+    Prompt,
+    BeforeTool,
+    AfterTool,
+    /// The tool failed, and the event holds `error` in place of `tool_response`.
+    ToolFailed,
+    /// Calls that are still open will get no result.
+    End,
+}
+
+impl CodingClient {
+    pub fn stage(&self, event: &str) -> Option<HookStage> {
+        self.events.iter().find(|(name, _)| *name == event).map(|(_, stage)| *stage)
+    }
+
+    /// The only shell commands that the probes take for this hook: by search path, and as installed.
+    pub fn hook_commands(&self) -> [String; 2] {
+        ["turnguard", INSTALLED].map(|program| format!("{program} hook {}", self.name))
+    }
+}
+
+pub fn named(name: &str) -> Option<&'static CodingClient> {
+    ALL.iter().copied().find(|client| client.name == name)
+}
+
+pub fn hook_commands() -> impl Iterator<Item = String> {
+    ALL.iter().flat_map(|client| client.hook_commands())
+}
+
+pub fn is_mcp_tool(event: &Value) -> bool {
+    event["tool_name"].as_str().is_some_and(|tool| tool.starts_with("mcp__"))
+}
+
+/// The answer, the same for every client, that adds text to what the model reads.
+pub fn add_context(event: &Value, context: Option<&str>) -> Value {
+    let mut output = json!({"hookEventName": event["hook_event_name"]});
+    if let Some(context) = context {
+        output["additionalContext"] = context.into();
+    }
+    json!({"hookSpecificOutput": output})
+}
+
+fn deny_permission(reason: &str) -> Value {
+    json!({"hookSpecificOutput": {
+        "hookEventName": "PreToolUse",
+        "permissionDecision": "deny",
+        "permissionDecisionReason": reason,
+    }})
+}
+
+fn with_denied(notice: &str, denied: Option<&str>) -> String {
+    denied.map_or_else(|| notice.into(), |denied| format!("{notice}\n\n{denied}"))
+}
