@@ -1,29 +1,77 @@
-//! Names of this host's users, from `/etc/passwd`. Other users are known by number.
+//! This host's users, from the name service, which includes LDAP and SSSD. A lookup may wait for the network.
 
 use std::fs;
+use std::path::PathBuf;
 
-fn find<T>(matches: impl Fn(&str, u32) -> Option<T>) -> Option<T> {
-    fs::read_to_string("/etc/passwd").ok()?.lines().find_map(|line| {
-        let mut fields = line.split(':');
-        matches(fields.next()?, fields.nth(1)?.parse().ok()?)
-    })
+use procfs::process::Process;
+use uzers::os::unix::UserExt;
+
+/// A statically linked glibc can crash when it loads the host's NSS modules, so such a build knows local users only.
+const HAS_NSS: bool = !cfg!(target_feature = "crt-static");
+
+/// The accounts in `/etc/passwd`. Listing those of a directory service could take minutes.
+pub fn local() -> Vec<uzers::User> {
+    let account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+        [name, _, uid, gid, _, home, _] => {
+            Some(uzers::User::new(uid.parse().ok()?, name, gid.parse().ok()?).with_home_dir(home))
+        }
+        _ => None,
+    };
+    let bytes = fs::read("/etc/passwd").unwrap_or_default();
+    String::from_utf8_lossy(&bytes).lines().filter_map(account).collect()
+}
+
+fn by_uid(uid: u32) -> Option<uzers::User> {
+    if HAS_NSS {
+        uzers::get_user_by_uid(uid)
+    } else {
+        local().into_iter().find(|it| it.uid() == uid)
+    }
+}
+
+fn by_name(name: &str) -> Option<uzers::User> {
+    if HAS_NSS {
+        uzers::get_user_by_name(name)
+    } else {
+        local().into_iter().find(|it| it.name() == name)
+    }
 }
 
 pub fn id(name: &str) -> Option<u32> {
-    name.parse().ok().or_else(|| find(|user, uid| (user == name).then_some(uid)))
+    name.parse().ok().or_else(|| Some(by_name(name)?.uid()))
 }
 
 pub fn name(uid: u32) -> String {
-    find(|user, id| (id == uid).then(|| user.to_owned())).unwrap_or_else(|| format!("uid {uid}"))
+    by_uid(uid).map_or_else(|| format!("uid {uid}"), |user| user.name().display().to_string())
+}
+
+pub fn home(uid: u32) -> Option<PathBuf> {
+    Some(by_uid(uid)?.home_dir().to_owned())
 }
 
 /// The person behind a process: the user who logged in, whom `sudo` does not change.
 pub fn behind(pid: u32, uid: u32) -> String {
-    let login = fs::read_to_string(format!("/proc/{pid}/loginuid")).ok();
-    name(login.and_then(|text| text.parse().ok()).filter(|&id| id != u32::MAX).unwrap_or(uid))
+    let login = Process::new(pid.cast_signed()).and_then(|process| process.loginuid());
+    name(login.ok().filter(|&id| id != u32::MAX).unwrap_or(uid))
 }
 
 /// Root, or the user of this process, who runs a private instance.
 pub fn is_privileged(uid: u32) -> bool {
     uid == 0 || uid == rustix::process::geteuid().as_raw()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_service_and_the_local_file_agree_on_root() {
+        let root = local().into_iter().find(|user| user.uid() == 0).unwrap();
+        assert_eq!(
+            (id("root"), name(0), home(0)),
+            (Some(0), "root".into(), Some(root.home_dir().into()))
+        );
+        assert_eq!((id("no such\0user"), id("4000000000")), (None, Some(4_000_000_000)));
+        assert_eq!(name(4_000_000_000), "uid 4000000000");
+    }
 }

@@ -1,10 +1,12 @@
 //! Finds the processes at the two ends of a loopback TCP connection.
 
 use std::fs;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use procfs::net::TcpNetEntry;
+use procfs::process::Process;
 
 /// The processes that hold the client's end, provided that `acceptor` holds the server's. `likely` are tried first.
 pub fn clients(
@@ -13,47 +15,31 @@ pub fn clients(
     server: SocketAddr,
     likely: &[u32],
 ) -> Result<Vec<u32>> {
-    let read = |name| fs::read_to_string(format!("/proc/{acceptor}/net/{name}"));
-    let table: String = ["tcp", "tcp6"].into_iter().flat_map(read).collect();
+    let tables = Process::new(acceptor.cast_signed()).map(|it| [it.tcp(), it.tcp6()]);
+    let table: Vec<_> = tables.into_iter().flatten().flatten().flatten().collect();
     let accepted = inode(&table, server, client).is_some_and(|inode| holds(acceptor, inode));
     ensure!(accepted, "the sender holds no connection from {client} to {server}");
     let inode = inode(&table, client, server).context("the client is not on this host")?;
     if let Some(&pid) = likely.iter().find(|&&pid| holds(pid, inode)) {
         return Ok(vec![pid]);
     }
-    let pids = fs::read_dir("/proc")?.flatten();
-    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let pids = procfs::process::all_processes()?.flatten().map(|it| it.pid.cast_unsigned());
     Ok(pids.filter(|&pid| holds(pid, inode)).collect())
 }
 
+/// It may run for every process, and `procfs` would make four system calls for each descriptor.
 fn holds(pid: u32, inode: u64) -> bool {
     let socket = format!("socket:[{inode}]");
     let mut descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     descriptors.any(|fd| fs::read_link(fd.path()).is_ok_and(|link| link == Path::new(&socket)))
 }
 
-fn inode(table: &str, local: SocketAddr, remote: SocketAddr) -> Option<u64> {
-    let is = |field, wanted: SocketAddr| {
-        address(field) == Some((wanted.ip().to_canonical(), wanted.port()))
-    };
-    table.lines().find_map(|line| {
-        let mut fields = line.split_ascii_whitespace().skip(1);
-        let matches = is(fields.next()?, local) && is(fields.next()?, remote);
-        // A connection that has closed lingers with inode zero.
-        fields.nth(6)?.parse().ok().filter(|&inode| matches && inode != 0)
-    })
-}
-
-/// The kernel prints an address as 32-bit words in the host's byte order.
-fn address(field: &str) -> Option<(IpAddr, u16)> {
-    let (words, port) = field.split_once(':')?;
-    let mut bytes = hex::decode(words).ok()?;
-    for word in bytes.as_chunks_mut::<4>().0 {
-        *word = u32::from_be_bytes(*word).to_ne_bytes();
-    }
-    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-    let ip = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?;
-    Some((ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+fn inode(table: &[TcpNetEntry], local: SocketAddr, remote: SocketAddr) -> Option<u64> {
+    let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port());
+    let ends = |entry: &TcpNetEntry| [entry.local_address, entry.remote_address].map(plain);
+    // A connection that has closed lingers with inode zero.
+    let open = table.iter().find(|it| ends(it) == [local, remote].map(plain) && it.inode != 0);
+    open.map(|entry| entry.inode)
 }
 
 #[cfg(test)]

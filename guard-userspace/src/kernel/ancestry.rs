@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use procfs::FromRead;
+use procfs::process::{Process, Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,8 +20,6 @@ use super::{
 };
 use crate::clients::{self, CodingClient};
 
-/// `PF_FORKNOEXEC`, among the flags in `/proc/PID/stat`.
-const FORKED_WITHOUT_EXEC: u64 = 0x40;
 /// Pids are below `PID_MAX_LIMIT`, which is 2 to this power.
 const PID_BITS: u32 = 22;
 
@@ -50,14 +50,10 @@ struct Task {
 
 impl Task {
     fn read(pid: u32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let mut fields = after_name.split_ascii_whitespace();
-        let parent = fields.nth(1)?.parse().ok()?;
-        let flags: u64 = fields.nth(4)?.parse().ok()?;
-        let start: u64 = fields.nth(12)?.parse().ok()?;
-        let id = start << PID_BITS | u64::from(pid);
-        Some(Self { pid, parent, id, executed: flags & FORKED_WITHOUT_EXEC == 0 })
+        let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+        let id = stat.starttime << PID_BITS | u64::from(pid);
+        let executed = stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0;
+        Some(Self { pid, parent: stat.ppid.cast_unsigned(), id, executed })
     }
 
     fn program(self) -> Option<PathBuf> {
@@ -65,6 +61,7 @@ impl Task {
         Some(link.to_str()?.trim_end_matches(" (deleted)").into())
     }
 
+    /// `procfs` refuses a command line that is not UTF-8, and drops empty arguments.
     fn arguments(self) -> Vec<String> {
         let line = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect()
@@ -83,9 +80,9 @@ impl Task {
     }
 
     fn is_in_cgroup(self, cgroup: &str) -> bool {
-        let lines = fs::read_to_string(format!("/proc/{}/cgroup", self.pid)).unwrap_or_default();
-        let own = lines.lines().find_map(|line| line.strip_prefix("0::")).map(Path::new);
-        own.is_some_and(|own| match cgroup.contains('/') {
+        let all = Process::new(self.pid.cast_signed()).and_then(|process| process.cgroups());
+        let own = all.into_iter().flatten().find(|own| own.hierarchy == 0);
+        own.map(|own| PathBuf::from(own.pathname)).is_some_and(|own| match cgroup.contains('/') {
             true => own.starts_with(Path::new("/").join(cgroup)),
             false => own.iter().any(|part| part == cgroup),
         })
@@ -232,5 +229,33 @@ impl Tracker for Ancestry {
         let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
         self.roots.retain(|&id, _| Task::read(pid(id)).is_some_and(|task| task.id == id));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_process_whose_name_and_arguments_are_not_utf8_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let name = OsStr::from_bytes(b"a) \xff (b");
+        std::os::unix::fs::symlink("/bin/sh", folder.path().join(name)).unwrap();
+        let mut shell = Command::new(folder.path().join(name));
+        shell
+            .args(["-c", "echo; read line"])
+            .arg(name)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = shell.spawn().unwrap();
+        std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+        let task = Task::read(child.id()).unwrap();
+        assert_eq!((task.parent, task.executed), (std::process::id(), true));
+        assert_eq!(task.arguments()[3], "a) \u{fffd} (b");
+        child.wait().unwrap();
     }
 }

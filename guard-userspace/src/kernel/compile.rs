@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use guard_common::event::place;
 use guard_common::hash::{Secret, word};
@@ -30,6 +32,11 @@ pub fn path_key(secret: Secret, place: Place, below: &[u8]) -> u64 {
         .find(|(known, _)| *known == place)
         .map_or(place::FILESYSTEM, |(_, code)| *code);
     secret.path(key::place(secret, code), below)
+}
+
+/// The key of a path from the root.
+pub fn file_key(secret: Secret, path: &Path) -> u64 {
+    path_key(secret, Place::Filesystem, path.as_os_str().as_bytes())
 }
 
 pub fn program_key(secret: Secret, program: &str) -> u64 {
@@ -68,7 +75,7 @@ pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRul
                     |_| hosts::name_key(secret, host),
                     |address| hosts::address_key(secret, address),
                 );
-                // To reach a host is to look it up first.
+                // A program looks a host up before it connects, so the rule permits the lookup too.
                 *permits.entry((0, key::lookup(secret, host))).or_default() |=
                     u64::from(access::LOOKUP);
                 (key::endpoint(host, *port), Permit::EXACT)

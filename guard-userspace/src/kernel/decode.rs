@@ -1,6 +1,6 @@
 //! Turns the probes' records into events.
 
-use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,38 +10,40 @@ use guard_common::hash::Secret;
 use guard_engine::effects::{
     Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, Ruling, Target, escape,
 };
+use lru::LruCache;
 
 use super::compile::{PLACES, path_key, program_key};
 use super::{EventSource, KernelEvent, hosts};
 
-/// Past this many programs or host names, the table starts afresh.
-const MAX_NAMES: usize = 50_000;
+/// How many programs, and how many host names, are remembered.
+const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
 /// Records name programs and hosts by their hashes. This remembers the text of those that it has met.
 pub struct Decoder {
     secret: Secret,
-    programs: HashMap<u64, Arc<str>>,
-    hosts: HashMap<u64, Arc<str>>,
+    programs: LruCache<u64, Arc<str>>,
+    hosts: LruCache<u64, Arc<str>>,
     path: Vec<u8>,
 }
 
-fn remember(table: &mut HashMap<u64, Arc<str>>, key: u64, text: &str) -> Arc<str> {
-    if table.len() >= MAX_NAMES {
-        table.clear();
-    }
-    Arc::clone(table.entry(key).or_insert_with(|| text.into()))
+fn remember(table: &mut LruCache<u64, Arc<str>>, key: u64, text: &str) -> Arc<str> {
+    Arc::clone(table.get_or_insert(key, || text.into()))
 }
 
 impl Decoder {
     pub fn new(secret: Secret) -> Self {
-        Self { secret, programs: HashMap::new(), hosts: HashMap::new(), path: Vec::new() }
+        // `LruCache::new` would allocate for the whole limit at once.
+        let [mut programs, mut hosts] = [LruCache::unbounded(), LruCache::unbounded()];
+        programs.resize(MAX_NAMES);
+        hosts.resize(MAX_NAMES);
+        Self { secret, programs, hosts, path: Vec::new() }
     }
 
     pub fn meet_host(&mut self, name: &str) {
         remember(&mut self.hosts, hosts::name_key(self.secret, name), name);
     }
 
-    /// A process that an earlier daemon saw start, or look a name up, is still known by what its rules say.
+    /// After a restart, records hold hashes whose text only the earlier daemon met. The rules name most of them.
     pub fn meet_rule(&mut self, rule: &EffectRule) {
         if let Pattern::Host(name, _) = &rule.pattern {
             self.meet_host(name);

@@ -4,30 +4,18 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use uzers::os::unix::UserExt;
+
+use crate::users;
+
 /// A rule on one of these would cover far more than an agent's own files.
-const SHARED: [&str; 16] = [
-    "/",
-    "/home",
-    "/usr",
-    "/usr/bin",
-    "/usr/sbin",
-    "/usr/lib",
-    "/usr/local",
-    "/var",
-    "/var/lib",
-    "/run",
-    "/tmp",
-    "/var/tmp",
-    "/opt",
-    "/bin",
-    "/sbin",
-    "/lib",
-];
+const SHARED: &str = "/ /home /usr /usr/bin /usr/sbin /usr/lib /usr/local /var /var/lib /run /tmp
+    /var/tmp /opt /bin /sbin /lib";
 const SYSTEM: [&str; 5] = ["/etc", "/proc", "/sys", "/dev", "/boot"];
 
 fn is_shared(folder: &Path) -> bool {
     !folder.is_absolute()
-        || SHARED.iter().any(|shared| folder == Path::new(shared))
+        || SHARED.split_whitespace().any(|shared| folder == Path::new(shared))
         || SYSTEM.iter().any(|tree| folder.starts_with(tree))
 }
 
@@ -41,30 +29,21 @@ pub fn may_be_workspace(folder: &Path, homes: &[PathBuf]) -> bool {
     !is_shared(folder) && !homes.iter().any(|home| home.starts_with(folder))
 }
 
-fn accounts() -> Vec<(u32, PathBuf)> {
-    let text = String::from_utf8_lossy(&fs::read("/etc/passwd").unwrap_or_default()).into_owned();
-    let account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
-        [_, _, uid, _, _, home, _] => Some((uid.parse().ok()?, as_home(Path::new(home))?)),
-        _ => None,
-    };
-    text.lines().filter_map(account).collect()
-}
-
 pub fn home_of(uid: u32) -> Option<PathBuf> {
-    accounts().into_iter().find(|(account, _)| *account == uid).map(|(_, home)| home)
+    as_home(&users::home(uid)?)
 }
 
 /// The homes of local accounts, and the folders in `/home`.
 pub fn homes() -> Vec<PathBuf> {
     let listed = fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut homes: Vec<PathBuf> =
-        accounts().into_iter().map(|(_, home)| home).chain(listed).collect();
+    let local = users::local().into_iter().filter_map(|user| as_home(user.home_dir()));
+    let mut homes: Vec<PathBuf> = local.chain(listed).collect();
     homes.sort();
     homes.dedup();
     homes
 }
 
-/// The variables of a process that hold one absolute path.
+/// The variables of a process that hold one absolute path, in order: of two with one name, a program takes the first.
 pub fn path_variables(pid: u32) -> Vec<(String, PathBuf)> {
     let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
     let variable = |entry: &[u8]| {

@@ -69,14 +69,11 @@ fn parse(secret: Secret, hosts: &str, resolvers: &str, credentials: &[(IpAddr, u
     }
     for line in hosts.lines() {
         let mut fields = line.split('#').next().unwrap_or_default().split_whitespace();
+        let Some(Ok(address)) = fields.next().map(str::parse) else { continue };
         // Rules call loopback `localhost`, whatever other names it has.
-        let address = fields
-            .next()
-            .and_then(|field| field.parse().ok())
-            .filter(|address| !is_localhost(words(*address)));
-        let Some(address) = address.filter(|_| known.addresses.len() < MAX_ADDRESSES) else {
+        if is_localhost(words(address)) || known.addresses.len() >= MAX_ADDRESSES {
             continue;
-        };
+        }
         let entry = known.addresses.entry(address_key(secret, address)).or_default();
         for (slot, name) in entry.names.iter_mut().filter(|slot| **slot == 0).zip(fields) {
             *slot = name_key(secret, name);

@@ -53,11 +53,8 @@ pub fn loaded() -> Result<Loaded> {
             fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
         let bytes =
             details.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
-        all.maps.push(LoadedMap {
-            name,
-            max_entries: map.info()?.max_entries(),
-            bytes: bytes.unwrap_or(0),
-        });
+        let max_entries = map.info()?.max_entries();
+        all.maps.push(LoadedMap { name, max_entries, bytes: bytes.unwrap_or(0) });
     }
     Ok(all)
 }

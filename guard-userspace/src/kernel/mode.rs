@@ -79,8 +79,6 @@ pub fn canary() -> Result<()> {
 /// The pids of the processes that are some agent's runtime.
 pub fn runtimes() -> Result<Vec<u32>> {
     let mut requests = Requests::open()?;
-    let pids = std::fs::read_dir("/proc")?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let pids = procfs::process::all_processes()?.flatten().map(|it| it.pid.cast_unsigned());
     Ok(pids.filter(|pid| matches!(requests.identify(Task::leader(*pid)), Ok(Some(found)) if found.actor.role == role::RUNTIME)).collect())
 }

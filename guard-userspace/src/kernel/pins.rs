@@ -37,6 +37,16 @@ pub fn replace<K: Pod + Eq + Hash, V: Pod>(
     keys.iter().filter(|key| !entries.contains_key(key)).try_for_each(|key| map.remove(key))
 }
 
+/// Says whether it removed anything.
+pub fn remove_where<V: Pod>(
+    map: &mut HashMap<MapData, u64, V>,
+    is_stale: impl Fn(&V) -> bool,
+) -> Result<bool> {
+    let stale: Vec<_> = map.iter().flatten().filter(|(_, value)| is_stale(value)).collect();
+    stale.iter().try_for_each(|(key, _)| map.remove(key))?;
+    Ok(!stale.is_empty())
+}
+
 /// The host-wide words of [`guard_common::policy::state`].
 pub struct State(Array<MapData, u64>);
 
@@ -65,7 +75,7 @@ impl State {
         Ok(Secret([self.get(state::SECRET)?, self.get(state::SECRET + 1)?]))
     }
 
-    /// Voids every cached verdict. The probes count the epoch up, so only a random one cannot repeat theirs.
+    /// Voids every cached verdict. The probes add one to the epoch too, so adding one here could repeat a value of theirs.
     pub fn advance_epoch(&mut self) -> Result<()> {
         self.set(state::EPOCH, random()? >> 33)
     }

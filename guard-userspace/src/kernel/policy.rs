@@ -45,10 +45,12 @@ impl Policies {
     pub fn set_policy(&mut self, id: AgentId, policy: &AgentPolicy) -> Result<()> {
         let tools =
             policy.tools.iter().map(|(name, footprint)| (key::tool(self.secret, name), *footprint));
-        let footprints = tools.chain([(key::RUNTIME, policy.runtime)]).filter(|_| policy.sealed);
-        let scopes: Vec<(u32, Permits)> = footprints
-            .map(|(tool, footprint)| (tool, compile(self.secret, footprint.rules())))
-            .collect();
+        let mut scopes: Vec<(u32, Permits)> = Vec::new();
+        if policy.sealed {
+            for (tool, footprint) in tools.chain([(key::RUNTIME, policy.runtime)]) {
+                scopes.push((tool, compile(self.secret, footprint.rules())));
+            }
+        }
         // The same policy has the same generation, so a restart writes nothing.
         let entries = scopes.iter().flat_map(|(tool, permits)| {
             permits.iter().flat_map(|((program, target), access)| {
@@ -156,15 +158,7 @@ impl Policies {
             (0..MAX_AGENTS).map(|id| self.agents.get(&id, 0).map(|agent| agent.generation));
         let contexts = self.open_calls.iter().map(|entry| entry.map(|(_, calls)| calls.context));
         let owners: HashSet<u64> = generations.chain(contexts).collect::<Result<_, _>>()?;
-        let stale: Vec<u64> = self
-            .rules
-            .iter()
-            .flatten()
-            .filter(|(_, permit)| !owners.contains(&permit.owner))
-            .map(|(key, _)| key)
-            .collect();
-        stale.iter().try_for_each(|key| self.rules.remove(key))?;
-        if !stale.is_empty() {
+        if pins::remove_where(&mut self.rules, |permit| !owners.contains(&permit.owner))? {
             pins::State::open()?.advance_epoch()?;
         }
         Ok(())

@@ -1,8 +1,7 @@
-//! The tracker that the probes make.
+//! Follows agents' processes and their effects through the probes.
 
 use std::collections::HashMap as Entries;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -16,9 +15,8 @@ use guard_common::hash::Secret;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
 use guard_common::policy::state;
-use guard_engine::effects::Place;
 
-use super::compile::path_key;
+use super::compile::file_key;
 use super::decode::Decoder;
 use super::fixed::{Marker, Search, Table};
 use super::pins::{self, State};
@@ -58,19 +56,13 @@ pub fn open(settings: &KernelSettings) -> Result<Box<dyn Tracker>> {
             .args(arguments)
             .output()
             .context("cannot start the probes' loader")?;
-        ensure!(
-            loader.status.success(),
-            "{}",
-            String::from_utf8_lossy(&loader.stderr).trim().trim_start_matches("error: ")
-        );
+        let errors = String::from_utf8_lossy(&loader.stderr);
+        ensure!(loader.status.success(), "{}", errors.trim().trim_start_matches("error: "));
     }
     let state = State::open()?;
     let (secret, coverage) = (state.secret()?, mode::coverage()?);
-    let logging_probe = pins::folder("links").join(if coverage == Coverage::Full {
-        "lsm_task_alloc"
-    } else {
-        "fentry_task_alloc"
-    });
+    let kind = if coverage == Coverage::Full { "lsm" } else { "fentry" };
+    let logging_probe = pins::folder("links").join(format!("{kind}_task_alloc"));
     let mut probes = Probes {
         secret,
         coverage,
@@ -91,9 +83,7 @@ pub fn open(settings: &KernelSettings) -> Result<Box<dyn Tracker>> {
 
 impl Probes {
     fn folder_key(&self, folder: Option<&Path>) -> u64 {
-        folder.map_or(0, |folder| {
-            path_key(self.secret, Place::Filesystem, folder.as_os_str().as_bytes())
-        })
+        folder.map_or(0, |folder| file_key(self.secret, folder))
     }
 
     fn read_hosts(&mut self) -> Result<()> {
@@ -109,13 +99,7 @@ impl Probes {
         let list = self.secret.name(settings.credentials.join("\0").as_bytes());
         if self.state.get(state::CONFIGURED_CREDENTIALS)? != list {
             let mut marks: HashMap<MapData, u64, Marks> = pins::open("MARKS")?;
-            let configured: Vec<u64> = marks
-                .iter()
-                .flatten()
-                .filter(|(_, marks)| marks.flags & Marks::CONFIGURED != 0)
-                .map(|(key, _)| key)
-                .collect();
-            configured.iter().try_for_each(|key| marks.remove(key))?;
+            pins::remove_where(&mut marks, |marks| marks.flags & Marks::CONFIGURED != 0)?;
         }
         self.state.set(state::CONFIGURED_CREDENTIALS, list)
     }
@@ -148,13 +132,8 @@ fn peer(identity: &Identity) -> Peer {
         role::CHANNEL => ProcessRole::Channel,
         _ => ProcessRole::Tool,
     };
-    Peer {
-        agent: identity.actor.agent,
-        tree: identity.actor.tree,
-        role,
-        holder: identity.holder,
-        runtime: identity.runtime,
-    }
+    let Identity { actor, holder, runtime, .. } = *identity;
+    Peer { agent: actor.agent, tree: actor.tree, role, holder, runtime }
 }
 
 impl Tracker for Probes {
@@ -211,7 +190,7 @@ impl Tracker for Probes {
         let role =
             if enrolment.role == ProcessRole::Channel { role::CHANNEL } else { role::RUNTIME };
         let holder = pins::random()?;
-        // Trees of units are numbered by their cgroups, from the bottom. These stay clear of them, and within an `i64`.
+        // A unit's tree has its cgroup's id, a small number. Bit 62 keeps this one apart, and within an `i64`.
         let tree = pins::random()? >> 2 | 1 << 62;
         let program =
             self.folder_key(std::fs::read_link(format!("/proc/{pid}/exe")).ok().as_deref());

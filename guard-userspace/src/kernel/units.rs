@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -11,9 +10,10 @@ use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::label::{Identity, role};
 use guard_common::marks::Marks;
-use guard_engine::effects::Place;
+use procfs::process::Process;
 
-use super::compile::path_key;
+use super::ancestry::parent_of;
+use super::compile::file_key;
 use super::fixed::Table;
 use super::load::CGROUP_ROOT;
 use super::pins;
@@ -30,7 +30,7 @@ fn as_path(cgroup: &str) -> Option<&str> {
 pub fn unit_key(secret: Secret, cgroup: &str) -> u64 {
     as_path(cgroup).map_or_else(
         || key::unit(secret, secret.name(cgroup.as_bytes())),
-        |path| path_key(secret, Place::Filesystem, path.as_bytes()),
+        |path| file_key(secret, Path::new(path)),
     )
 }
 
@@ -55,8 +55,8 @@ fn below(top: PathBuf, descend: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
 }
 
 pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
-    subfolders(Path::new(&format!("/proc/{pid}/task")))
-        .filter_map(|task| task.file_name()?.to_str()?.parse().ok())
+    let tasks = Process::new(pid.cast_signed()).and_then(|process| process.tasks());
+    tasks.into_iter().flatten().flatten().map(|task| task.tid.cast_unsigned())
 }
 
 struct Running {
@@ -83,18 +83,8 @@ fn running_in(cgroup: &str) -> HashMap<u32, Running> {
         };
         running.extend(pids.lines().filter_map(|pid| {
             let pid: u32 = pid.parse().ok()?;
-            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-            let parent = String::from_utf8_lossy(&status)
-                .lines()
-                .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?;
-            Some((
-                pid,
-                Running {
-                    parent,
-                    program: fs::read_link(format!("/proc/{pid}/exe")).ok()?,
-                    tree: found.ino(),
-                },
-            ))
+            let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+            Some((pid, Running { parent: parent_of(pid)?, program, tree: found.ino() }))
         }));
     }
     running
@@ -131,10 +121,8 @@ pub fn adopt(
             let Ok(known) = requests.identify(Task::leader(pid)) else { continue };
             let mut identity = template;
             identity.actor.role = if is_runtime { role::RUNTIME } else { role::TOOL };
-            (identity.actor.tree, identity.actor.program) = (
-                process.tree,
-                path_key(secret, Place::Filesystem, process.program.as_os_str().as_bytes()),
-            );
+            identity.actor.tree = process.tree;
+            identity.actor.program = file_key(secret, &process.program);
             identity.holder = pins::random()?;
             identity.runtime = identity.holder;
 

@@ -20,7 +20,7 @@ use super::built_in;
 use super::table::Table;
 use crate::kernel::request::{Requests, Task};
 
-/// Past this many files below one rule's folder, the mark on the folder and the names of the rest must do.
+/// Files past this many below one rule's folder are not marked. The folder's mark and their paths still cover them.
 const MAX_FILES: usize = 512;
 /// A home on a dead file server must not stop the daemon. The search goes on behind it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ impl Marker {
     pub fn run(table: Arc<Table>, search: Search) -> Result<()> {
         let mut marker = Self { table, requests: Requests::open()? };
         let (done, outcome) = mpsc::channel();
-        // The label that makes a marker stays for the thread's life.
+        // A thread cannot shed the marker's label, so the search has a thread of its own.
         thread::Builder::new()
             .name("marker".to_owned())
             .spawn(move || done.send(marker.search(&search)))?;
@@ -59,7 +59,7 @@ impl Marker {
 
     fn search(&mut self, search: &Search) -> Result<()> {
         let table = Arc::clone(&self.table);
-        // Whoever enrols a process chooses its folders, so their word counts for their own files alone.
+        // Whoever enrols a process chooses its folders, so only that user's files are marked through a link.
         let enroller = search.environment.as_ref().map(|(_, user)| *user);
         let owner = |folder: &Path| enroller.or_else(|| Some(fs::metadata(folder).ok()?.uid()));
         let folders: Vec<(&PathBuf, u32)> =

@@ -55,19 +55,14 @@ impl Table {
             granted: BTreeSet::new(),
         };
         let list = |texts: &str| {
-            texts
-                .split_whitespace()
-                .map(|text| Pattern::parse(text, homes))
-                .collect::<Result<Vec<_>>>()
-                .map(|all| all.concat())
+            let parsed = texts.split_whitespace().map(|text| Pattern::parse(text, homes));
+            parsed.collect::<Result<Vec<_>>>().map(|all| all.concat())
         };
 
         for (flags, texts) in built_in::rules() {
             for text in texts.split_whitespace() {
-                table.add_all(
-                    &list(text)?,
-                    if text.ends_with('/') { flags } else { flags | Marks::FILE_ONLY },
-                );
+                let reach = if text.ends_with('/') { 0 } else { Marks::FILE_ONLY };
+                table.add_all(&list(text)?, flags | reach);
             }
         }
         for text in &settings.credentials {
@@ -87,34 +82,27 @@ impl Table {
             (secret.name(text.as_bytes()), Marks { flags: Marks::CHANNEL, ..Marks::default() })
         }));
 
-        let mut lifts = Vec::new();
+        let mut compiled = Vec::new();
         for (flags, paths, to) in built_in::grants() {
-            lifts.push(Lift {
-                agent: EVERY_AGENT,
-                flags,
-                paths: list(paths)?,
-                programs: (to != RUNTIME).then(|| list(to)).transpose()?,
-            });
+            let programs = (to != RUNTIME).then(|| list(to)).transpose()?;
+            compiled.push(Lift { agent: EVERY_AGENT, flags, paths: list(paths)?, programs });
         }
-        let mut address_lifts = Vec::new();
+        let mut address_grants = Vec::new();
         for Grant { path, to, agent } in grants {
             let id = |name: &String| {
-                agents
-                    .iter()
-                    .find(|(known, _)| known == name)
-                    .map(|(_, id)| *id)
-                    .with_context(|| format!("a grant names the unknown agent `{name}`"))
+                let id = agents.iter().find(|(known, _)| known == name).map(|(_, id)| *id);
+                id.with_context(|| format!("a grant names the unknown agent `{name}`"))
             };
             let agent = agent.as_ref().map_or(Ok(EVERY_AGENT), id)?;
             let programs =
                 (!to.eq_ignore_ascii_case(RUNTIME)).then(|| configured(to, homes)).transpose()?;
             let address = path.parse().ok();
             let paths = if address.is_some() { Vec::new() } else { configured(path, homes)? };
-            address_lifts
-                .extend(address.map(|address| (address_number(secret, address), lifts.len())));
-            lifts.push(Lift { agent, flags: Marks::LASTING, paths, programs });
+            address_grants
+                .extend(address.map(|address| (address_number(secret, address), compiled.len())));
+            compiled.push(Lift { agent, flags: Marks::LASTING, paths, programs });
         }
-        table.grant(&lifts, &address_lifts);
+        table.grant(&compiled, &address_grants);
         Ok(table)
     }
 
@@ -134,7 +122,7 @@ impl Table {
             self.names.entry(key).or_default().flags |=
                 Marks::CONTINUES | (marks.flags & Marks::LASTING) << Marks::LEADS_TO;
         }
-        // An entry has one reach. Of two rules on one name, that on the folder prevails; a grant follows the rule.
+        // `FILE_ONLY` holds for the whole entry, so it stays only if every rule on the name has it. A grant leaves it.
         let entry = self.names.entry(own).or_default();
         let has_rule = entry.flags & (Marks::FILE_ONLY - 1) != 0;
         let file_only = match (has_rule, marks.flags) {
@@ -147,25 +135,27 @@ impl Table {
     }
 
     /// The kernel knows only the narrowest granted path and program that match, so each inherits the wider ones' grants.
-    fn grant(&mut self, lifts: &[Lift], address_lifts: &[(u32, usize)]) {
+    fn grant(&mut self, compiled: &[Lift], address_grants: &[(u32, usize)]) {
         let secret = self.secret;
-        let paths: BTreeSet<&Pattern> = lifts.iter().flat_map(|lift| &lift.paths).collect();
+        let paths: BTreeSet<&Pattern> = compiled.iter().flat_map(|grant| &grant.paths).collect();
         let programs: BTreeSet<&Pattern> =
-            lifts.iter().flat_map(|lift| lift.programs.iter().flatten()).collect();
+            compiled.iter().flat_map(|grant| grant.programs.iter().flatten()).collect();
         let covered = |all: &BTreeSet<&Pattern>, own: &[Pattern]| -> Vec<u32> {
             all.iter()
                 .filter(|narrow| own.iter().any(|wide| wide.covers(narrow)))
                 .map(|pattern| pattern.number(secret))
                 .collect()
         };
-        for (index, lift) in lifts.iter().enumerate() {
-            let grantees = lift.programs.as_ref().map_or(vec![0], |own| covered(&programs, own));
-            let addresses =
-                address_lifts.iter().filter(|(_, lift)| *lift == index).map(|(number, _)| *number);
-            for granted in covered(&paths, &lift.paths).into_iter().chain(addresses) {
+        for (index, grant) in compiled.iter().enumerate() {
+            let grantees = grant.programs.as_ref().map_or(vec![0], |own| covered(&programs, own));
+            let addresses = address_grants
+                .iter()
+                .filter(|(_, grant)| *grant == index)
+                .map(|(number, _)| *number);
+            for granted in covered(&paths, &grant.paths).into_iter().chain(addresses) {
                 for grantee in &grantees {
-                    *self.grants.entry(key::grant(lift.agent, granted, *grantee)).or_default() |=
-                        lift.flags;
+                    *self.grants.entry(key::grant(grant.agent, granted, *grantee)).or_default() |=
+                        grant.flags;
                 }
             }
         }
@@ -181,12 +171,8 @@ impl Table {
     /// The number that grants know the file at this path by.
     pub(super) fn granted(&self, path: &Path) -> u32 {
         let path = Pattern::at(path);
-        self.granted
-            .iter()
-            .filter(|pattern| pattern.covers(&path))
-            .map(|pattern| pattern.number(self.secret))
-            .max()
-            .unwrap_or(0)
+        let covering = self.granted.iter().filter(|pattern| pattern.covers(&path));
+        covering.map(|pattern| pattern.number(self.secret)).max().unwrap_or(0)
     }
 
     /// The flags on the file at this path, of the rules that name it whole.
@@ -205,13 +191,8 @@ impl Table {
 fn configured(text: &str, homes: &[PathBuf]) -> Result<Vec<Pattern>> {
     let mut patterns = Pattern::parse(text, homes)?;
     if text.starts_with('/') {
-        patterns.extend(
-            Path::new(text)
-                .canonicalize()
-                .ok()
-                .map(|resolved| Pattern::at(&resolved))
-                .filter(|resolved| !resolved.parts.is_empty()),
-        );
+        let resolved = Path::new(text).canonicalize().map(|resolved| Pattern::at(&resolved));
+        patterns.extend(resolved.ok().filter(|resolved| !resolved.parts.is_empty()));
         patterns.dedup();
     }
     Ok(patterns)
