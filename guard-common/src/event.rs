@@ -68,7 +68,7 @@ pub mod target {
 /// `length` bytes of text follow it.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Record {
+pub struct EventRecord {
     pub operation: u8,
     pub ruling: u8,
     pub flags: u8,
@@ -92,7 +92,7 @@ pub struct Record {
     pub address: [u64; 2],
 }
 
-impl Record {
+impl EventRecord {
     pub const BLOCKED: u8 = 1;
     pub const ATTEMPT: u8 = 1 << 1;
     /// The text lacks the path's start.
@@ -105,7 +105,7 @@ pub const STARTED_ENVIRONMENT: usize = 5120;
 /// One for each agent, and the first for losses that are no agent's.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Counters {
+pub struct EventCounters {
     pub lost: u64,
     /// Bytes sent since the ring buffer was last below half: of ordinary effects, new ones, and fixed-rule hits.
     pub sent_under_pressure: [u64; 3],

@@ -1,6 +1,6 @@
 //! What the kernel knows of each guarded task.
 
-use crate::event::Record;
+use crate::event::EventRecord;
 use crate::hash::Sip;
 use crate::marks::Marks;
 
@@ -90,13 +90,13 @@ pub struct Identity {
 /// A change that the daemon asks for, by sending a task signal 0.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Request {
+pub struct LabelRequest {
     pub action: u32,
     pub outcome: u32,
     pub identity: Identity,
 }
 
-impl Request {
+impl LabelRequest {
     pub const IDENTIFY: u32 = 0;
     pub const ENROL: u32 = 1;
 
@@ -144,7 +144,7 @@ pub struct Scratch {
     /// Rings of each component's hash and inode key, by distance from the leaf.
     pub parts: [u64; PARTS],
     pub inodes: [u64; PARTS],
-    pub record: Record,
+    pub record: EventRecord,
     /// Names, leaf first, each followed by a slash. It follows `record`, so that the two are sent as one.
     pub text: [u8; TEXT + SLACK],
 }

@@ -25,14 +25,14 @@ mod pod {
     }
 
     plain_data!(
-        crate::event::Counters,
-        crate::event::Record,
+        crate::event::EventCounters,
+        crate::event::EventRecord,
         crate::label::Calls,
         crate::label::Identity,
-        crate::label::Request,
+        crate::label::LabelRequest,
         crate::layout::Constants,
         crate::marks::Marks,
-        crate::policy::Agent,
+        crate::policy::AgentEntry,
         crate::policy::KnownAddress,
         crate::policy::Permit
     );

@@ -34,7 +34,7 @@ pub mod access {
 /// All zeroes is a sealed agent with no precedent.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Agent {
+pub struct AgentEntry {
     /// Part of every rule's key, so that writing it swaps the whole policy.
     pub generation: u64,
     /// Changes when a call's grants are withdrawn.
@@ -44,7 +44,7 @@ pub struct Agent {
     pub learn_until: u64,
 }
 
-impl Agent {
+impl AgentEntry {
     pub const FOREVER: u64 = u64::MAX;
 }
 

@@ -6,11 +6,11 @@ use guard_common::label::{Actor, Calls, MAX_TOOLS};
 
 use super::kernel::{at_most, repeat, secret};
 use super::maps::{RULES, entry, unknown_zero};
-use super::subject::Stance;
+use super::subject::PolicySnapshot;
 
 /// The union of the actor's `Permit::access` for the target. `program` is zero unless the access is per program.
 #[inline(never)]
-pub fn permits(actor: &Actor, stance: &Stance, program: u64, target: u64) -> u64 {
+pub fn permits(actor: &Actor, policy: &PolicySnapshot, program: u64, target: u64) -> u64 {
     let lookup = |scope| {
         entry(RULES.get_ptr_mut(key::rule(scope, program, target)))
             .map_or(0, |permit| permit.access)
@@ -19,14 +19,14 @@ pub fn permits(actor: &Actor, stance: &Stance, program: u64, target: u64) -> u64
     let mut access = unknown_zero();
     // A holder goes on with its own work during a call. A child that was started for the call has no other.
     if calls.flags & (Calls::INHERITED | Calls::SHARED) != Calls::INHERITED {
-        access |= lookup(key::tool_scope(stance.generation, key::RUNTIME));
+        access |= lookup(key::tool_scope(policy.generation, key::RUNTIME));
     }
     if calls.flags & Calls::HAS_GRANTS != 0 {
         access |= lookup(key::call_scope(secret(), calls.context));
     }
     repeat(calls.count, |index| {
         access |= lookup(key::tool_scope(
-            stance.generation,
+            policy.generation,
             calls.tools[at_most::<{ MAX_TOOLS - 1 }>(index)],
         ));
         true
@@ -35,8 +35,8 @@ pub fn permits(actor: &Actor, stance: &Stance, program: u64, target: u64) -> u64
 }
 
 #[inline(always)]
-pub fn ruling(stance: &Stance, permitted: bool) -> u8 {
-    match (stance.is_learning(), permitted) {
+pub fn ruling(policy: &PolicySnapshot, permitted: bool) -> u8 {
+    match (policy.is_learning(), permitted) {
         (true, _) => ruling::LEARNING,
         (false, true) => ruling::PRECEDENT,
         (false, false) => ruling::NO_PRECEDENT,

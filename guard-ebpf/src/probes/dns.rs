@@ -12,10 +12,12 @@ use guard_common::hash::{Sip, chain, ipv4_mapped, word};
 use guard_common::key;
 use guard_common::policy::{KnownAddress, access};
 
-use super::kernel::{Plain, add_atomically, at_most, current_value, repeat, secret, since_boot};
-use super::maps::{ANSWERS, COUNTERS, SocketNote, count_loss, entry, unknown_zero};
-use super::subject::Stance;
-use super::{Verdict, baseline, report};
+use super::kernel::{
+    PlainData, add_atomically, at_most, current_value, repeat, secret, since_boot,
+};
+use super::maps::{ANSWERS, COUNTERS, SocketInfo, count_loss, entry, unknown_zero};
+use super::subject::PolicySnapshot;
+use super::{ProbeVerdict, baseline, report};
 
 pub const PORT: u16 = 53;
 pub const TCP: u8 = 6;
@@ -34,7 +36,7 @@ const TYPE_AAAA: u16 = 28;
 
 /// A position in a packet. Whatever a loop changes is kept a value that the verifier cannot know: it would otherwise
 /// follow every count that it can, round by round.
-struct Reader {
+struct DnsReader {
     packet: *mut __sk_buff,
     at: u64,
     /// The length of the prefix that each message has: two bytes in a TCP stream.
@@ -46,7 +48,7 @@ struct Reader {
     source_port: u16,
 }
 
-impl Reader {
+impl DnsReader {
     /// A reader at the payload. Its `framing` is past any packet's end if the payload cannot be found.
     #[inline(always)]
     fn new(packet: *mut __sk_buff) -> Self {
@@ -97,7 +99,7 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn load<T: Plain>(&self, at: u64) -> T {
+    fn load<T: PlainData>(&self, at: u64) -> T {
         let mut value = MaybeUninit::<T>::uninit();
         self.copy(at, value.as_mut_ptr().cast(), size_of::<T>());
         // SAFETY: `copy` filled it, and any bytes are a `T`.
@@ -155,8 +157,8 @@ impl Reader {
 
 /// A segment passes only if it is made of whole queries, each for a name with precedent.
 #[inline(always)]
-pub fn query(packet: *mut __sk_buff, note: &SocketNote) -> Verdict {
-    let (mut reader, stance) = (Reader::new(packet), Stance::of(&note.actor));
+pub fn query(packet: *mut __sk_buff, note: &SocketInfo) -> ProbeVerdict {
+    let (mut reader, policy) = (DnsReader::new(packet), PolicySnapshot::of(&note.actor));
     repeat(MAX_MESSAGES, |_| {
         if reader.at >= reader.end() {
             return false;
@@ -168,28 +170,33 @@ pub fn query(packet: *mut __sk_buff, note: &SocketNote) -> Verdict {
         if is_answer || end > reader.end() || reader.at >= end {
             reader.name = 0;
         }
-        let verdict = judge_lookup(&reader, note, &stance, start + reader.framing + HEADER);
-        reader.at = unknown_zero() + if verdict == Verdict::Allow { end } else { start };
-        verdict == Verdict::Allow
+        let verdict = judge_lookup(&reader, note, &policy, start + reader.framing + HEADER);
+        reader.at = unknown_zero() + if verdict == ProbeVerdict::Allow { end } else { start };
+        verdict == ProbeVerdict::Allow
     });
-    if reader.at < reader.end() && stance.is_enforcing() && !stance.is_learning() {
-        Verdict::Deny
+    if reader.at < reader.end() && policy.is_enforcing() && !policy.is_learning() {
+        ProbeVerdict::Deny
     } else {
-        Verdict::Allow
+        ProbeVerdict::Allow
     }
 }
 
 #[inline(never)]
-fn judge_lookup(reader: &Reader, note: &SocketNote, stance: &Stance, name_start: u64) -> Verdict {
+fn judge_lookup(
+    reader: &DnsReader,
+    note: &SocketInfo,
+    policy: &PolicySnapshot,
+    name_start: u64,
+) -> ProbeVerdict {
     let actor = &note.actor;
     let target = key::lookup(secret(), reader.name);
     let ruling = baseline::ruling(
-        stance,
-        baseline::permits(actor, stance, 0, target) as u32 & access::LOOKUP != 0,
+        policy,
+        baseline::permits(actor, policy, 0, target) as u32 & access::LOOKUP != 0,
     );
-    let verdict = report::apply(stance, ruling);
-    let key = chain(stance.salt ^ u64::from(ruling), target);
-    let record = |record: &mut guard_common::event::Record, text: &mut [u8; MAX_NAME + 1]| {
+    let verdict = report::apply(policy, ruling);
+    let key = chain(policy.salt ^ u64::from(ruling), target);
+    let record = |record: &mut guard_common::event::EventRecord, text: &mut [u8; MAX_NAME + 1]| {
         report::begin(record, operation::LOOKUP, target::DNS_NAME);
         report::sign(record, actor, verdict);
         let length = at_most::<{ MAX_NAME - 1 }>(reader.at.wrapping_sub(name_start)) + 1;
@@ -207,8 +214,8 @@ fn judge_lookup(reader: &Reader, note: &SocketNote, stance: &Stance, name_start:
 
 /// Every address in an answer counts for the name that was asked, however many aliases lie between them.
 #[inline(always)]
-pub fn answer(packet: *mut __sk_buff, note: &SocketNote) {
-    let mut reader = Reader::new(packet);
+pub fn answer(packet: *mut __sk_buff, note: &SocketInfo) {
+    let mut reader = DnsReader::new(packet);
     let source =
         if reader.load::<u8>(0) >> 4 == 4 { ipv4_mapped(reader.load(12)) } else { reader.load(8) };
     if source[0] != note.resolver[0]
@@ -236,13 +243,13 @@ pub fn answer(packet: *mut __sk_buff, note: &SocketNote) {
 }
 
 #[inline(always)]
-fn starts_answer(reader: &Reader, at: u64) -> bool {
+fn starts_answer(reader: &DnsReader, at: u64) -> bool {
     let [_, flags, questions]: [u16; 3] = reader.load(at);
     u16::from_be(flags) & IS_ANSWER != 0 && u16::from_be(questions) == 1
 }
 
 #[inline(never)]
-fn read_records(reader: &mut Reader, note: &SocketNote, header: u64) {
+fn read_records(reader: &mut DnsReader, note: &SocketInfo, header: u64) {
     // The name's final zero, the question's type and its class.
     reader.at += 5;
     let count =
@@ -264,7 +271,7 @@ fn read_records(reader: &mut Reader, note: &SocketNote, header: u64) {
 }
 
 #[inline(never)]
-fn bind(note: &SocketNote, name: u64, high: u64, low: u64) {
+fn bind(note: &SocketInfo, name: u64, high: u64, low: u64) {
     let key = chain(note.actor.tree ^ note.network, secret().address([high, low]));
     if ANSWERS.get_ptr_mut(key).is_none() {
         let _ = ANSWERS.insert(key, KnownAddress::default(), BPF_NOEXIST.into());

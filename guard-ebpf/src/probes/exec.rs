@@ -8,14 +8,13 @@ use guard_common::marks::Marks;
 use guard_common::policy::state;
 
 use super::kernel::{
-    Args, at_most, copy_user, copy_user_string, current_task, file_type, member, mount_namespace,
-    repeat, typed_member,
+    ProbeArgs, at_most, copy_user, copy_user_string, current_task, file_type, is_root_owned,
+    member, mount_namespace, repeat, typed_member,
 };
 use super::maps::{NAMES, entry, state, with_blank_label};
-use super::subject::{self, Stance, leave_calls, only_serves_a_call};
-use super::{Verdict, path, report, task, unit, walk};
+use super::subject::{self, PolicySnapshot, leave_calls, only_serves_a_call};
+use super::{ProbeVerdict, path, report, task, unit, walk};
 
-const WRITABLE_BY_OTHERS: u16 = 0o022;
 /// Past this many variables, or pieces of long ones, a program counts as tampered with.
 const MAX_VARIABLES: u32 = 4096;
 const MAX_HOOK_COMMAND: usize = 128;
@@ -36,16 +35,16 @@ const LOADER_VARIABLES: [u64; 11] = [
 
 /// Runs for the file that was named, and again for a script's interpreter.
 #[inline(always)]
-pub fn check(args: Args) -> Verdict {
+pub fn check(args: ProbeArgs) -> ProbeVerdict {
     let binprm = args.get(0);
     let file: u64 = member(binprm, Field::BinprmFile);
     if state(state::HAS_UNITS) != 0
         && subject::label_of(current_task()).is_none()
-        && with_blank_label(|blank| unit::enrol(blank, file)) == Some(Verdict::Deny)
+        && with_blank_label(|blank| unit::enrol(blank, file)) == Some(ProbeVerdict::Deny)
     {
-        return Verdict::Deny;
+        return ProbeVerdict::Deny;
     }
-    let Some(label) = subject::current() else { return Verdict::Allow };
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     path::aim(
         label,
         operation::EXEC,
@@ -53,16 +52,9 @@ pub fn check(args: Args) -> Verdict {
         member(file, Field::FileDentry),
         file_type::REGULAR,
     );
-    let verdict = path::judge(label, &Stance::of(&label.identity.actor));
+    let verdict = path::judge(label, &PolicySnapshot::of(&label.identity.actor));
     note_program(label, binprm, file);
     verdict
-}
-
-#[inline(always)]
-pub fn is_root_owned(file: u64) -> bool {
-    let inode: u64 = member(file, Field::FileInode);
-    member::<u32>(inode, Field::InodeUid) == 0
-        && member::<u16>(inode, Field::InodeMode) & WRITABLE_BY_OTHERS == 0
 }
 
 /// A script is known to the fixed rules by its own name, through `env` and its interpreter, and to the baseline by the
@@ -90,7 +82,7 @@ fn note_program(label: &mut Label, binprm: u64, file: u64) {
 
 /// Runs when the new program is in place, before its first instruction.
 #[inline(always)]
-pub fn executed(args: Args) {
+pub fn executed(args: ProbeArgs) {
     // While the probes are being swapped, the old and the new one both run.
     let Some(label) = subject::current().filter(|label| label.next_program != 0) else { return };
     let role = next_role(label, typed_member(args.get(2), Field::BinprmArgc));
@@ -143,16 +135,16 @@ fn next_role(label: &mut Label, argument_count: u32) -> u32 {
 }
 
 /// The bounds of the current process's arguments and environment.
-struct Strings {
+struct ArgumentBounds {
     arguments: u64,
     environment: u64,
     end: u64,
 }
 
 #[inline(always)]
-fn strings() -> Strings {
+fn strings() -> ArgumentBounds {
     let memory: u64 = member(current_task(), Field::TaskMm);
-    Strings {
+    ArgumentBounds {
         arguments: member(memory, Field::MmArgStart),
         environment: member(memory, Field::MmEnvStart),
         end: member(memory, Field::MmEnvEnd),
@@ -212,7 +204,7 @@ fn report_start(actor: &Actor) {
         ruling::PRECEDENT,
         |record, text| {
             report::begin(record, operation::STARTED, 0);
-            report::sign(record, actor, Verdict::Allow);
+            report::sign(record, actor, ProbeVerdict::Allow);
             let length =
                 at_most::<STARTED_ARGUMENTS>(strings.environment.wrapping_sub(strings.arguments));
             copy_user(&mut text[..length], strings.arguments);

@@ -3,19 +3,19 @@
 //! A change to a folder is judged in its `inode_*` hook, which runs once ordinary permissions have allowed it, so that a
 //! failed attempt is not learned. That hook is not told the mount, so the `path_*` hook before it leaves a note.
 
-use guard_common::event::{Record, operation};
+use guard_common::event::{EventRecord, operation};
 use guard_common::hash::chain;
 use guard_common::label::{Label, role};
 use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    Args, current_task, current_value, file_type, member, offset, type_of, typed_member,
+    ProbeArgs, current_task, current_value, file_type, member, offset, type_of, typed_member,
 };
 use super::maps::with_blank_label;
-use super::subject::{self, Stance};
+use super::subject::{self, PolicySnapshot};
 use super::walk::{MAX_STEPS, exemptions, state};
-use super::{Verdict, fingerprint, fixed, path, report};
+use super::{ProbeVerdict, fingerprint, fixed, path, report};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
@@ -26,45 +26,45 @@ const O_TMPFILE: u32 = 0o20_000_000;
 const SAME_FOLDER_STEPS: u32 = 8;
 
 #[inline(always)]
-pub fn open(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn open(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let file = args.get(0);
     let identity = &label.identity;
-    let stance = Stance::of(&identity.actor);
+    let policy = PolicySnapshot::of(&identity.actor);
     let (mode, flags): (u32, u32) =
         (typed_member(file, Field::FileMode), typed_member(file, Field::FileFlags));
     let manner = mode & (FMODE_READ | FMODE_WRITE)
         | flags & (FMODE_EXEC | O_TRUNC | O_TMPFILE)
         | identity.actor.flags << 24;
     let start = chain(
-        stance.permission(&identity.actor.calls),
+        policy.permission(&identity.actor.calls),
         u64::from(manner) << 32 | u64::from(identity.marks.grantee),
     );
     // Under this key the open is known to be allowed, and under its chain with the salt to be recorded as well.
     let key = fingerprint::of_file(label, file, start);
-    if key != 0 && report::was_seen(chain(key, stance.salt)) {
-        return Verdict::Allow;
+    if key != 0 && report::was_seen(chain(key, policy.salt)) {
+        return ProbeVerdict::Allow;
     }
 
     aim_at_file(label, file, manner);
     if label.identity.actor.role == role::MARKER {
         mark_for_daemon(label);
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
     if key != 0 && report::was_seen(key) {
-        if path::record_allowed(label, &stance) {
-            report::remember(chain(key, stance.salt));
+        if path::record_allowed(label, &policy) {
+            report::remember(chain(key, policy.salt));
         }
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    let verdict = path::judge(label, &stance);
+    let verdict = path::judge(label, &policy);
     // A rename during the walk would make the verdict one on another path.
     if label.scratch.state & state::CACHEABLE != 0
         && fingerprint::of_file(label, file, start) == key
     {
-        report::remember(chain(key, stance.salt));
+        report::remember(chain(key, policy.salt));
         // Learning needs the path's place, which only judging finds.
-        if !stance.is_learning() {
+        if !policy.is_learning() {
             report::remember(key);
         }
     }
@@ -108,20 +108,20 @@ fn mark_for_daemon(label: &mut Label) {
 }
 
 #[inline(always)]
-fn judge_existing(operation: u8, vfsmount: u64, dentry: u64) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+fn judge_existing(operation: u8, vfsmount: u64, dentry: u64) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let inode: u64 = member(dentry, Field::DentryInode);
     path::aim(label, operation, vfsmount, dentry, type_of(inode));
     // These hooks come before the check that only the owner or root may change a file's mode.
     let uid = aya_ebpf::helpers::bpf_get_current_uid_gid() as u32;
     if operation == operation::CHMOD && uid != 0 && uid != member::<u32>(inode, Field::InodeUid) {
-        label.scratch.record.flags |= Record::ATTEMPT;
+        label.scratch.record.flags |= EventRecord::ATTEMPT;
     }
-    path::judge(label, &Stance::of(&label.identity.actor))
+    path::judge(label, &PolicySnapshot::of(&label.identity.actor))
 }
 
 #[inline(always)]
-fn judge_path(operation: u8, path: u64) -> Verdict {
+fn judge_path(operation: u8, path: u64) -> ProbeVerdict {
     judge_existing(
         operation,
         typed_member(path, Field::PathMnt),
@@ -130,12 +130,12 @@ fn judge_path(operation: u8, path: u64) -> Verdict {
 }
 
 #[inline(always)]
-pub fn truncate(args: Args) -> Verdict {
+pub fn truncate(args: ProbeArgs) -> ProbeVerdict {
     judge_path(operation::TRUNCATE, args.get(0))
 }
 
 #[inline(always)]
-pub fn truncate_open(args: Args) -> Verdict {
+pub fn truncate_open(args: ProbeArgs) -> ProbeVerdict {
     let file = args.get(0);
     judge_existing(
         operation::TRUNCATE,
@@ -145,31 +145,31 @@ pub fn truncate_open(args: Args) -> Verdict {
 }
 
 #[inline(always)]
-pub fn change_mode(args: Args) -> Verdict {
+pub fn change_mode(args: ProbeArgs) -> ProbeVerdict {
     judge_path(operation::CHMOD, args.get(0))
 }
 
 #[inline(always)]
-fn note(folder: u64, first: u64, second: u64) -> Verdict {
+fn note(folder: u64, first: u64, second: u64) -> ProbeVerdict {
     if let Some(label) = subject::label_of(current_task()) {
         label.pending_mount = typed_member(folder, Field::PathMnt);
         label.pending_dentries = [first, second];
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 #[inline(always)]
-pub fn note_entry(args: Args) -> Verdict {
+pub fn note_entry(args: ProbeArgs) -> ProbeVerdict {
     note(args.get(0), args.get(1), 0)
 }
 
 #[inline(always)]
-pub fn note_link(args: Args) -> Verdict {
+pub fn note_link(args: ProbeArgs) -> ProbeVerdict {
     note(args.get(1), args.get(0), args.get(2))
 }
 
 #[inline(always)]
-pub fn note_rename(args: Args) -> Verdict {
+pub fn note_rename(args: ProbeArgs) -> ProbeVerdict {
     note(args.get(0), args.get(1), args.get(3))
 }
 
@@ -181,62 +181,62 @@ fn aim_at_entry(label: &mut Label, operation: u8, dentry: u64, kind: u16) {
 }
 
 #[inline(always)]
-fn judge_entry(operation: u8, dentry: u64, kind: impl FnOnce() -> u16) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+fn judge_entry(operation: u8, dentry: u64, kind: impl FnOnce() -> u16) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     aim_at_entry(label, operation, dentry, kind());
-    path::judge(label, &Stance::of(&label.identity.actor))
+    path::judge(label, &PolicySnapshot::of(&label.identity.actor))
 }
 
 #[inline(always)]
-pub fn create(args: Args) -> Verdict {
+pub fn create(args: ProbeArgs) -> ProbeVerdict {
     judge_entry(operation::CREATE, args.get(1), || file_type::REGULAR)
 }
 
 #[inline(always)]
-pub fn make_folder(args: Args) -> Verdict {
+pub fn make_folder(args: ProbeArgs) -> ProbeVerdict {
     judge_entry(operation::MKDIR, args.get(1), || file_type::FOLDER)
 }
 
 #[inline(always)]
-pub fn make_symlink(args: Args) -> Verdict {
+pub fn make_symlink(args: ProbeArgs) -> ProbeVerdict {
     judge_entry(operation::CREATE, args.get(1), || file_type::SYMLINK)
 }
 
 #[inline(always)]
-pub fn remove(args: Args) -> Verdict {
+pub fn remove(args: ProbeArgs) -> ProbeVerdict {
     judge_entry(operation::UNLINK, args.get(1), || type_of(member(args.get(1), Field::DentryInode)))
 }
 
 #[inline(always)]
-pub fn link(args: Args) -> Verdict {
+pub fn link(args: ProbeArgs) -> ProbeVerdict {
     give_new_name(operation::LINK_FROM, args.get(0), args.get(2))
 }
 
 #[inline(always)]
-pub fn rename(args: Args) -> Verdict {
+pub fn rename(args: ProbeArgs) -> ProbeVerdict {
     give_new_name(operation::RENAME_FROM, args.get(1), args.get(3))
 }
 
 /// `from` is `LINK_FROM` or `RENAME_FROM`, and the operation after it is its other half.
 #[inline(always)]
-fn give_new_name(from: u8, old: u64, new: u64) -> Verdict {
+fn give_new_name(from: u8, old: u64, new: u64) -> ProbeVerdict {
     let Some(label) = subject::current() else {
         with_blank_label(|label| keep_marks(label, from, old, new));
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     };
-    let stance = Stance::of(&label.identity.actor);
+    let policy = PolicySnapshot::of(&label.identity.actor);
     let kind = type_of(member(old, Field::DentryInode));
     aim_at_entry(label, from, old, kind);
-    if path::judge(label, &stance) == Verdict::Deny {
-        return Verdict::Deny;
+    if path::judge(label, &policy) == ProbeVerdict::Deny {
+        return ProbeVerdict::Deny;
     }
     label.old_marks = label.scratch.marks;
     aim_at_entry(label, from + 1, new, kind);
-    if path::judge(label, &stance) == Verdict::Deny {
-        return Verdict::Deny;
+    if path::judge(label, &policy) == ProbeVerdict::Deny {
+        return ProbeVerdict::Deny;
     }
     carry_marks(label, from, old);
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 /// A credential stays one under any name that anyone gives it. This is the one hook in which unguarded processes do more

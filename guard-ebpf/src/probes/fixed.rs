@@ -7,8 +7,8 @@ use guard_common::label::{Actor, Identity, Scratch, role};
 use guard_common::layout::Field;
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
-use super::Verdict;
-use super::kernel::{Args, OVERLAYFS_MAGIC, file_type, member, repeat, typed_member};
+use super::ProbeVerdict;
+use super::kernel::{OVERLAYFS_MAGIC, ProbeArgs, file_type, member, repeat, typed_member};
 use super::maps::{GRANTS, MARKS, advance_epoch, count_loss, entry, unknown_zero};
 use super::subject::only_serves_a_call;
 use super::walk::{device_of, inode_key};
@@ -120,7 +120,7 @@ pub fn mark(dentry: u64, marks: &Marks) {
 
 /// Drops a deleted file's marks, or credentials that are replaced every hour would fill the map.
 #[inline(always)]
-pub fn forget(args: Args) -> Verdict {
+pub fn forget(args: ProbeArgs) -> ProbeVerdict {
     let inode = args.get(0);
     if typed_member::<u32>(inode, Field::InodeNlink) == 0 {
         let device: u32 = typed_member(typed_member(inode, Field::InodeSb), Field::SbDev);
@@ -129,5 +129,5 @@ pub fn forget(args: Args) -> Verdict {
             let _ = MARKS.remove(key);
         }
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }

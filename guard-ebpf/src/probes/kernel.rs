@@ -45,9 +45,9 @@ pub fn offset(field: Field) -> u64 {
 
 /// The arguments of the function that a program is attached to.
 #[derive(Clone, Copy)]
-pub struct Args(pub *const u64);
+pub struct ProbeArgs(pub *const u64);
 
-impl Args {
+impl ProbeArgs {
     #[inline(always)]
     pub fn get(self, index: usize) -> u64 {
         // SAFETY: the verifier refuses an index past the function's arguments.
@@ -56,16 +56,16 @@ impl Args {
 }
 
 /// Types for which any bytes are a value.
-pub trait Plain: Copy {}
-impl Plain for u8 {}
-impl Plain for u16 {}
-impl Plain for u32 {}
-impl Plain for u64 {}
-impl<T: Plain, const N: usize> Plain for [T; N] {}
+pub trait PlainData: Copy {}
+impl PlainData for u8 {}
+impl PlainData for u16 {}
+impl PlainData for u32 {}
+impl PlainData for u64 {}
+impl<T: PlainData, const N: usize> PlainData for [T; N] {}
 
 /// Reads any kernel address. A bad one gives zeroes.
 #[inline(always)]
-pub fn read<T: Plain>(address: u64) -> T {
+pub fn read<T: PlainData>(address: u64) -> T {
     let mut value = MaybeUninit::<T>::uninit();
     // SAFETY: the helper fills the whole buffer, with zeroes if it faults, and any bytes are a `T`.
     unsafe {
@@ -79,19 +79,19 @@ pub fn read<T: Plain>(address: u64) -> T {
 }
 
 #[inline(always)]
-pub fn member<T: Plain>(structure: u64, field: Field) -> T {
+pub fn member<T: PlainData>(structure: u64, field: Field) -> T {
     read(structure + offset(field))
 }
 
 /// Like [`read`] but much cheaper, for a pointer whose type the verifier knows: an argument, or a result of this.
 #[inline(always)]
-pub fn typed_read<T: Plain>(address: u64) -> T {
+pub fn typed_read<T: PlainData>(address: u64) -> T {
     // SAFETY: the verifier checks the load against the structure's type, and a fault gives zero.
     unsafe { (address as *const T).read_volatile() }
 }
 
 #[inline(always)]
-pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
+pub fn typed_member<T: PlainData>(structure: u64, field: Field) -> T {
     typed_read(structure + offset(field))
 }
 
@@ -245,4 +245,13 @@ pub mod file_type {
 #[inline(always)]
 pub fn type_of(inode: u64) -> u16 {
     member::<u16>(inode, Field::InodeMode) & file_type::MASK
+}
+
+/// Whether only root can have written the file.
+#[inline(always)]
+pub fn is_root_owned(file: u64) -> bool {
+    const WRITABLE_BY_OTHERS: u16 = 0o022;
+    let inode: u64 = member(file, Field::FileInode);
+    member::<u32>(inode, Field::InodeUid) == 0
+        && member::<u16>(inode, Field::InodeMode) & WRITABLE_BY_OTHERS == 0
 }

@@ -5,10 +5,10 @@ use aya_ebpf::btf_maps::SkStorage;
 use aya_ebpf::helpers::generated::bpf_sk_storage_get;
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
-use guard_common::event::{Counters, Record};
-use guard_common::label::{Actor, Calls, Identity, Label, Request};
+use guard_common::event::{EventCounters, EventRecord};
+use guard_common::label::{Actor, Calls, Identity, Label, LabelRequest};
 use guard_common::marks::Marks;
-use guard_common::policy::{Agent, KnownAddress, MAX_AGENTS, Permit, state};
+use guard_common::policy::{AgentEntry, KnownAddress, MAX_AGENTS, Permit, state};
 
 use super::kernel::{add_atomically, current_task, current_value};
 
@@ -22,7 +22,7 @@ static BORROWED: HashMap<u64, Label> = HashMap::with_max_entries(4096, BPF_F_NO_
 static BLANK: Array<Label> = Array::with_max_entries(1, 0);
 /// By the id of the thread that asks.
 #[map]
-pub static REQUESTS: HashMap<u32, Request> = HashMap::with_max_entries(64, 0);
+pub static REQUESTS: HashMap<u32, LabelRequest> = HashMap::with_max_entries(64, 0);
 /// By holder.
 #[map]
 pub static OPEN_CALLS: HashMap<u64, Calls> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
@@ -32,7 +32,7 @@ pub static UNITS: HashMap<u64, Identity> = HashMap::with_max_entries(MAX_AGENTS,
 #[map]
 static STATE: Array<u64> = Array::with_max_entries(state::COUNT, 0);
 #[map]
-pub static AGENTS: Array<Agent> = Array::with_max_entries(MAX_AGENTS, 0);
+pub static AGENTS: Array<AgentEntry> = Array::with_max_entries(MAX_AGENTS, 0);
 #[map]
 pub static RULES: HashMap<u64, Permit> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
@@ -58,14 +58,14 @@ pub static SEEN: Array<[u64; 2]> = Array::with_max_entries(1 << 16, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 12, 0);
 #[map]
-pub static COUNTERS: Array<Counters> = Array::with_max_entries(MAX_AGENTS, 0);
+pub static COUNTERS: Array<EventCounters> = Array::with_max_entries(MAX_AGENTS, 0);
 
 /// What hooks that run outside a process's context need to know of its socket.
 #[repr(C)]
-pub struct SocketNote {
+pub struct SocketInfo {
     pub actor: Actor,
     /// The connect that is `unconfirmed` or `stray`.
-    pub record: Record,
+    pub record: EventRecord,
     /// The key under which to record that the connection succeeded, or zero.
     pub unconfirmed: u64,
     /// Once a socket has been aimed at port 53, all that it sends must be DNS.
@@ -78,16 +78,16 @@ pub struct SocketNote {
 }
 
 #[btf_map]
-static SOCKETS: SkStorage<SocketNote> = SkStorage::new();
+static SOCKETS: SkStorage<SocketInfo> = SkStorage::new();
 
 #[inline(always)]
-pub fn socket_note(socket: u64, create: bool) -> Option<&'static mut SocketNote> {
+pub fn socket_note(socket: u64, create: bool) -> Option<&'static mut SocketInfo> {
     let flags = if create { BPF_SK_STORAGE_GET_F_CREATE.into() } else { 0 };
     let map = (&raw const SOCKETS).cast_mut().cast();
     // SAFETY: the verifier checks that `socket` is one, and the note lives as long as it does.
     unsafe {
         bpf_sk_storage_get(map, socket as *mut _, core::ptr::null_mut(), flags)
-            .cast::<SocketNote>()
+            .cast::<SocketInfo>()
             .as_mut()
     }
 }

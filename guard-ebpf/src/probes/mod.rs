@@ -23,11 +23,11 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, cgroup_skb};
 use aya_ebpf::programs::{BtfTracePointContext, SkBuffContext};
 
-use kernel::{Args, opaque};
+use kernel::{ProbeArgs, opaque};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
-pub enum Verdict {
+pub enum ProbeVerdict {
     Allow,
     Deny,
 }
@@ -45,17 +45,17 @@ macro_rules! hooks {
             #[unsafe(export_name = concat!("lsm_", stringify!($hook)))]
             #[unsafe(link_section = concat!("lsm/", stringify!($hook)))]
             fn denying(arguments: *const u64) -> i32 {
-                match $handler(Args(arguments)) {
-                    Verdict::Allow => 0,
+                match $handler(ProbeArgs(arguments)) {
+                    ProbeVerdict::Allow => 0,
                     // Kept a branch: the verifier must see that the result is a valid errno.
-                    Verdict::Deny => opaque(-i64::from($errno) as u64) as i32,
+                    ProbeVerdict::Deny => opaque(-i64::from($errno) as u64) as i32,
                 }
             }
 
             #[unsafe(export_name = concat!("fentry_", stringify!($hook)))]
             #[unsafe(link_section = concat!("fentry/", stringify!($hook)))]
             fn recording(arguments: *const u64) -> i32 {
-                $handler(Args(arguments));
+                $handler(ProbeArgs(arguments));
                 0
             }
         }
@@ -112,15 +112,15 @@ hooks! {
 
 #[btf_tracepoint(function = "sched_process_exec")]
 fn sched_process_exec(context: BtfTracePointContext) -> i32 {
-    exec::executed(Args(context.as_ptr().cast()));
+    exec::executed(ProbeArgs(context.as_ptr().cast()));
     0
 }
 
 #[cgroup_skb(egress)]
 fn packet_out(context: SkBuffContext) -> i32 {
     match packet::leaving(context.as_ptr().cast()) {
-        Verdict::Allow => opaque(1) as i32,
-        Verdict::Deny => 0,
+        ProbeVerdict::Allow => opaque(1) as i32,
+        ProbeVerdict::Deny => 0,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The hooks on sockets.
 
-use guard_common::event::{Record, operation, ruling, target};
+use guard_common::event::{EventRecord, operation, ruling, target};
 use guard_common::hash::{chain, ipv4_mapped, is_localhost, word};
 use guard_common::key;
 use guard_common::label::{Label, PARTS};
@@ -9,12 +9,12 @@ use guard_common::marks::Marks;
 use guard_common::policy::{KnownAddress, NAMES_PER_ADDRESS, access};
 
 use super::kernel::{
-    Args, at_most, clear, copy, current_value, file_type, member, offset, read, repeat, secret,
-    since_boot, ticks, typed_member, typed_read,
+    ProbeArgs, at_most, clear, copy, current_value, file_type, member, offset, read, repeat,
+    secret, since_boot, ticks, typed_member, typed_read,
 };
-use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketNote, count_loss, entry, socket_note};
-use super::subject::{self, Stance};
-use super::{Verdict, baseline, dns, fixed, path, protect, report, route, walk};
+use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketInfo, count_loss, entry, socket_note};
+use super::subject::{self, PolicySnapshot};
+use super::{ProbeVerdict, baseline, dns, fixed, path, protect, report, route, walk};
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -32,19 +32,19 @@ const ANSWER_LIFETIME: u64 = 24 * 3600 * 1_000_000_000;
 const MAX_ABSTRACT_NAME: usize = 107;
 
 #[inline(always)]
-pub fn create(args: Args) -> Verdict {
+pub fn create(args: ProbeArgs) -> ProbeVerdict {
     let (family, kind, protocol) = (args.get(0) as u16, args.get(1) as u16, args.get(2) as u32);
     let name = match (family, kind, protocol) {
-        _ if args.get(3) as u32 != 0 => return Verdict::Allow,
-        (AF_UNIX | AF_NETLINK | AF_ALG, ..) => return Verdict::Allow,
+        _ if args.get(3) as u32 != 0 => return ProbeVerdict::Allow,
+        (AF_UNIX | AF_NETLINK | AF_ALG, ..) => return ProbeVerdict::Allow,
         // TCP and multipath TCP, then UDP and the two kinds of ping.
         (AF_INET | AF_INET6, SOCK_STREAM, 0 | 6 | 262)
-        | (AF_INET | AF_INET6, SOCK_DGRAM, 0 | 17 | 1 | 58) => return Verdict::Allow,
+        | (AF_INET | AF_INET6, SOCK_DGRAM, 0 | 17 | 1 | 58) => return ProbeVerdict::Allow,
         (AF_INET | AF_INET6, ..) => word(b"raw"),
         (AF_PACKET, ..) => word(b"packet"),
         _ => word(b"other"),
     };
-    let Some(label) = subject::current() else { return Verdict::Allow };
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     protect::judge_kind(label, operation::SOCKET, access::SOCKET, name)
 }
 
@@ -55,21 +55,21 @@ fn own_port_key(label: &Label, network: u64, port: u16) -> u64 {
 }
 
 #[inline(always)]
-pub fn listen(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn listen(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let socket: u64 = member(args.get(0), Field::SocketSk);
     let port: u16 = member(socket, Field::SockNum);
     let address: [u64; 2] = match member(socket, Field::SockFamily) {
         AF_INET => ipv4_mapped(member(socket, Field::SockSaddr)),
         AF_INET6 => member(socket, Field::SockSaddr6),
-        _ => return Verdict::Allow,
+        _ => return ProbeVerdict::Allow,
     };
     // Bound to any other address, it would leave this port of localhost to someone else.
     let is_any = address[0] == 0 && (address[1] == 0 || address[1] == ipv4_mapped(0)[1]);
     if port >= FIRST_EPHEMERAL_PORT && (is_any || is_localhost(address)) {
         let _ = OWNED.insert(own_port_key(label, member(socket, Field::SockNet), port), socket, 0);
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 /// Whether the socket that the agent set listening on this port still does.
@@ -83,62 +83,62 @@ fn is_own_port(label: &Label, port: u16) -> bool {
 }
 
 #[inline(always)]
-pub fn connect(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn connect(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let (socket, address) = (args.get(0), args.get(1));
-    let Some(sock) = internet_socket(socket) else { return Verdict::Allow };
+    let Some(sock) = internet_socket(socket) else { return ProbeVerdict::Allow };
     // The family, the port and, for IPv4, the address. The verifier allows no load across two members.
     let head = u64::from(typed_read::<u16>(address))
         | u64::from(typed_read::<u16>(address + 2)) << 16
         | u64::from(typed_read::<u32>(address + 4)) << 32;
     if head as u16 == AF_UNSPEC {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
     let is_datagram = typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM;
-    let stance = Stance::of(&label.identity.actor);
+    let policy = PolicySnapshot::of(&label.identity.actor);
     let operation = if is_datagram { operation::SEND } else { operation::CONNECT };
     label.scratch.network = typed_member(sock, Field::SockNet);
-    let cached = repeat_key(label, &stance, operation, head);
+    let cached = repeat_key(label, &policy, operation, head);
     if report::was_seen(cached) {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    let target = reach(label, &stance, operation, sock, address);
+    let target = reach(label, &policy, operation, sock, address);
     let record = &mut label.scratch.record;
 
     // A datagram socket is denied only when it sends: the C library connects some just to sort addresses.
     if is_datagram && record.ruling >= ruling::NO_PRECEDENT {
-        let Some(note) = note_on(label, sock) else { return without_note(label, &stance) };
+        let Some(note) = note_on(label, sock) else { return without_note(label, &policy) };
         note.record = label.scratch.record;
         note.stray = if note.stray == 0 || note.stray == target { target } else { u64::MAX };
     } else if !is_datagram && record.ruling == ruling::LEARNING {
-        let confirmation = report::key(&stance, record, target);
+        let confirmation = report::key(&policy, record, target);
         if !report::was_seen(confirmation) {
-            let Some(note) = note_on(label, sock) else { return without_note(label, &stance) };
+            let Some(note) = note_on(label, sock) else { return without_note(label, &policy) };
             (note.record, note.unconfirmed) = (label.scratch.record, confirmation);
-            label.scratch.record.flags |= Record::ATTEMPT;
+            label.scratch.record.flags |= EventRecord::ATTEMPT;
         }
     }
-    if watch_for_dns(label, &stance, sock) == Verdict::Deny {
-        return Verdict::Deny;
+    if watch_for_dns(label, &policy, sock) == ProbeVerdict::Deny {
+        return ProbeVerdict::Deny;
     }
     if is_datagram {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    if report::record(label, &stance, target) && head as u16 == AF_INET && is_repeatable(label) {
+    if report::record(label, &policy, target) && head as u16 == AF_INET && is_repeatable(label) {
         report::remember(cached);
     }
-    report::apply(&stance, current_value(&label.scratch.record.ruling))
+    report::apply(&policy, current_value(&label.scratch.record.ruling))
 }
 
 /// Under this key a connect is known to be allowed and recorded. It covers all that [`is_repeatable`] leaves a ruling to
 /// depend on, and changes within minutes, so that an address in use stays fresh.
 #[inline(never)]
-fn repeat_key(label: &Label, stance: &Stance, operation: u8, head: u64) -> u64 {
+fn repeat_key(label: &Label, policy: &PolicySnapshot, operation: u8, head: u64) -> u64 {
     let actor = &label.identity.actor;
     let answers = COUNTERS.get(actor.agent).map_or(0, |counters| current_value(&counters.answers));
     let moment = answers << 32 ^ ticks() >> 15;
     let process = u64::from(actor.pid) << 8 | u64::from(operation);
-    let who = chain(stance.salt ^ process, actor.program ^ label.scratch.network);
+    let who = chain(policy.salt ^ process, actor.program ^ label.scratch.network);
     chain(chain(who, moment), head)
 }
 
@@ -153,31 +153,31 @@ fn is_repeatable(label: &Label) -> bool {
 }
 
 #[inline(always)]
-pub fn send(args: Args) -> Verdict {
+pub fn send(args: ProbeArgs) -> ProbeVerdict {
     let (socket, message) = (args.get(0), args.get(1));
     let address: u64 = typed_member(message, Field::MsgName);
     // A stream names an address only to connect and send at once.
     if address == 0 && typed_member::<u16>(socket, Field::SocketType) == SOCK_STREAM {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    let Some(label) = subject::current() else { return Verdict::Allow };
-    let Some(sock) = internet_socket(socket) else { return Verdict::Allow };
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
+    let Some(sock) = internet_socket(socket) else { return ProbeVerdict::Allow };
     if typed_member::<u64>(message, Field::MsgControlLength) != 0
         && route::is_routed(label, message)
-        && route::judge(label) == Verdict::Deny
+        && route::judge(label) == ProbeVerdict::Deny
     {
-        return Verdict::Deny;
+        return ProbeVerdict::Deny;
     }
-    let stance = Stance::of(&label.identity.actor);
+    let policy = PolicySnapshot::of(&label.identity.actor);
     label.scratch.network = typed_member(sock, Field::SockNet);
-    let target = reach(label, &stance, operation::SEND, sock, address);
-    if report::conclude(label, &stance, target) == Verdict::Deny {
-        return Verdict::Deny;
+    let target = reach(label, &policy, operation::SEND, sock, address);
+    if report::conclude(label, &policy, target) == ProbeVerdict::Deny {
+        return ProbeVerdict::Deny;
     }
     if let Some(note) = socket_note(sock, false).filter(|note| note.stray == target) {
         note.stray = 0;
     }
-    watch_for_dns(label, &stance, sock)
+    watch_for_dns(label, &policy, sock)
 }
 
 #[inline(always)]
@@ -190,7 +190,13 @@ fn internet_socket(socket: u64) -> Option<u64> {
 /// Fills the label's record with the destination and the ruling on it, and returns what tells that effect from others.
 /// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer. The scratch space has the network.
 #[inline(always)]
-fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: u64) -> u64 {
+fn reach(
+    label: &mut Label,
+    policy: &PolicySnapshot,
+    operation: u8,
+    sock: u64,
+    address: u64,
+) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
     read_destination(
         &mut label.scratch.record,
@@ -198,11 +204,11 @@ fn reach(label: &mut Label, stance: &Stance, operation: u8, sock: u64, address: 
         sock,
         address,
     );
-    rule_on_destination(label, stance)
+    rule_on_destination(label, policy)
 }
 
 #[inline(always)]
-fn note_on(label: &Label, sock: u64) -> Option<&'static mut SocketNote> {
+fn note_on(label: &Label, sock: u64) -> Option<&'static mut SocketInfo> {
     let note = socket_note(sock, true)?;
     note.actor = label.identity.actor;
     Some(note)
@@ -210,24 +216,24 @@ fn note_on(label: &Label, sock: u64) -> Option<&'static mut SocketNote> {
 
 /// A socket that the hooks on packets cannot be told of must not be used.
 #[inline(always)]
-fn without_note(label: &Label, stance: &Stance) -> Verdict {
+fn without_note(label: &Label, policy: &PolicySnapshot) -> ProbeVerdict {
     count_loss(label.identity.actor.agent);
-    report::apply(stance, ruling::NO_PRECEDENT)
+    report::apply(policy, ruling::NO_PRECEDENT)
 }
 
 /// Has the hooks on packets read this socket's DNS, if it is about to reach a name server.
 #[inline(always)]
-fn watch_for_dns(label: &Label, stance: &Stance, sock: u64) -> Verdict {
+fn watch_for_dns(label: &Label, policy: &PolicySnapshot, sock: u64) -> ProbeVerdict {
     let record = &label.scratch.record;
-    if record.port == dns::PORT && report::apply(stance, record.ruling) == Verdict::Allow {
-        let Some(note) = note_on(label, sock) else { return without_note(label, stance) };
+    if record.port == dns::PORT && report::apply(policy, record.ruling) == ProbeVerdict::Allow {
+        let Some(note) = note_on(label, sock) else { return without_note(label, policy) };
         (note.is_dns, note.resolver, note.network) = (1, record.address, label.scratch.network);
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 #[inline(never)]
-fn read_destination(record: &mut Record, family: u16, sock: u64, address: u64) {
+fn read_destination(record: &mut EventRecord, family: u16, sock: u64, address: u64) {
     let [given, port]: [u16; 2] = read(address);
     // An IPv4 socket ignores the family that it is given. An IPv6 one takes "unspecified" for its peer.
     let (port, address) = match (family, given) {
@@ -243,7 +249,7 @@ fn read_destination(record: &mut Record, family: u16, sock: u64, address: u64) {
 
 /// Sets the record's ruling, and the name that the address goes by. Returns a hash of the destination and the program.
 #[inline(never)]
-fn rule_on_destination(label: &mut Label, stance: &Stance) -> u64 {
+fn rule_on_destination(label: &mut Label, policy: &PolicySnapshot) -> u64 {
     let address = secret().address(label.scratch.record.address);
     let granted = gather_names(label, address);
     let port = label.scratch.record.port;
@@ -263,14 +269,14 @@ fn rule_on_destination(label: &mut Label, stance: &Stance) -> u64 {
     let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
     scratch.parts[ADDRESS_SLOT] = address;
     scratch.missing = access::CONNECT;
-    repeat(if stance.is_learning() { 0 } else { ADDRESS_SLOT as u32 + 2 }, |index| {
+    repeat(if policy.is_learning() { 0 } else { ADDRESS_SLOT as u32 + 2 }, |index| {
         let host = scratch.parts[index as usize % PARTS];
         let target = match index as usize {
             0..=ADDRESS_SLOT if host != 0 => key::endpoint(host, scratch.record.port),
             0..=ADDRESS_SLOT => return true,
             _ => scratch.targets[0],
         };
-        scratch.missing &= !(baseline::permits(actor, stance, actor.program, target) as u32);
+        scratch.missing &= !(baseline::permits(actor, policy, actor.program, target) as u32);
         if scratch.missing == 0 && index < ADDRESS_SLOT as u64 {
             scratch.record.name = host;
         }
@@ -279,7 +285,7 @@ fn rule_on_destination(label: &mut Label, stance: &Stance) -> u64 {
 
     let hit = scratch.state / KnownAddress::CREDENTIAL % 2 * Marks::CREDENTIAL;
     scratch.record.ruling = fixed::ruling(&label.identity, hit, granted)
-        .unwrap_or_else(|| baseline::ruling(stance, scratch.missing == 0));
+        .unwrap_or_else(|| baseline::ruling(policy, scratch.missing == 0));
     chain(key::endpoint(address ^ scratch.record.name, scratch.record.port), actor.program)
 }
 
@@ -315,37 +321,42 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
 }
 
 #[inline(always)]
-pub fn connect_unix(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn connect_unix(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     reach_unix(label, operation::CONNECT, args.get(1))
 }
 
 #[inline(always)]
-pub fn send_unix(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn send_unix(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     reach_unix(label, operation::SEND, member(args.get(1), Field::SocketSk))
 }
 
 /// Judges the name that the listener was bound to, whatever link or mount the sender came by.
 #[inline(always)]
-fn reach_unix(label: &mut Label, operation: u8, listener: u64) -> Verdict {
-    let stance = Stance::of(&label.identity.actor);
+fn reach_unix(label: &mut Label, operation: u8, listener: u64) -> ProbeVerdict {
+    let policy = PolicySnapshot::of(&label.identity.actor);
     let bound = listener + offset(Field::UnixPath);
     let dentry: u64 = member(bound, Field::PathDentry);
     if dentry != 0 {
         path::aim(label, operation, member(bound, Field::PathMnt), dentry, file_type::SOCKET);
         // The listener may be in another mount namespace than the agent, as the daemon is.
         label.scratch.state |= walk::state::ROOTED;
-        return path::judge(label, &stance);
+        return path::judge(label, &policy);
     }
     match member(listener, Field::UnixAddr) {
-        0 => Verdict::Allow,
-        address => reach_abstract(label, &stance, operation, address),
+        0 => ProbeVerdict::Allow,
+        address => reach_abstract(label, &policy, operation, address),
     }
 }
 
 #[inline(never)]
-fn reach_abstract(label: &mut Label, stance: &Stance, operation: u8, address: u64) -> Verdict {
+fn reach_abstract(
+    label: &mut Label,
+    policy: &PolicySnapshot,
+    operation: u8,
+    address: u64,
+) -> ProbeVerdict {
     /// The family, and the NUL that makes a name abstract.
     const HEADER: u64 = 3;
     let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
@@ -357,8 +368,8 @@ fn reach_abstract(label: &mut Label, stance: &Stance, operation: u8, address: u6
     scratch.record.length = length as u32;
     let name = walk::hash_text(scratch, 0, length as u64);
     let permitted =
-        baseline::permits(actor, stance, actor.program, name) as u32 & access::CONNECT != 0;
-    scratch.record.ruling = baseline::ruling(stance, permitted);
+        baseline::permits(actor, policy, actor.program, name) as u32 & access::CONNECT != 0;
+    scratch.record.ruling = baseline::ruling(policy, permitted);
     let target = name ^ current_value(&actor.program);
-    report::conclude(label, stance, target)
+    report::conclude(label, policy, target)
 }

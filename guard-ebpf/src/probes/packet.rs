@@ -5,9 +5,9 @@ use aya_ebpf::bindings::{__sk_buff, BPF_TCP_ESTABLISHED};
 use aya_ebpf::helpers::generated::bpf_sk_fullsock;
 
 use super::kernel::current_value;
-use super::maps::{SocketNote, socket_note};
-use super::subject::Stance;
-use super::{Verdict, dns, report};
+use super::maps::{SocketInfo, socket_note};
+use super::subject::PolicySnapshot;
+use super::{ProbeVerdict, dns, report};
 
 /// The packet's first bytes, if they lie in one piece.
 #[inline(always)]
@@ -34,7 +34,7 @@ fn transport(packet: *mut __sk_buff, test: impl Fn(u8, &[u8], u32) -> bool) -> b
 }
 
 #[inline(always)]
-fn note_of(packet: *mut __sk_buff) -> Option<&'static mut SocketNote> {
+fn note_of(packet: *mut __sk_buff) -> Option<&'static mut SocketInfo> {
     // SAFETY: the kernel gave the program this packet, and the verifier checks the load.
     let socket = unsafe { (*packet).__bindgen_anon_2.sk };
     if socket.is_null() {
@@ -46,20 +46,20 @@ fn note_of(packet: *mut __sk_buff) -> Option<&'static mut SocketNote> {
 }
 
 #[inline(always)]
-pub fn leaving(packet: *mut __sk_buff) -> Verdict {
+pub fn leaving(packet: *mut __sk_buff) -> ProbeVerdict {
     let is_empty = |protocol, header: &[u8], length| {
         protocol == dns::TCP && u32::from(header[12] >> 4) * 4 == length
     };
-    if transport(packet, is_empty) { Verdict::Allow } else { judge(packet) }
+    if transport(packet, is_empty) { ProbeVerdict::Allow } else { judge(packet) }
 }
 
 #[inline(never)]
-fn judge(packet: *mut __sk_buff) -> Verdict {
-    let Some(note) = note_of(packet) else { return Verdict::Allow };
-    if note.stray != 0 && judge_stray(note) == Verdict::Deny {
-        return Verdict::Deny;
+fn judge(packet: *mut __sk_buff) -> ProbeVerdict {
+    let Some(note) = note_of(packet) else { return ProbeVerdict::Allow };
+    if note.stray != 0 && judge_stray(note) == ProbeVerdict::Deny {
+        return ProbeVerdict::Deny;
     }
-    if note.is_dns == 0 { Verdict::Allow } else { dns::query(packet, note) }
+    if note.is_dns == 0 { ProbeVerdict::Allow } else { dns::query(packet, note) }
 }
 
 #[inline(always)]
@@ -87,7 +87,7 @@ fn learn_from(packet: *mut __sk_buff) {
         && (transport(packet, |protocol, header, _| accepts(protocol, header))
             || is_established(packet))
     {
-        report::sign(&mut note.record, &note.actor, Verdict::Allow);
+        report::sign(&mut note.record, &note.actor, ProbeVerdict::Allow);
         report::send_bare(&note.record, core::mem::take(&mut note.unconfirmed));
     }
     if note.is_dns != 0 {
@@ -105,11 +105,11 @@ fn is_established(packet: *mut __sk_buff) -> bool {
 /// Linux 6.1 splices into a socket without asking any hook, and another thread can connect it anew after the hook has
 /// looked. Either way the socket was first aimed at a peer without precedent, which left this note.
 #[inline(never)]
-fn judge_stray(note: &mut SocketNote) -> Verdict {
-    let stance = Stance::of(&note.actor);
-    let verdict = report::apply(&stance, note.record.ruling);
+fn judge_stray(note: &mut SocketInfo) -> ProbeVerdict {
+    let policy = PolicySnapshot::of(&note.actor);
+    let verdict = report::apply(&policy, note.record.ruling);
     note.record.flags = 0;
-    let key = report::key(&stance, &note.record, note.stray);
+    let key = report::key(&policy, &note.record, note.stray);
     if !report::was_seen(key) {
         report::sign(&mut note.record, &note.actor, verdict);
         report::send_bare(&note.record, key);

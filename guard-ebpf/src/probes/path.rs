@@ -1,6 +1,6 @@
 //! Judges one operation on one path.
 
-use guard_common::event::{Record, operation, place, ruling, target};
+use guard_common::event::{EventRecord, operation, place, ruling, target};
 use guard_common::hash::{Sip, chain};
 use guard_common::key;
 use guard_common::label::{Label, PARTS, Scratch};
@@ -12,9 +12,9 @@ use super::kernel::{
     at_most, current_value, file_type, is_temporary_folder, member, offset, repeat, secret,
 };
 use super::maps::{OWNED, entry};
-use super::subject::Stance;
+use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS, state};
-use super::{Verdict, baseline, fixed, report};
+use super::{ProbeVerdict, baseline, fixed, report};
 
 const PROC_MAGIC: u64 = 0x9fa0;
 /// How many components stand before the part that `$SELF` and `$PROCESS` rules name: `proc` and the pid.
@@ -46,26 +46,26 @@ pub fn gather_marks(label: &mut Label, steps: u32) {
 
 /// Judges and records. Afterwards `Scratch::state` says whether the verdict may be cached.
 #[inline(never)]
-pub fn judge(label: &mut Label, stance: &Stance) -> Verdict {
+pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
     gather_marks(label, MAX_STEPS);
     let whole_path = label.scratch.record.name;
     label.scratch.missing = 0;
     if !is_out_of_view(&label.scratch) {
-        locate(label, stance);
+        locate(label, policy);
     }
-    label.scratch.record.ruling = rule(label, stance);
+    label.scratch.record.ruling = rule(label, policy);
 
     let scratch = &mut label.scratch;
     let is_routine = scratch.record.ruling < ruling::NO_PRECEDENT;
     if is_routine && (is_out_of_view(scratch) || scratch.marks.flags & Marks::AGENT_SOCKET != 0) {
         scratch.state |= state::CACHEABLE;
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    if report::record(label, stance, whole_path) && is_routine && label.scratch.proc_pid == 0 {
+    if report::record(label, policy, whole_path) && is_routine && label.scratch.proc_pid == 0 {
         label.scratch.state |= state::CACHEABLE;
     }
-    let verdict = report::apply(stance, current_value(&label.scratch.record.ruling));
-    if verdict == Verdict::Allow {
+    let verdict = report::apply(policy, current_value(&label.scratch.record.ruling));
+    if verdict == ProbeVerdict::Allow {
         claim_temporary(label);
     }
     verdict
@@ -73,14 +73,14 @@ pub fn judge(label: &mut Label, stance: &Stance) -> Verdict {
 
 /// Records an operation that is known to have precedent. Returns whether the daemon will know all that it should.
 #[inline(never)]
-pub fn record_allowed(label: &mut Label, stance: &Stance) -> bool {
+pub fn record_allowed(label: &mut Label, policy: &PolicySnapshot) -> bool {
     if is_out_of_view(&label.scratch) {
         return true;
     }
     label.scratch.state |= state::NAMES_ONLY;
     walk::walk(&mut label.scratch, &label.identity, MAX_STEPS);
     label.scratch.record.ruling = ruling::PRECEDENT;
-    report::record(label, stance, label.scratch.record.name)
+    report::record(label, policy, label.scratch.record.name)
 }
 
 /// Only the fixed rules judge a pipe, a memory file or an overlay's layer, unless it is executed.
@@ -90,7 +90,7 @@ fn is_out_of_view(scratch: &Scratch) -> bool {
 }
 
 #[inline(never)]
-fn rule(label: &mut Label, stance: &Stance) -> u8 {
+fn rule(label: &mut Label, policy: &PolicySnapshot) -> u8 {
     let scratch = &mut label.scratch;
     let (operation, kind) = (scratch.record.operation, scratch.file_type);
     if scratch.marks.flags & Marks::AGENT_SOCKET != 0 && operation == operation::CONNECT {
@@ -110,7 +110,7 @@ fn rule(label: &mut Label, stance: &Stance) -> u8 {
     if scratch.state & state::FINISHED == 0 {
         return ruling::NO_PRECEDENT;
     }
-    baseline::ruling(stance, scratch.missing == 0)
+    baseline::ruling(policy, scratch.missing == 0)
 }
 
 #[inline(always)]
@@ -136,15 +136,15 @@ fn makes_an_entry(operation: u8) -> bool {
 /// Goes down the path from the root: finds its place, and whether rules on the way permit the operation.
 /// Leaves the path's hash as a program in `record.name`, and in `missing` the access that they do not give.
 #[inline(never)]
-fn locate(label: &mut Label, stance: &Stance) {
+fn locate(label: &mut Label, policy: &PolicySnapshot) {
     let scratch = &mut label.scratch;
     (scratch.literal, scratch.relative) = (key::place(secret(), place::FILESYSTEM), 0);
-    scratch.missing = if stance.is_learning() { 0 } else { needed(scratch.record.operation) };
+    scratch.missing = if policy.is_learning() { 0 } else { needed(scratch.record.operation) };
     if scratch.state & state::HIDDEN != 0 {
         (scratch.literal, scratch.depth) = (0, 0);
         enter(label, place::MEMORY, 0);
     } else if scratch.state & state::ROOTED == 0 {
-        scratch.record.flags |= Record::CUT;
+        scratch.record.flags |= EventRecord::CUT;
         return;
     }
 
@@ -160,14 +160,14 @@ fn locate(label: &mut Label, stance: &Stance) {
         let reach = Permit::CHILDREN * at_most::<2>(below) as u32;
         (label.scratch.targets[0], label.scratch.targets[1]) =
             (label.scratch.literal, label.scratch.relative);
-        consult(label, stance, reach);
+        consult(label, policy, reach);
         true
     });
     if label.scratch.missing != 0 && (1..=PARTS as u32).contains(&label.scratch.depth) {
         let name = numbered_leaf(label);
         label.scratch.targets =
             label.scratch.folder.map(|folder| key::numbered(secret(), folder, name));
-        consult(label, stance, Permit::EXACT);
+        consult(label, policy, Permit::EXACT);
     }
 
     let scratch = &mut label.scratch;
@@ -180,14 +180,14 @@ fn locate(label: &mut Label, stance: &Stance) {
 
 /// Strikes from `missing` what the rules on the two `targets` permit at this reach.
 #[inline(never)]
-fn consult(label: &mut Label, stance: &Stance, reach: u32) {
+fn consult(label: &mut Label, policy: &PolicySnapshot, reach: u32) {
     repeat(2, |index| {
         let (actor, scratch) = (&label.identity.actor, &mut label.scratch);
         // The rules of a place are the likelier ones, so they go first.
         let target = scratch.targets[1 - at_most::<1>(index)];
         if scratch.missing != 0 && target != 0 {
             let program = actor.program * u64::from(scratch.missing / access::CONNECT % 2);
-            let access = baseline::permits(actor, stance, program, target);
+            let access = baseline::permits(actor, policy, program, target);
             scratch.missing &= !((access >> (reach % 32) | access >> Permit::TREE) as u32);
         }
         true

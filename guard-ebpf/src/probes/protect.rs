@@ -7,36 +7,38 @@ use guard_common::label::{Actor, Label, role};
 use guard_common::layout::Field;
 use guard_common::policy::access;
 
-use super::kernel::{Args, OVERLAYFS_MAGIC, current_task, mount_namespace, secret, typed_member};
-use super::subject::{self, Stance};
-use super::{Verdict, baseline, report, task};
+use super::kernel::{
+    OVERLAYFS_MAGIC, ProbeArgs, current_task, mount_namespace, secret, typed_member,
+};
+use super::subject::{self, PolicySnapshot};
+use super::{ProbeVerdict, baseline, report, task};
 
 const PTRACE_MODE_ATTACH: u64 = 2;
 /// The kernel's reasons for reading a file, from a module to a kexec initramfs. Firmware, the first, is a driver's own need.
 const KERNEL_CODE: core::ops::RangeInclusive<u32> = 2..=4;
 
 #[inline(never)]
-fn forbid(label: &mut Label, operation: u8, target: u8, name: u64) -> Verdict {
+fn forbid(label: &mut Label, operation: u8, target: u8, name: u64) -> ProbeVerdict {
     let record = &mut label.scratch.record;
     report::begin(record, operation, target);
     (record.ruling, record.name) = (ruling::SELF_PROTECTION, name);
-    report::conclude(label, &Stance::of(&label.identity.actor), name)
+    report::conclude(label, &PolicySnapshot::of(&label.identity.actor), name)
 }
 
 /// Judges, by tool and program, something that has a kind but no target.
 #[inline(always)]
-pub fn judge_kind(label: &mut Label, operation: u8, access: u32, kind: u64) -> Verdict {
+pub fn judge_kind(label: &mut Label, operation: u8, access: u32, kind: u64) -> ProbeVerdict {
     let (actor, record) = (&label.identity.actor, &mut label.scratch.record);
-    let stance = Stance::of(actor);
+    let policy = PolicySnapshot::of(actor);
     report::begin(record, operation, target::KIND);
     record.name = kind;
     record.ruling = baseline::ruling(
-        &stance,
-        baseline::permits(actor, &stance, actor.program, key::kind(secret(), kind)) as u32 & access
+        &policy,
+        baseline::permits(actor, &policy, actor.program, key::kind(secret(), kind)) as u32 & access
             != 0,
     );
     let target = kind ^ actor.program;
-    report::conclude(label, &stance, target)
+    report::conclude(label, &policy, target)
 }
 
 #[inline(always)]
@@ -47,7 +49,7 @@ fn in_own_tree(actor: &Actor, task: u64) -> Option<&'static Actor> {
 }
 
 #[inline(always)]
-pub fn signal(args: Args) -> Verdict {
+pub fn signal(args: ProbeArgs) -> ProbeVerdict {
     let (target, is_probe) = (args.get(0), args.get(2) as u32 == 0);
     match subject::current().filter(|label| label.identity.actor.role != role::MARKER) {
         None if is_probe => task::serve_request(target),
@@ -61,12 +63,12 @@ pub fn signal(args: Args) -> Verdict {
         }
         _ => {}
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 #[inline(always)]
-pub fn trace(args: Args) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+pub fn trace(args: ProbeArgs) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let (actor, target) = (&label.identity.actor, args.get(0));
     let only_looks = args.get(1) & PTRACE_MODE_ATTACH == 0;
     // Even a look lets a tool reopen its runtime's pipes through `/proc`, and so speak as the user or as a server.
@@ -76,11 +78,11 @@ pub fn trace(args: Args) -> Verdict {
             || (only_looks && actor.role != role::TOOL)
     };
     if in_own_tree(actor, target).is_some_and(is_exposed) {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
     if only_looks {
         // `ps` meets this for every process, and goes on. A refusal only hides what one user cannot see of another's.
-        return report::apply(&Stance::of(actor), ruling::SELF_PROTECTION);
+        return report::apply(&PolicySnapshot::of(actor), ruling::SELF_PROTECTION);
     }
     forbid(
         label,
@@ -91,51 +93,51 @@ pub fn trace(args: Args) -> Verdict {
 }
 
 #[inline(always)]
-pub fn use_bpf(_: Args) -> Verdict {
+pub fn use_bpf(_: ProbeArgs) -> ProbeVerdict {
     match subject::current() {
         Some(label) if label.identity.actor.role != role::MARKER => {
             forbid(label, operation::BPF, target::KIND, word(b"kernel"))
         }
-        _ => Verdict::Allow,
+        _ => ProbeVerdict::Allow,
     }
 }
 
 #[inline(always)]
-fn load_kernel_code(reason: u64) -> Verdict {
+fn load_kernel_code(reason: u64) -> ProbeVerdict {
     match subject::current() {
         Some(label) if KERNEL_CODE.contains(&(reason as u32)) => {
             forbid(label, operation::LOAD_MODULE, target::KIND, word(b"kernel"))
         }
-        _ => Verdict::Allow,
+        _ => ProbeVerdict::Allow,
     }
 }
 
 #[inline(always)]
-pub fn load_kernel_file(args: Args) -> Verdict {
+pub fn load_kernel_file(args: ProbeArgs) -> ProbeVerdict {
     load_kernel_code(args.get(1))
 }
 
 #[inline(always)]
-pub fn load_kernel_data(args: Args) -> Verdict {
+pub fn load_kernel_data(args: ProbeArgs) -> ProbeVerdict {
     load_kernel_code(args.get(0))
 }
 
 #[inline(always)]
-pub fn change_mounts(_: Args) -> Verdict {
+pub fn change_mounts(_: ProbeArgs) -> ProbeVerdict {
     judge_mount(word(b"private"))
 }
 
 /// An overlay shows any folder's files under a path of the agent's choice, so precedent for other mounts is none for it.
 #[inline(always)]
-pub fn mount_filesystem(args: Args) -> Verdict {
+pub fn mount_filesystem(args: ProbeArgs) -> ProbeVerdict {
     let is_overlay = typed_member::<u64>(args.get(0), Field::SbMagic) == OVERLAYFS_MAGIC;
     judge_mount(if is_overlay { word(b"overlay") } else { word(b"private") })
 }
 
 /// A sandbox mounts in a namespace of its own, which needs only precedent.
 #[inline(always)]
-fn judge_mount(kind: u64) -> Verdict {
-    let Some(label) = subject::current() else { return Verdict::Allow };
+fn judge_mount(kind: u64) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     if mount_namespace(current_task()) == label.identity.namespace {
         return forbid(label, operation::MOUNT, target::KIND, word(b"host"));
     }

@@ -1,14 +1,14 @@
 //! Sends each distinct effect to the daemon once.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use guard_common::event::{Record, ruling};
+use guard_common::event::{EventRecord, ruling};
 use guard_common::hash::chain;
 use guard_common::label::{Actor, Label, Scratch, TEXT, role};
 
-use super::Verdict;
+use super::ProbeVerdict;
 use super::kernel::{at_most, clear, current_value, ring_size, since_boot};
 use super::maps::{COUNTERS, EVENTS, SEEN, count_loss, entry};
-use super::subject::Stance;
+use super::subject::PolicySnapshot;
 
 #[inline(always)]
 pub fn was_seen(key: u64) -> bool {
@@ -26,26 +26,26 @@ pub fn remember(key: u64) {
 
 /// What a ruling comes to in the present mode.
 #[inline(always)]
-pub fn apply(stance: &Stance, ruling: u8) -> Verdict {
-    if ruling >= ruling::NO_PRECEDENT && stance.is_enforcing() {
-        Verdict::Deny
+pub fn apply(policy: &PolicySnapshot, ruling: u8) -> ProbeVerdict {
+    if ruling >= ruling::NO_PRECEDENT && policy.is_enforcing() {
+        ProbeVerdict::Deny
     } else {
-        Verdict::Allow
+        ProbeVerdict::Allow
     }
 }
 
 /// The key under which an effect counts as recorded. `target` tells it from the others of its operation.
 #[inline(always)]
-pub fn key(stance: &Stance, record: &Record, target: u64) -> u64 {
+pub fn key(policy: &PolicySnapshot, record: &EventRecord, target: u64) -> u64 {
     let kind =
         u64::from(record.operation) | u64::from(record.ruling) << 8 | u64::from(record.flags) << 16;
-    chain(chain(stance.salt, target), kind)
+    chain(chain(policy.salt, target), kind)
 }
 
 /// Fills in who acted, and when.
 #[inline(always)]
-pub fn sign(record: &mut Record, actor: &Actor, verdict: Verdict) {
-    record.flags |= Record::BLOCKED * verdict as u8;
+pub fn sign(record: &mut EventRecord, actor: &Actor, verdict: ProbeVerdict) {
+    record.flags |= EventRecord::BLOCKED * verdict as u8;
     record.agent = actor.agent;
     record.pid = actor.pid;
     record.parent = actor.parent;
@@ -58,14 +58,14 @@ pub fn sign(record: &mut Record, actor: &Actor, verdict: Verdict) {
 
 /// Records the effect in the label's scratch space, unless it is a repeat. Returns whether the daemon will know of it.
 #[inline(never)]
-pub fn record(label: &mut Label, stance: &Stance, target: u64) -> bool {
+pub fn record(label: &mut Label, policy: &PolicySnapshot, target: u64) -> bool {
     let (actor, record) = (&label.identity.actor, &mut label.scratch.record);
-    let key = key(stance, record, target);
+    let key = key(policy, record, target);
     if was_seen(key) || actor.role == role::CANARY {
         return true;
     }
-    sign(record, actor, apply(stance, record.ruling));
-    let size = size_of::<Record>() + at_most::<TEXT>(record.length.into());
+    sign(record, actor, apply(policy, record.ruling));
+    let size = size_of::<EventRecord>() + at_most::<TEXT>(record.length.into());
     let start = (&raw const label.scratch)
         .cast::<u8>()
         .wrapping_add(core::mem::offset_of!(Scratch, record));
@@ -75,32 +75,34 @@ pub fn record(label: &mut Label, stance: &Stance, target: u64) -> bool {
 
 /// Records the effect, and gives the verdict on it.
 #[inline(always)]
-pub fn conclude(label: &mut Label, stance: &Stance, target: u64) -> Verdict {
-    record(label, stance, target);
-    apply(stance, current_value(&label.scratch.record.ruling))
+pub fn conclude(label: &mut Label, policy: &PolicySnapshot, target: u64) -> ProbeVerdict {
+    record(label, policy, target);
+    apply(policy, current_value(&label.scratch.record.ruling))
 }
 
 /// Starts a record afresh.
 #[inline(always)]
-pub fn begin(record: &mut Record, operation: u8, target: u8) {
+pub fn begin(record: &mut EventRecord, operation: u8, target: u8) {
     // SAFETY: a record is whole words of integers, aligned as a word.
-    clear(unsafe { &mut *(&raw mut *record).cast::<[u64; size_of::<Record>() / 8]>() });
+    clear(unsafe { &mut *(&raw mut *record).cast::<[u64; size_of::<EventRecord>() / 8]>() });
     (record.operation, record.target) = (operation, target);
 }
 
 /// Sends a record that has no text.
 #[inline(always)]
-pub fn send_bare(record: &Record, key: u64) {
+pub fn send_bare(record: &EventRecord, key: u64) {
     // SAFETY: a record is integers with no padding between them.
     send(
         record,
-        unsafe { core::slice::from_raw_parts((&raw const *record).cast(), size_of::<Record>()) },
+        unsafe {
+            core::slice::from_raw_parts((&raw const *record).cast(), size_of::<EventRecord>())
+        },
         key,
     );
 }
 
 #[inline(always)]
-fn send(record: &Record, bytes: &[u8], key: u64) -> bool {
+fn send(record: &EventRecord, bytes: &[u8], key: u64) -> bool {
     let flags = admit(record.agent, record.ruling, bytes.len() as u64);
     let ring = (&raw const EVENTS).cast_mut().cast();
     let output = |flags| {
@@ -128,10 +130,10 @@ fn send(record: &Record, bytes: &[u8], key: u64) -> bool {
 pub fn in_place<const N: usize>(
     actor: &Actor,
     ruling: u8,
-    fill: impl FnOnce(&mut Record, &mut [u8; N]),
+    fill: impl FnOnce(&mut EventRecord, &mut [u8; N]),
 ) -> bool {
     #[repr(C)]
-    struct WithText<const N: usize>(Record, [u8; N]);
+    struct WithText<const N: usize>(EventRecord, [u8; N]);
 
     let flags = admit(actor.agent, ruling, size_of::<WithText<N>>() as u64);
     let Some(mut reserved) = (flags != 0).then(|| EVENTS.reserve::<WithText<N>>(0)).flatten()

@@ -6,8 +6,8 @@ use guard_common::label::Label;
 use guard_common::layout::Field;
 use guard_common::policy::access;
 
-use super::kernel::{Args, member, read, repeat};
-use super::{Verdict, protect, subject};
+use super::kernel::{ProbeArgs, member, read, repeat};
+use super::{ProbeVerdict, protect, subject};
 
 const SOL_IP: u32 = 0;
 const SOL_IPV6: u32 = 41;
@@ -22,16 +22,16 @@ fn can_route(level: u32, option: u32) -> bool {
 }
 
 #[inline(always)]
-pub fn judge(label: &mut Label) -> Verdict {
+pub fn judge(label: &mut Label) -> ProbeVerdict {
     protect::judge_kind(label, operation::SOCKET, access::SOCKET, word(b"raw"))
 }
 
 #[inline(always)]
-pub fn set_option(args: Args) -> Verdict {
+pub fn set_option(args: ProbeArgs) -> ProbeVerdict {
     if !can_route(args.get(1) as u32, args.get(2) as u32) {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
-    subject::current().map_or(Verdict::Allow, judge)
+    subject::current().map_or(ProbeVerdict::Allow, judge)
 }
 
 /// Whether a control message asks for a route. The kernel has its own copy of them by now.

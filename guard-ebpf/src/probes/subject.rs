@@ -2,7 +2,7 @@
 
 use guard_common::hash::chain;
 use guard_common::label::{Actor, Calls, Label, role};
-use guard_common::policy::{Agent, state};
+use guard_common::policy::{AgentEntry, state};
 
 use super::kernel::{current_pid, current_task, current_value, opaque, since_boot};
 use super::maps::{AGENTS, OPEN_CALLS, TASKS, entry, state};
@@ -65,7 +65,7 @@ pub fn only_serves_a_call(actor: &Actor) -> bool {
 }
 
 /// The policy, read once for one decision.
-pub struct Stance {
+pub struct PolicySnapshot {
     pub generation: u64,
     /// Differs whenever the same action could be judged differently under the same tools.
     policy: u64,
@@ -75,15 +75,15 @@ pub struct Stance {
     enforcing: u32,
 }
 
-impl Stance {
+impl PolicySnapshot {
     #[inline(always)]
     pub fn of(actor: &Actor) -> Self {
         // Plain zeroes would be written by a `memset` that goes byte by byte.
         let zero = opaque(0);
         let (learning, enforcing) = (zero as u32, zero as u32);
-        let mut stance = Self { generation: zero, policy: zero, salt: zero, learning, enforcing };
-        stance.read(actor);
-        stance
+        let mut policy = Self { generation: zero, policy: zero, salt: zero, learning, enforcing };
+        policy.read(actor);
+        policy
     }
 
     #[inline(never)]
@@ -91,7 +91,7 @@ impl Stance {
         let Some(agent) = AGENTS.get(actor.agent) else { return };
         self.generation = current_value(&agent.generation);
         let (mut learning, mut auditing) = (agent.learn_until, agent.audit_until);
-        if auditing != 0 || (learning != 0 && learning != Agent::FOREVER) {
+        if auditing != 0 || (learning != 0 && learning != AgentEntry::FOREVER) {
             let now = since_boot();
             learning = learning.saturating_sub(now);
             auditing = auditing.saturating_sub(now);

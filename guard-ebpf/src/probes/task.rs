@@ -4,18 +4,18 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::programs::LsmContext;
 use guard_common::hash::chain;
-use guard_common::label::{Actor, Calls, Label, Request, role};
+use guard_common::label::{Actor, Calls, Label, LabelRequest, role};
 use guard_common::layout::Field;
 
-use super::Verdict;
-use super::kernel::{Args, member, mount_namespace, offset, since_boot};
+use super::ProbeVerdict;
+use super::kernel::{ProbeArgs, member, mount_namespace, offset, since_boot};
 use super::maps::{REQUESTS, TASKS, count_loss, entry, with_blank_label};
-use super::subject::{self, Stance};
+use super::subject::{self, PolicySnapshot};
 
 const CLONE_THREAD: u64 = 0x1_0000;
 
 #[inline(always)]
-pub fn fork(args: Args) -> Verdict {
+pub fn fork(args: ProbeArgs) -> ProbeVerdict {
     let child = args.get(0);
     let Some(parent) = subject::current().filter(|label| label.identity.actor.role != role::MARKER)
     else {
@@ -32,12 +32,16 @@ pub fn fork(args: Args) -> Verdict {
             "no room to label a child of process {}: raise kernel.max_tasks",
             actor.pid
         );
-        return if Stance::of(actor).is_enforcing() { Verdict::Deny } else { Verdict::Allow };
+        return if PolicySnapshot::of(actor).is_enforcing() {
+            ProbeVerdict::Deny
+        } else {
+            ProbeVerdict::Allow
+        };
     };
     if args.get(1) & CLONE_THREAD == 0 {
         become_child(label);
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 #[inline(always)]
@@ -62,16 +66,16 @@ pub fn new_holder() -> u64 {
 }
 
 #[inline(always)]
-pub fn free(args: Args) -> Verdict {
+pub fn free(args: ProbeArgs) -> ProbeVerdict {
     forget(args.get(0))
 }
 
 #[inline(always)]
-fn forget(task: u64) -> Verdict {
+fn forget(task: u64) -> ProbeVerdict {
     if subject::label_of(task).is_some() {
         let _ = TASKS.remove(task);
     }
-    Verdict::Allow
+    ProbeVerdict::Allow
 }
 
 /// Completes a label with what the kernel knows of the task.
@@ -101,23 +105,24 @@ pub fn serve_request(task: u64) {
     };
     request.outcome = match subject::label_of(task) {
         Some(label)
-            if label.identity.actor.role == role::MARKER && request.action == Request::ENROL =>
+            if label.identity.actor.role == role::MARKER
+                && request.action == LabelRequest::ENROL =>
         {
             label.identity.marks = request.identity.marks;
-            Request::ENROLLED
+            LabelRequest::ENROLLED
         }
         Some(label) => {
             request.identity = label.identity;
-            Request::GUARDED
+            LabelRequest::GUARDED
         }
-        None if request.action == Request::ENROL => {
+        None if request.action == LabelRequest::ENROL => {
             let inserted = with_blank_label(|label| {
                 label.identity = request.identity;
                 describe(label, task);
                 TASKS.insert(task, &*label, BPF_NOEXIST.into()).is_ok()
             });
-            if inserted == Some(true) { Request::ENROLLED } else { Request::FULL }
+            if inserted == Some(true) { LabelRequest::ENROLLED } else { LabelRequest::FULL }
         }
-        None => Request::UNGUARDED,
+        None => LabelRequest::UNGUARDED,
     };
 }

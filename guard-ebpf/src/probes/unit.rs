@@ -7,25 +7,25 @@ use guard_common::label::{Label, PARTS};
 use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
-use super::kernel::{copy_string, current_task, file_type, member, repeat, secret};
+use super::kernel::{copy_string, current_task, file_type, is_root_owned, member, repeat, secret};
 use super::maps::{TASKS, UNITS, count_loss, entry};
-use super::subject::Stance;
+use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS};
-use super::{Verdict, path, task};
+use super::{ProbeVerdict, path, task};
 
 const SLICE: u64 = word(b"ecils.");
 const MAX_NESTING: u32 = 256;
 
 /// Labels the current task from `blank`, if its cgroup is an agent's. Denies only when there is no room for the label.
 #[inline(never)]
-pub fn enrol(blank: &mut Label, file: u64) -> Verdict {
+pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     let task = current_task();
     let node: u64 =
         member(member(member(task, Field::TaskCgroups), Field::CssSetCgroup), Field::CgroupKn);
     read_cgroup(blank, node);
     find_agent(blank);
     if blank.identity.actor.agent == 0 {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
     task::describe(blank, task);
     path::aim(
@@ -36,8 +36,8 @@ pub fn enrol(blank: &mut Label, file: u64) -> Verdict {
         file_type::REGULAR,
     );
     path::gather_marks(blank, MAX_STEPS);
-    if blank.scratch.marks.flags & Marks::STARTER != 0 && super::exec::is_root_owned(file) {
-        return Verdict::Allow;
+    if blank.scratch.marks.flags & Marks::STARTER != 0 && is_root_owned(file) {
+        return ProbeVerdict::Allow;
     }
 
     let identity = &mut blank.identity;
@@ -45,10 +45,14 @@ pub fn enrol(blank: &mut Label, file: u64) -> Verdict {
     identity.holder = task::new_holder();
     identity.runtime = identity.holder;
     if TASKS.insert(task, &*blank, 0).is_ok() {
-        return Verdict::Allow;
+        return ProbeVerdict::Allow;
     }
     count_loss(blank.identity.actor.agent);
-    if Stance::of(&blank.identity.actor).is_enforcing() { Verdict::Deny } else { Verdict::Allow }
+    if PolicySnapshot::of(&blank.identity.actor).is_enforcing() {
+        ProbeVerdict::Deny
+    } else {
+        ProbeVerdict::Allow
+    }
 }
 
 /// Fills the ring of parts with the hash of each cgroup's name, and the ring beside it with that name's extension.

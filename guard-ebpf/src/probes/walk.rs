@@ -2,7 +2,7 @@
 //!
 //! `bpf_d_path` would not do: Linux 6.1 refuses it in most hooks, and it fails on long paths.
 
-use guard_common::event::{Record, place};
+use guard_common::event::{EventRecord, place};
 use guard_common::hash::{Sip, chain, extension, stem};
 use guard_common::key;
 use guard_common::label::{Identity, PARTS, SLACK, Scratch, TEXT};
@@ -35,7 +35,7 @@ pub mod state {
     pub const IN_PROC: u32 = 1 << 4;
     /// Match the starts of folders' names too, as in `tmux-1000`.
     pub const FOLDER_STEMS: u32 = 1 << 5;
-    /// The verdict was a recorded allow that depends on nothing but the path and the stance.
+    /// The verdict was a recorded allow that depends on nothing but the path and the policy.
     pub const CACHEABLE: u32 = 1 << 6;
     /// The verdict is known, so the walk looks for no marks.
     pub const NAMES_ONLY: u32 = 1 << 7;
@@ -243,10 +243,10 @@ fn take_name(scratch: &mut Scratch, name: u64, length: u64) {
 
     let end = at_most::<{ TEXT + NAME_MAX }>((start + length) as u64);
     scratch.text[end] = b'/';
-    if end < TEXT && scratch.record.flags & Record::CUT == 0 {
+    if end < TEXT && scratch.record.flags & EventRecord::CUT == 0 {
         scratch.record.length = end as u32 + 1;
     } else {
-        scratch.record.flags |= Record::CUT;
+        scratch.record.flags |= EventRecord::CUT;
     }
     scratch.depth += 1;
 }

@@ -27,20 +27,20 @@ pub struct Ancestry {
     cause: String,
     /// Keeps the roots across restarts of the daemon.
     file: PathBuf,
-    roots: BTreeMap<u64, Root>,
+    roots: BTreeMap<u64, TreeRoot>,
     own_program: Option<PathBuf>,
     launchers: Vec<PathBuf>,
     units: Vec<(String, AgentId)>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Root {
+struct TreeRoot {
     agent: AgentId,
     channel: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Task {
+struct ProcessInfo {
     pid: u32,
     parent: u32,
     /// The pid and the start time, which no later process shares.
@@ -48,7 +48,7 @@ struct Task {
     executed: bool,
 }
 
-impl Task {
+impl ProcessInfo {
     fn read(pid: u32) -> Option<Self> {
         let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
         let id = stat.starttime << PID_BITS | u64::from(pid);
@@ -90,7 +90,7 @@ impl Task {
 }
 
 pub fn parent_of(pid: u32) -> Option<u32> {
-    Task::read(pid).map(|task| task.parent)
+    ProcessInfo::read(pid).map(|task| task.parent)
 }
 
 fn is_one_command(text: &str) -> bool {
@@ -118,9 +118,9 @@ impl Ancestry {
     }
 
     /// The task and its ancestors, up to the root of its tree.
-    fn lineage(&self, task: Task) -> Option<(Vec<Task>, Root)> {
+    fn lineage(&self, task: ProcessInfo) -> Option<(Vec<ProcessInfo>, TreeRoot)> {
         let mut line = Vec::new();
-        for ancestor in std::iter::successors(Some(task), |task| Task::read(task.parent)) {
+        for ancestor in std::iter::successors(Some(task), |task| ProcessInfo::read(task.parent)) {
             line.push(ancestor);
             if let Some(&root) = self.roots.get(&ancestor.id) {
                 return Some((line, root));
@@ -128,10 +128,10 @@ impl Ancestry {
         }
         let (cgroup, agent) = self.units.iter().find(|(cgroup, _)| task.is_in_cgroup(cgroup))?;
         line.truncate(line.iter().take_while(|task| task.is_in_cgroup(cgroup)).count());
-        Some((line, Root { agent: *agent, channel: false }))
+        Some((line, TreeRoot { agent: *agent, channel: false }))
     }
 
-    fn launches(&self, parent: Task, child: Task) -> bool {
+    fn launches(&self, parent: ProcessInfo, child: ProcessInfo) -> bool {
         let script = parent.script();
         let is_launcher = |client: &CodingClient, script: &PathBuf| match client.relaunching_package
         {
@@ -147,7 +147,7 @@ impl Ancestry {
             || script.iter().chain(&parent.program()).any(|path| self.launchers.contains(path))
     }
 
-    fn is_ours(&self, task: Task) -> bool {
+    fn is_ours(&self, task: ProcessInfo) -> bool {
         self.own_program.is_some() && task.program() == self.own_program
     }
 }
@@ -171,8 +171,8 @@ impl Tracker for Ancestry {
 
     fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
         let Enrolment { agent, role, .. } = *enrolment;
-        let id = Task::read(pid).with_context(|| format!("process {pid} is gone"))?.id;
-        self.roots.insert(id, Root { agent, channel: role == ProcessRole::Channel });
+        let id = ProcessInfo::read(pid).with_context(|| format!("process {pid} is gone"))?.id;
+        self.roots.insert(id, TreeRoot { agent, channel: role == ProcessRole::Channel });
         if let Err(error) = self.save() {
             tracing::warn!("a restart will forget process {pid}: {error}");
         }
@@ -180,7 +180,7 @@ impl Tracker for Ancestry {
     }
 
     fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
-        let task = Task::read(pid).with_context(|| format!("process {pid} is gone"))?;
+        let task = ProcessInfo::read(pid).with_context(|| format!("process {pid} is gone"))?;
         let Some((mut line, root)) = self.lineage(task) else { return Ok(None) };
         let Some(mut parent) = line.pop() else { return Ok(None) };
         let role = if root.channel { ProcessRole::Channel } else { ProcessRole::Runtime };
@@ -227,7 +227,7 @@ impl Tracker for Ancestry {
 
     fn tick(&mut self) -> Result<()> {
         let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
-        self.roots.retain(|&id, _| Task::read(pid(id)).is_some_and(|task| task.id == id));
+        self.roots.retain(|&id, _| ProcessInfo::read(pid(id)).is_some_and(|task| task.id == id));
         Ok(())
     }
 }
@@ -253,7 +253,7 @@ mod tests {
             .stdout(Stdio::piped());
         let mut child = shell.spawn().unwrap();
         std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
-        let task = Task::read(child.id()).unwrap();
+        let task = ProcessInfo::read(child.id()).unwrap();
         assert_eq!((task.parent, task.executed), (std::process::id(), true));
         assert_eq!(task.arguments()[3], "a) \u{fffd} (b");
         child.wait().unwrap();

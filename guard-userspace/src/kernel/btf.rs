@@ -8,9 +8,9 @@ use guard_common::layout::{FIELDS, Field};
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
-struct Bytes(Vec<u8>);
+struct BtfBytes(Vec<u8>);
 
-impl Readable for Bytes {
+impl Readable for BtfBytes {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
         let bytes = self.0.get(offset as usize..).and_then(|rest| rest.get(..buffer.len()));
         buffer.copy_from_slice(
@@ -24,7 +24,7 @@ pub fn offsets() -> Result<[u64; FIELDS.len()]> {
     let bytes = fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}\n  fix: use a kernel built with CONFIG_DEBUG_INFO_BTF")
     })?;
-    let types = TypeInformation::new(&Bytes(bytes))
+    let types = TypeInformation::new(&BtfBytes(bytes))
         .map_err(|error| anyhow!("cannot parse {VMLINUX}: {error:?}"))?;
     // A function or a variable can share a structure's name.
     let structures: Vec<(u32, String)> = (types.get().iter())

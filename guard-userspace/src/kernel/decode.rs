@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use guard_common::event::{Record, STARTED_ARGUMENTS, operation, ruling, target};
+use guard_common::event::{EventRecord, STARTED_ARGUMENTS, operation, ruling, target};
 use guard_common::hash::Secret;
 use guard_engine::effects::{
     Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, Ruling, Target, escape,
@@ -19,7 +19,7 @@ use super::{EventSource, KernelEvent, hosts};
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
 /// Records name programs and hosts by their hashes. This remembers the text of those that it has met.
-pub struct Decoder {
+pub struct EventDecoder {
     secret: Secret,
     programs: LruCache<u64, Arc<str>>,
     hosts: LruCache<u64, Arc<str>>,
@@ -30,7 +30,7 @@ fn remember(table: &mut LruCache<u64, Arc<str>>, key: u64, text: &str) -> Arc<st
     Arc::clone(table.get_or_insert(key, || text.into()))
 }
 
-impl Decoder {
+impl EventDecoder {
     pub fn new(secret: Secret) -> Self {
         // `LruCache::new` would allocate for the whole limit at once.
         let [mut programs, mut hosts] = [LruCache::unbounded(), LruCache::unbounded()];
@@ -55,9 +55,9 @@ impl Decoder {
 
     #[expect(unsafe_code, reason = "the ring buffer hands over a record as bytes")]
     pub fn decode(&mut self, bytes: &[u8]) -> Option<KernelEvent> {
-        let (header, text) = bytes.split_at_checked(size_of::<Record>())?;
+        let (header, text) = bytes.split_at_checked(size_of::<EventRecord>())?;
         // SAFETY: the header is as long as a record, and any bytes are one.
-        let record = unsafe { header.as_ptr().cast::<Record>().read_unaligned() };
+        let record = unsafe { header.as_ptr().cast::<EventRecord>().read_unaligned() };
         let text = text.get(..record.length as usize)?;
         let since_boot = Duration::from_nanos(record.time);
         let origin = EventSource {
@@ -82,13 +82,13 @@ impl Decoder {
                 program: self.program(&record),
             },
             ruling: ruling_of(record.ruling),
-            blocked: record.flags & Record::BLOCKED != 0,
-            attempt: record.flags & (Record::ATTEMPT | Record::BLOCKED) != 0,
+            blocked: record.flags & EventRecord::BLOCKED != 0,
+            attempt: record.flags & (EventRecord::ATTEMPT | EventRecord::BLOCKED) != 0,
         };
         Some(KernelEvent::Effect(origin, effect))
     }
 
-    fn target(&mut self, record: &Record, text: &[u8]) -> Target {
+    fn target(&mut self, record: &EventRecord, text: &[u8]) -> Target {
         let address = || hosts::address_from(record.address);
         match record.target {
             target::PATH => self.path(record, text),
@@ -112,7 +112,7 @@ impl Decoder {
         }
     }
 
-    fn path(&mut self, record: &Record, names: &[u8]) -> Target {
+    fn path(&mut self, record: &EventRecord, names: &[u8]) -> Target {
         self.path.clear();
         let mut ends = memchr::memrchr_iter(b'/', names).peekable();
         while let Some(end) = ends.next() {
@@ -128,7 +128,7 @@ impl Decoder {
             (_, []) => "/".to_owned(),
             (_, path) => escape(path),
         };
-        if record.flags & Record::CUT != 0 {
+        if record.flags & EventRecord::CUT != 0 {
             return Target::LongPath(path);
         }
         let mut slashes = memchr::memchr_iter(b'/', path.as_bytes());
@@ -141,7 +141,7 @@ impl Decoder {
         Target::Path { path, place, below }
     }
 
-    fn program(&mut self, record: &Record) -> Option<Arc<str>> {
+    fn program(&mut self, record: &EventRecord) -> Option<Arc<str>> {
         if let Some(known) = self.programs.get(&record.program) {
             return Some(Arc::clone(known));
         }

@@ -42,20 +42,25 @@ pub fn version() -> [Option<SystemTime>; 2] {
     FILES.map(|file| fs::metadata(file).and_then(|found| found.modified()).ok())
 }
 
-pub struct Known {
+pub struct KnownHosts {
     pub addresses: HashMap<u64, KnownAddress>,
     pub names: Vec<String>,
 }
 
-pub fn read(secret: Secret, credentials: &[(IpAddr, u32)]) -> Known {
+pub fn read(secret: Secret, credentials: &[(IpAddr, u32)]) -> KnownHosts {
     let [hosts, resolvers] = FILES.map(|file| {
         String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).to_ascii_lowercase()
     });
     parse(secret, &hosts, &resolvers, credentials)
 }
 
-fn parse(secret: Secret, hosts: &str, resolvers: &str, credentials: &[(IpAddr, u32)]) -> Known {
-    let mut known = Known { addresses: HashMap::new(), names: Vec::new() };
+fn parse(
+    secret: Secret,
+    hosts: &str,
+    resolvers: &str,
+    credentials: &[(IpAddr, u32)],
+) -> KnownHosts {
+    let mut known = KnownHosts { addresses: HashMap::new(), names: Vec::new() };
     for (address, number) in credentials {
         let entry = known.addresses.entry(address_key(secret, *address)).or_default();
         (entry.flags, entry.asked_by) = (KnownAddress::CREDENTIAL, *number);

@@ -15,7 +15,7 @@ use guard_common::key;
 use guard_common::layout::Constants;
 use guard_common::policy::state;
 
-use super::pins::{self, State};
+use super::pins::{self, StateMap};
 use super::{KernelSettings, btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -54,7 +54,7 @@ pub fn modules_without_bpf() -> Option<String> {
 
 /// Whether this very build's probes are attached, all of them.
 pub fn is_current() -> Result<bool> {
-    let Some(state) = State::if_pinned()? else { return Ok(false) };
+    let Some(state) = StateMap::if_pinned()? else { return Ok(false) };
     let links = fs::read_dir(pins::folder("links")).map_or(0, Iterator::count);
     Ok(state.get(state::OBJECT)? == DIGEST && state.get(state::LINKS)? == links as u64)
 }
@@ -88,7 +88,7 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
             "cannot pin the probes\n  fix: run as root, after `mount -t bpf bpf /sys/fs/bpf`",
         )?;
     }
-    let secret = match State::if_pinned()?.map(|state| state.secret()).transpose()? {
+    let secret = match StateMap::if_pinned()?.map(|state| state.secret()).transpose()? {
         Some(secret) if secret.0 != [0; 2] => secret,
         _ => Secret([pins::random()?, pins::random()?]),
     };
@@ -115,7 +115,7 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
         loader.map_pin_path(name, pins::map_path(name));
     }
     let mut object = loader.load(OBJECT).context("the kernel refused the probes' maps")?;
-    let mut state = State::open()?;
+    let mut state = StateMap::open()?;
     state.set(state::SECRET, secret.0[0])?;
     state.set(state::SECRET + 1, secret.0[1])?;
 

@@ -17,7 +17,7 @@ pub fn program_id(link: &Path) -> Result<u32> {
 
 /// What is loaded, and what it costs the kernel.
 #[derive(serde::Serialize)]
-pub struct Loaded {
+pub struct LoadedProbes {
     pub programs: Vec<LoadedProgram>,
     pub maps: Vec<LoadedMap>,
 }
@@ -36,9 +36,9 @@ pub struct LoadedMap {
     pub bytes: u64,
 }
 
-pub fn loaded() -> Result<Loaded> {
+pub fn loaded() -> Result<LoadedProbes> {
     let programs: Vec<ProgramInfo> = loaded_programs().filter_map(Result::ok).collect();
-    let mut all = Loaded { programs: Vec::new(), maps: Vec::new() };
+    let mut all = LoadedProbes { programs: Vec::new(), maps: Vec::new() };
     for name in pinned("links")? {
         let id = program_id(&pins::folder("links").join(&name))?;
         let verified = programs

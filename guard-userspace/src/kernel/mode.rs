@@ -9,13 +9,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use guard_common::label::{Actor, Identity, role};
 use guard_common::policy::state;
 
-use super::pins::State;
-use super::request::{Requests, Task};
+use super::pins::StateMap;
+use super::request::{LabelRequests, TaskId};
 use super::{Coverage, load};
 
 /// What the pinned probes can do.
 pub fn coverage() -> Result<Coverage> {
-    let Some(state) = State::if_pinned()? else {
+    let Some(state) = StateMap::if_pinned()? else {
         return Ok(Coverage::CallsOnly { cause: "the probes are not loaded".to_owned() });
     };
     if state.get(state::DENIES)? != 0 {
@@ -33,7 +33,7 @@ pub fn coverage() -> Result<Coverage> {
 }
 
 pub fn is_enforcing() -> Result<bool> {
-    State::if_pinned()?.map_or(Ok(false), |state| Ok(state.get(state::ENFORCE)? != 0))
+    StateMap::if_pinned()?.map_or(Ok(false), |state| Ok(state.get(state::ENFORCE)? != 0))
 }
 
 /// Enforces only once a canary was denied.
@@ -43,21 +43,21 @@ pub fn enforce() -> Result<()> {
         Coverage::RecordOnly { cause, fix } => bail!("{cause}\n  fix: {fix}"),
         Coverage::CallsOnly { cause } => bail!("{cause}\n  fix: run `turnguard doctor`"),
     }
-    State::open()?.set(state::ENFORCE, 1)
+    StateMap::open()?.set(state::ENFORCE, 1)
 }
 
 pub fn audit() -> Result<()> {
-    State::if_pinned()?.map_or(Ok(()), |mut state| state.set(state::ENFORCE, 0))
+    StateMap::if_pinned()?.map_or(Ok(()), |mut state| state.set(state::ENFORCE, 0))
 }
 
 /// Has a thread open a folder, labels it as an agent without precedent, and has it try again.
 pub fn canary() -> Result<()> {
-    let mut requests = Requests::open()?;
+    let mut requests = LabelRequests::open()?;
     let (to_main, from_canary) = mpsc::channel();
     let (to_canary, from_main) = mpsc::channel::<()>();
     let canary = thread::spawn(move || {
         let before = File::open("/");
-        let _ = to_main.send(Task::current());
+        let _ = to_main.send(TaskId::current());
         let _ = from_main.recv();
         (before, File::open("/"))
     });
@@ -78,7 +78,7 @@ pub fn canary() -> Result<()> {
 
 /// The pids of the processes that are some agent's runtime.
 pub fn runtimes() -> Result<Vec<u32>> {
-    let mut requests = Requests::open()?;
+    let mut requests = LabelRequests::open()?;
     let pids = procfs::process::all_processes()?.flatten().map(|it| it.pid.cast_unsigned());
-    Ok(pids.filter(|pid| matches!(requests.identify(Task::leader(*pid)), Ok(Some(found)) if found.actor.role == role::RUNTIME)).collect())
+    Ok(pids.filter(|pid| matches!(requests.identify(TaskId::leader(*pid)), Ok(Some(found)) if found.actor.role == role::RUNTIME)).collect())
 }

@@ -48,9 +48,9 @@ pub fn remove_where<V: Pod>(
 }
 
 /// The host-wide words of [`guard_common::policy::state`].
-pub struct State(Array<MapData, u64>);
+pub struct StateMap(Array<MapData, u64>);
 
-impl State {
+impl StateMap {
     pub fn open() -> Result<Self> {
         open("STATE").map(Self)
     }

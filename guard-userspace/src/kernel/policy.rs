@@ -1,6 +1,6 @@
 //! Keeps each agent's rules and open calls in the probes' maps.
 
-use std::collections::{HashMap as Table, HashSet};
+use std::collections::{HashMap as Entries, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +8,7 @@ use aya::maps::{Array, HashMap, MapData};
 use guard_common::hash::{Secret, chain};
 use guard_common::key;
 use guard_common::label::{Calls, MAX_TOOLS};
-use guard_common::policy::{Agent, Permit};
+use guard_common::policy::{AgentEntry, Permit};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::compile::{Permits, compile};
@@ -17,18 +17,18 @@ use super::{AgentId, AgentPolicy, MAX_AGENTS, OpenCalls, pins};
 /// A probe that read the old generation just before a swap may still be looking its rules up.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Policies {
+pub struct PolicyMaps {
     secret: Secret,
-    agents: Array<MapData, Agent>,
+    agents: Array<MapData, AgentEntry>,
     rules: HashMap<MapData, u64, Permit>,
     open_calls: HashMap<MapData, u64, Calls>,
     /// The keys of the per-call grants on each holder.
-    call_grants: Table<u64, Vec<u64>>,
+    call_grants: Entries<u64, Vec<u64>>,
     /// When entries that no policy or call owns any more can be swept. Those of an earlier daemon are such entries.
     sweep_at: Option<Instant>,
 }
 
-impl Policies {
+impl PolicyMaps {
     pub fn open(secret: Secret) -> Result<Self> {
         let (agents, rules, open_calls) =
             (pins::open("AGENTS")?, pins::open("RULES")?, pins::open("OPEN_CALLS")?);
@@ -37,7 +37,7 @@ impl Policies {
             agents,
             rules,
             open_calls,
-            call_grants: Table::new(),
+            call_grants: Entries::new(),
             sweep_at: Some(Instant::now() + GRACE),
         })
     }
@@ -72,7 +72,8 @@ impl Policies {
             agent.generation = generation;
         }
         agent.audit_until = deadline(policy.audit_for);
-        agent.learn_until = if policy.sealed { deadline(policy.learn_for) } else { Agent::FOREVER };
+        agent.learn_until =
+            if policy.sealed { deadline(policy.learn_for) } else { AgentEntry::FOREVER };
         self.agents.set(id, agent, 0)?;
         written
     }
@@ -147,7 +148,7 @@ impl Policies {
     /// A child that outlives its call must lose the call's grants, cached ones too.
     fn advance_epoch(&mut self, id: AgentId) -> Result<()> {
         let agent = self.agents.get(&id, 0)?;
-        Ok(self.agents.set(id, Agent { epoch: agent.epoch + 1, ..agent }, 0)?)
+        Ok(self.agents.set(id, AgentEntry { epoch: agent.epoch + 1, ..agent }, 0)?)
     }
 
     pub fn sweep_if_due(&mut self) -> Result<()> {
@@ -159,7 +160,7 @@ impl Policies {
         let contexts = self.open_calls.iter().map(|entry| entry.map(|(_, calls)| calls.context));
         let owners: HashSet<u64> = generations.chain(contexts).collect::<Result<_, _>>()?;
         if pins::remove_where(&mut self.rules, |permit| !owners.contains(&permit.owner))? {
-            pins::State::open()?.advance_epoch()?;
+            pins::StateMap::open()?.advance_epoch()?;
         }
         Ok(())
     }
@@ -170,5 +171,5 @@ fn deadline(after: Duration) -> u64 {
         return 0;
     }
     let now = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-    u64::try_from(now.saturating_add(after).as_nanos()).unwrap_or(Agent::FOREVER)
+    u64::try_from(now.saturating_add(after).as_nanos()).unwrap_or(AgentEntry::FOREVER)
 }

@@ -10,18 +10,18 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, HashMap, MapData, RingBuf};
 use aya_log::EbpfLogger;
-use guard_common::event::Counters;
+use guard_common::event::EventCounters;
 use guard_common::hash::Secret;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
 use guard_common::policy::state;
 
 use super::compile::file_key;
-use super::decode::Decoder;
-use super::fixed::{Marker, Search, Table};
-use super::pins::{self, State};
-use super::policy::Policies;
-use super::request::{Requests, Task};
+use super::decode::EventDecoder;
+use super::fixed::{FixedRules, InodeMarker, MarkScope};
+use super::pins::{self, StateMap};
+use super::policy::PolicyMaps;
+use super::request::{LabelRequests, TaskId};
 use super::{
     AgentId, AgentPolicy, Coverage, Enrolment, Grant, KernelEvent, KernelSettings, OpenCalls, Peer,
     ProcessRole, Tracker, Unit,
@@ -34,14 +34,14 @@ const MAX_EVENTS_AT_ONCE: usize = 1 << 16;
 struct Probes {
     secret: Secret,
     coverage: Coverage,
-    state: State,
-    requests: Requests,
-    policies: Policies,
+    state: StateMap,
+    requests: LabelRequests,
+    policies: PolicyMaps,
     events: RingBuf<MapData>,
-    counters: Array<MapData, Counters>,
-    decoder: Decoder,
+    counters: Array<MapData, EventCounters>,
+    decoder: EventDecoder,
     log: EbpfLogger<&'static dyn log::Log>,
-    fixed: Arc<Table>,
+    fixed: Arc<FixedRules>,
     homes: Vec<PathBuf>,
     hosts_version: [Option<SystemTime>; 2],
 }
@@ -59,7 +59,7 @@ pub fn open(settings: &KernelSettings) -> Result<Box<dyn Tracker>> {
         let errors = String::from_utf8_lossy(&loader.stderr);
         ensure!(loader.status.success(), "{}", errors.trim().trim_start_matches("error: "));
     }
-    let state = State::open()?;
+    let state = StateMap::open()?;
     let (secret, coverage) = (state.secret()?, mode::coverage()?);
     let kind = if coverage == Coverage::Full { "lsm" } else { "fentry" };
     let logging_probe = pins::folder("links").join(format!("{kind}_task_alloc"));
@@ -67,13 +67,13 @@ pub fn open(settings: &KernelSettings) -> Result<Box<dyn Tracker>> {
         secret,
         coverage,
         state,
-        requests: Requests::open()?,
-        policies: Policies::open(secret)?,
+        requests: LabelRequests::open()?,
+        policies: PolicyMaps::open(secret)?,
         events: pins::open("EVENTS")?,
         counters: pins::open("COUNTERS")?,
-        decoder: Decoder::new(secret),
+        decoder: EventDecoder::new(secret),
         log: EbpfLogger::init_from_id(loaded::program_id(&logging_probe)?)?,
-        fixed: Arc::new(Table::compile(secret, settings, &[], &[], &[])?),
+        fixed: Arc::new(FixedRules::compile(secret, settings, &[], &[], &[])?),
         homes: Vec::new(),
         hosts_version: [None; 2],
     };
@@ -154,7 +154,8 @@ impl Tracker for Probes {
             );
         }
         self.homes = folders::homes();
-        self.fixed = Arc::new(Table::compile(self.secret, settings, grants, agents, &self.homes)?);
+        self.fixed =
+            Arc::new(FixedRules::compile(self.secret, settings, grants, agents, &self.homes)?);
         pins::replace(&mut pins::open("GRANTS")?, &self.fixed.grants)
             .context("there are too many grants")?;
         pins::replace(&mut pins::open("NAMES")?, &self.fixed.names)
@@ -165,7 +166,10 @@ impl Tracker for Probes {
         let workspaces = units.iter().filter_map(|unit| unit.workspace.map(Path::to_owned));
         let folders = self.homes.iter().cloned().chain(workspaces).collect();
         self.enrol_units(units)?;
-        Marker::run(Arc::clone(&self.fixed), Search { system: true, folders, environment: None })
+        InodeMarker::run(
+            Arc::clone(&self.fixed),
+            MarkScope { system: true, folders, environment: None },
+        )
     }
 
     fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
@@ -182,9 +186,9 @@ impl Tracker for Probes {
         let workspace = is_workspace.then_some(enrolment.workspace);
         folders.extend(workspace.map(Path::to_owned));
         folders.dedup();
-        Marker::run(
+        InodeMarker::run(
             Arc::clone(&self.fixed),
-            Search { system: false, folders, environment: Some((variables, enrolment.uid)) },
+            MarkScope { system: false, folders, environment: Some((variables, enrolment.uid)) },
         )?;
 
         let role =
@@ -203,18 +207,18 @@ impl Tracker for Probes {
             ..Identity::default()
         };
         ensure!(
-            self.requests.enrol(Task::leader(pid), identity)?,
+            self.requests.enrol(TaskId::leader(pid), identity)?,
             "the process is guarded already"
         );
         for thread in units::threads(pid) {
             // A thread may end meanwhile.
-            let _ = self.requests.enrol(Task { pid, thread }, identity);
+            let _ = self.requests.enrol(TaskId { pid, thread }, identity);
         }
         Ok(peer(&identity))
     }
 
     fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
-        Ok(self.requests.identify(Task::leader(pid))?.as_ref().map(peer))
+        Ok(self.requests.identify(TaskId::leader(pid))?.as_ref().map(peer))
     }
 
     fn set_calls(&mut self, agent: AgentId, holder: u64, calls: Option<&OpenCalls>) -> Result<()> {

@@ -5,20 +5,20 @@ use std::io;
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, MapData};
-use guard_common::label::{Identity, Request};
+use guard_common::label::{Identity, LabelRequest};
 
 use super::pins;
 
-pub struct Requests(HashMap<MapData, u32, Request>);
+pub struct LabelRequests(HashMap<MapData, u32, LabelRequest>);
 
 /// One thread of a process.
 #[derive(Clone, Copy)]
-pub struct Task {
+pub struct TaskId {
     pub pid: u32,
     pub thread: u32,
 }
 
-impl Task {
+impl TaskId {
     pub fn leader(pid: u32) -> Self {
         Self { pid, thread: pid }
     }
@@ -40,31 +40,41 @@ impl Task {
     }
 }
 
-impl Requests {
+impl LabelRequests {
     pub fn open() -> Result<Self> {
         pins::open("REQUESTS").map(Self)
     }
 
-    pub fn identify(&mut self, task: Task) -> Result<Option<Identity>> {
-        let answer = self.ask(task, Request { action: Request::IDENTIFY, ..Request::default() })?;
-        Ok((answer.outcome == Request::GUARDED).then_some(answer.identity))
+    pub fn identify(&mut self, task: TaskId) -> Result<Option<Identity>> {
+        let answer = self.ask(
+            task,
+            LabelRequest { action: LabelRequest::IDENTIFY, ..LabelRequest::default() },
+        )?;
+        Ok((answer.outcome == LabelRequest::GUARDED).then_some(answer.identity))
     }
 
     /// Returns false, and changes nothing, if the task has a label already.
-    pub fn enrol(&mut self, task: Task, identity: Identity) -> Result<bool> {
+    pub fn enrol(&mut self, task: TaskId, identity: Identity) -> Result<bool> {
         match self
-            .ask(task, Request { action: Request::ENROL, outcome: Request::UNSEEN, identity })?
+            .ask(
+                task,
+                LabelRequest {
+                    action: LabelRequest::ENROL,
+                    outcome: LabelRequest::UNSEEN,
+                    identity,
+                },
+            )?
             .outcome
         {
-            Request::FULL => bail!(
+            LabelRequest::FULL => bail!(
                 "the kernel has no room for another guarded task\n  fix: raise `max_tasks` under [kernel]"
             ),
-            outcome => Ok(outcome == Request::ENROLLED),
+            outcome => Ok(outcome == LabelRequest::ENROLLED),
         }
     }
 
-    fn ask(&mut self, task: Task, request: Request) -> Result<Request> {
-        let asker = Task::current().thread;
+    fn ask(&mut self, task: TaskId, request: LabelRequest) -> Result<LabelRequest> {
+        let asker = TaskId::current().thread;
         self.0.insert(asker, request, 0)?;
         let answer = task
             .touch()
@@ -72,7 +82,7 @@ impl Requests {
             .and_then(|()| Ok(self.0.get(&asker, 0)?));
         self.0.remove(&asker)?;
         match answer? {
-            Request { outcome: Request::UNSEEN, .. } => {
+            LabelRequest { outcome: LabelRequest::UNSEEN, .. } => {
                 bail!("the probes do not answer\n  fix: run `turnguard doctor`")
             }
             answer => Ok(answer),

@@ -14,10 +14,10 @@ use procfs::process::Process;
 
 use super::ancestry::parent_of;
 use super::compile::file_key;
-use super::fixed::Table;
+use super::fixed::FixedRules;
 use super::load::CGROUP_ROOT;
 use super::pins;
-use super::request::{Requests, Task};
+use super::request::{LabelRequests, TaskId};
 
 /// Each pass labels the children that were forked during the one before.
 const MAX_PASSES: usize = 16;
@@ -59,13 +59,13 @@ pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
     tasks.into_iter().flatten().flatten().map(|task| task.tid.cast_unsigned())
 }
 
-struct Running {
+struct UnitProcess {
     parent: u32,
     program: PathBuf,
     tree: u64,
 }
 
-fn running_in(cgroup: &str) -> HashMap<u32, Running> {
+fn running_in(cgroup: &str) -> HashMap<u32, UnitProcess> {
     let root = PathBuf::from(CGROUP_ROOT);
     let tops = match as_path(cgroup) {
         Some(path) => vec![root.join(path)],
@@ -84,7 +84,7 @@ fn running_in(cgroup: &str) -> HashMap<u32, Running> {
         running.extend(pids.lines().filter_map(|pid| {
             let pid: u32 = pid.parse().ok()?;
             let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-            Some((pid, Running { parent: parent_of(pid)?, program, tree: found.ino() }))
+            Some((pid, UnitProcess { parent: parent_of(pid)?, program, tree: found.ino() }))
         }));
     }
     running
@@ -94,8 +94,8 @@ fn running_in(cgroup: &str) -> HashMap<u32, Running> {
 /// forks; the rest are tools.
 pub fn adopt(
     secret: Secret,
-    requests: &mut Requests,
-    table: &Table,
+    requests: &mut LabelRequests,
+    table: &FixedRules,
     cgroup: &str,
     template: Identity,
 ) -> Result<()> {
@@ -118,7 +118,7 @@ pub fn adopt(
                 ancestor.program == process.program
                     || table.flags(&ancestor.program) & Marks::LAUNCHER != 0
             });
-            let Ok(known) = requests.identify(Task::leader(pid)) else { continue };
+            let Ok(known) = requests.identify(TaskId::leader(pid)) else { continue };
             let mut identity = template;
             identity.actor.role = if is_runtime { role::RUNTIME } else { role::TOOL };
             identity.actor.tree = process.tree;
@@ -127,7 +127,7 @@ pub fn adopt(
             identity.runtime = identity.holder;
 
             for thread in threads(pid) {
-                match requests.enrol(Task { pid, thread }, known.unwrap_or(identity)) {
+                match requests.enrol(TaskId { pid, thread }, known.unwrap_or(identity)) {
                     Ok(labelled) => labelled_any |= labelled,
                     Err(error) if error.is::<std::io::Error>() => {}
                     Err(error) => return Err(error),

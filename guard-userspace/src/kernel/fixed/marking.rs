@@ -17,8 +17,8 @@ use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
 
 use super::built_in;
-use super::table::Table;
-use crate::kernel::request::{Requests, Task};
+use super::table::FixedRules;
+use crate::kernel::request::{LabelRequests, TaskId};
 
 /// Files past this many below one rule's folder are not marked. The folder's mark and their paths still cover them.
 const MAX_FILES: usize = 512;
@@ -29,7 +29,7 @@ const ON_FILES: u32 =
 
 /// Where to look.
 #[derive(Default)]
-pub struct Search {
+pub struct MarkScope {
     /// Also the rules' absolute paths.
     pub system: bool,
     /// Homes and workspaces.
@@ -38,14 +38,14 @@ pub struct Search {
     pub environment: Option<(Vec<(String, PathBuf)>, u32)>,
 }
 
-pub struct Marker {
-    table: Arc<Table>,
-    requests: Requests,
+pub struct InodeMarker {
+    table: Arc<FixedRules>,
+    requests: LabelRequests,
 }
 
-impl Marker {
-    pub fn run(table: Arc<Table>, search: Search) -> Result<()> {
-        let mut marker = Self { table, requests: Requests::open()? };
+impl InodeMarker {
+    pub fn run(table: Arc<FixedRules>, search: MarkScope) -> Result<()> {
+        let mut marker = Self { table, requests: LabelRequests::open()? };
         let (done, outcome) = mpsc::channel();
         // A thread cannot shed the marker's label, so the search has a thread of its own.
         thread::Builder::new()
@@ -57,7 +57,7 @@ impl Marker {
         })
     }
 
-    fn search(&mut self, search: &Search) -> Result<()> {
+    fn search(&mut self, search: &MarkScope) -> Result<()> {
         let table = Arc::clone(&self.table);
         // Whoever enrols a process chooses its folders, so only that user's files are marked through a link.
         let enroller = search.environment.as_ref().map(|(_, user)| *user);
@@ -130,11 +130,11 @@ impl Marker {
                 marks,
                 ..Identity::default()
             };
-            self.requests.enrol(Task::current(), identity)?;
+            self.requests.enrol(TaskId::current(), identity)?;
             let _ = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()));
             // Otherwise the next folder that this thread lists would take these marks too.
             self.requests
-                .enrol(Task::current(), Identity { marks: Marks::default(), ..identity })?;
+                .enrol(TaskId::current(), Identity { marks: Marks::default(), ..identity })?;
             if found.is_dir() && flags & (Marks::CREDENTIAL | Marks::PRIVATE) != 0 {
                 let entries = fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_FILES);
                 waiting

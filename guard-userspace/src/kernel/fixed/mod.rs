@@ -6,6 +6,6 @@ mod pattern;
 mod table;
 
 pub use built_in::{RUNTIME, is_shell};
-pub use marking::{Marker, Search};
+pub use marking::{InodeMarker, MarkScope};
 pub use pattern::validate;
-pub use table::Table;
+pub use table::FixedRules;

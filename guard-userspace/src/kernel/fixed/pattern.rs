@@ -10,7 +10,7 @@ use guard_common::key;
 use guard_common::label::PARTS;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Pattern {
+pub struct PathPattern {
     /// It starts at the root, not anywhere.
     pub anchored: bool,
     pub parts: Vec<Vec<u8>>,
@@ -18,10 +18,10 @@ pub struct Pattern {
 
 /// Checks a path as the configuration gives it.
 pub fn validate(text: &str) -> Result<()> {
-    Pattern::parse(text, &[PathBuf::from("/home/user")]).map(drop)
+    PathPattern::parse(text, &[PathBuf::from("/home/user")]).map(drop)
 }
 
-impl Pattern {
+impl PathPattern {
     /// A pattern in the home stands for one in each of `homes`.
     pub fn parse(text: &str, homes: &[PathBuf]) -> Result<Vec<Self>> {
         let shown = text.escape_debug();
@@ -130,8 +130,8 @@ fn wildcard_key(secret: Secret, name: &[u8]) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn one(text: &str) -> Pattern {
-        Pattern::parse(text, &[PathBuf::from("/home/user")]).unwrap().remove(0)
+    fn one(text: &str) -> PathPattern {
+        PathPattern::parse(text, &[PathBuf::from("/home/user")]).unwrap().remove(0)
     }
 
     #[test]

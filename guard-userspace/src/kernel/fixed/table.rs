@@ -10,32 +10,32 @@ use guard_common::key;
 use guard_common::marks::Marks;
 
 use super::built_in::{self, RUNTIME};
-use super::pattern::Pattern;
+use super::pattern::PathPattern;
 use crate::clients;
 use crate::kernel::{AgentId, Grant, KernelSettings, hosts};
 
 const EVERY_AGENT: AgentId = 0;
 
-pub struct Table {
+pub struct FixedRules {
     secret: Secret,
     pub names: HashMap<u64, Marks>,
     pub grants: HashMap<u64, u32>,
     /// Each address that is a credential, with the number that grants know it by.
     pub addresses: Vec<(IpAddr, u32)>,
     /// The patterns that stay with an inode, with their flags.
-    pub(super) lasting: Vec<(Pattern, u32)>,
-    granted: BTreeSet<Pattern>,
+    pub(super) lasting: Vec<(PathPattern, u32)>,
+    granted: BTreeSet<PathPattern>,
 }
 
-struct Lift {
+struct CompiledGrant {
     agent: AgentId,
     flags: u32,
-    paths: Vec<Pattern>,
+    paths: Vec<PathPattern>,
     /// `None` for the runtime.
-    programs: Option<Vec<Pattern>>,
+    programs: Option<Vec<PathPattern>>,
 }
 
-impl Table {
+impl FixedRules {
     pub fn compile(
         secret: Secret,
         settings: &KernelSettings,
@@ -55,7 +55,7 @@ impl Table {
             granted: BTreeSet::new(),
         };
         let list = |texts: &str| {
-            let parsed = texts.split_whitespace().map(|text| Pattern::parse(text, homes));
+            let parsed = texts.split_whitespace().map(|text| PathPattern::parse(text, homes));
             parsed.collect::<Result<Vec<_>>>().map(|all| all.concat())
         };
 
@@ -75,7 +75,7 @@ impl Table {
         let own =
             std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
         table.add_all(
-            &[Pattern::at(Path::new(&own)), Pattern::at(Path::new(clients::INSTALLED))],
+            &[PathPattern::at(Path::new(&own)), PathPattern::at(Path::new(clients::INSTALLED))],
             Marks::CHANNEL | Marks::PROTECTED | Marks::FILE_ONLY,
         );
         table.names.extend(built_in::hook_arguments().map(|text| {
@@ -85,7 +85,12 @@ impl Table {
         let mut compiled = Vec::new();
         for (flags, paths, to) in built_in::grants() {
             let programs = (to != RUNTIME).then(|| list(to)).transpose()?;
-            compiled.push(Lift { agent: EVERY_AGENT, flags, paths: list(paths)?, programs });
+            compiled.push(CompiledGrant {
+                agent: EVERY_AGENT,
+                flags,
+                paths: list(paths)?,
+                programs,
+            });
         }
         let mut address_grants = Vec::new();
         for Grant { path, to, agent } in grants {
@@ -100,13 +105,13 @@ impl Table {
             let paths = if address.is_some() { Vec::new() } else { configured(path, homes)? };
             address_grants
                 .extend(address.map(|address| (address_number(secret, address), compiled.len())));
-            compiled.push(Lift { agent, flags: Marks::LASTING, paths, programs });
+            compiled.push(CompiledGrant { agent, flags: Marks::LASTING, paths, programs });
         }
         table.grant(&compiled, &address_grants);
         Ok(table)
     }
 
-    fn add_all(&mut self, patterns: &[Pattern], flags: u32) {
+    fn add_all(&mut self, patterns: &[PathPattern], flags: u32) {
         for pattern in patterns {
             self.add(pattern, Marks { flags, ..Marks::default() });
             if flags & Marks::LASTING != 0 {
@@ -115,7 +120,7 @@ impl Table {
         }
     }
 
-    fn add(&mut self, pattern: &Pattern, marks: Marks) {
+    fn add(&mut self, pattern: &PathPattern, marks: Marks) {
         let mut keys = pattern.keys(self.secret);
         let Some(own) = keys.pop() else { return };
         for key in keys {
@@ -135,12 +140,13 @@ impl Table {
     }
 
     /// The kernel knows only the narrowest granted path and program that match, so each inherits the wider ones' grants.
-    fn grant(&mut self, compiled: &[Lift], address_grants: &[(u32, usize)]) {
+    fn grant(&mut self, compiled: &[CompiledGrant], address_grants: &[(u32, usize)]) {
         let secret = self.secret;
-        let paths: BTreeSet<&Pattern> = compiled.iter().flat_map(|grant| &grant.paths).collect();
-        let programs: BTreeSet<&Pattern> =
+        let paths: BTreeSet<&PathPattern> =
+            compiled.iter().flat_map(|grant| &grant.paths).collect();
+        let programs: BTreeSet<&PathPattern> =
             compiled.iter().flat_map(|grant| grant.programs.iter().flatten()).collect();
-        let covered = |all: &BTreeSet<&Pattern>, own: &[Pattern]| -> Vec<u32> {
+        let covered = |all: &BTreeSet<&PathPattern>, own: &[PathPattern]| -> Vec<u32> {
             all.iter()
                 .filter(|narrow| own.iter().any(|wide| wide.covers(narrow)))
                 .map(|pattern| pattern.number(secret))
@@ -170,28 +176,28 @@ impl Table {
 
     /// The number that grants know the file at this path by.
     pub(super) fn granted(&self, path: &Path) -> u32 {
-        let path = Pattern::at(path);
+        let path = PathPattern::at(path);
         let covering = self.granted.iter().filter(|pattern| pattern.covers(&path));
         covering.map(|pattern| pattern.number(self.secret)).max().unwrap_or(0)
     }
 
     /// The flags on the file at this path, of the rules that name it whole.
     pub fn flags(&self, path: &Path) -> u32 {
-        let Pattern { parts, .. } = Pattern::at(path);
+        let PathPattern { parts, .. } = PathPattern::at(path);
         let endings = (0..parts.len())
-            .map(|start| Pattern { anchored: false, parts: parts[start..].to_vec() });
+            .map(|start| PathPattern { anchored: false, parts: parts[start..].to_vec() });
         let keys = endings
-            .chain([Pattern::at(path)])
+            .chain([PathPattern::at(path)])
             .filter_map(|pattern| pattern.keys(self.secret).pop());
         keys.filter_map(|key| self.names.get(&key)).fold(0, |flags, marks| flags | marks.flags)
     }
 }
 
 /// The kernel sees paths with their symlinks resolved, so a configured one stands for that form too.
-fn configured(text: &str, homes: &[PathBuf]) -> Result<Vec<Pattern>> {
-    let mut patterns = Pattern::parse(text, homes)?;
+fn configured(text: &str, homes: &[PathBuf]) -> Result<Vec<PathPattern>> {
+    let mut patterns = PathPattern::parse(text, homes)?;
     if text.starts_with('/') {
-        let resolved = Path::new(text).canonicalize().map(|resolved| Pattern::at(&resolved));
+        let resolved = Path::new(text).canonicalize().map(|resolved| PathPattern::at(&resolved));
         patterns.extend(resolved.ok().filter(|resolved| !resolved.parts.is_empty()));
         patterns.dedup();
     }
@@ -208,8 +214,8 @@ mod tests {
 
     const SECRET: Secret = Secret([5, 6]);
 
-    fn table(grants: &[Grant]) -> Table {
-        Table::compile(
+    fn table(grants: &[Grant]) -> FixedRules {
+        FixedRules::compile(
             SECRET,
             &KernelSettings::default(),
             grants,
@@ -220,7 +226,7 @@ mod tests {
     }
 
     fn number(text: &str) -> u32 {
-        Pattern::parse(text, &[]).unwrap()[0].number(SECRET)
+        PathPattern::parse(text, &[]).unwrap()[0].number(SECRET)
     }
 
     #[test]
