@@ -10,8 +10,8 @@ use guard_engine::protocol::{
     CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply, ToolResult, VERSION,
 };
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::paths;
@@ -49,7 +49,7 @@ pub enum Decision {
 }
 
 /// What a channel does with a result.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Review {
     pub handling: Handling,
     /// Tells the model which of the call's effects the kernel denied.
@@ -57,7 +57,7 @@ pub struct Review {
     pub story: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub enum Handling {
     #[default]
     Pass,

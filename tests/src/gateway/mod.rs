@@ -6,7 +6,7 @@ mod wire;
 use std::fs::{self, File};
 use std::process::Child;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 pub use model::{Model, Reply, Request};
 pub use wire::{Api, Turn};
@@ -32,6 +32,13 @@ impl Gateway {
             Ok(line.map(|(url, _)| url.to_owned()))
         })?;
         Ok(gateway)
+    }
+
+    pub fn resident_mib(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no size")?;
+        Ok(kib.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
     }
 }
 

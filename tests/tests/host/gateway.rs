@@ -433,3 +433,20 @@ fn a_message_of_100_mib_gives_a_clear_error_either_way() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_named_session_does_not_grow_for_ever() -> Result<()> {
+    let mut desk = Desk::start()?;
+    let before = desk.gateway.resident_mib()?;
+    for number in 0..160 {
+        let id = format!("{number}{}", "x".repeat(256 << 10));
+        let body = json!({"messages": [{"role": "tool", "tool_call_id": id, "content": "done"}]});
+        let headers = json!({"x-turnguard-session": "endless"});
+        desk.model.will(Reply::Turn(Turn::new("Noted.", &[])))?;
+        let order = json!({"path": Api::Chat.path(), "body": body.to_string(), "headers": headers});
+        assert_eq!(desk.order(order)?.status, 200);
+    }
+    let growth = desk.gateway.resident_mib()?.saturating_sub(before);
+    assert!(growth < 24, "40 MiB of ids made the gateway {growth} MiB larger");
+    Ok(())
+}

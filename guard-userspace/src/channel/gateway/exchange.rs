@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, header};
-use guard_engine::protocol::{
-    CallMessage, Channel, Greeting, Message, Prompt, ResultReply, ToolResult,
-};
-use serde_json::{Map, Value};
+use guard_engine::protocol::{Greeting, Message};
+use serde_json::Value;
 
 use super::Gateway;
-use super::api::{Api, Entry, Judge, Slot, ToolCall};
+use super::api::{Api, Entry, Judge, ToolCall};
 use super::fault::Fault;
+use super::forgotten::{Fingerprint, fingerprint};
 use super::history::{self, Changes};
-use super::sessions::{Fingerprint, Link, Session, fingerprint, lock};
-use crate::channel::client::{self, Client, Decision, Review};
-use crate::channel::{http, json};
+use super::session::Session;
+use super::sessions::{Link, Sessions};
+use crate::channel::client::{self, Client};
+use crate::channel::{http, json, lock};
 use crate::clients;
 
 /// Names a session for any client, and takes precedence over the clients' own headers.
@@ -121,7 +121,7 @@ impl Exchange {
             .chain(known)
             .find_map(|&name| headers.get(name)?.to_str().ok());
         let entries = api.entries(&request);
-        let session = find_session(&gateway, &runtime.agent, name, stored, &entries);
+        let session = Sessions::find(&gateway.sessions, &runtime.agent, name, stored, &entries);
 
         let exchange = Self {
             gateway,
@@ -163,133 +163,38 @@ impl Exchange {
         }
     }
 
-    fn link(&self, link: Link) {
-        self.gateway.sessions.link(&self.runtime.agent, link, &self.session);
-    }
-
     fn report(&self, list: &Value, entries: &[Entry]) -> Changes {
         let (session, daemon) = (&mut *lock(&self.session), &mut lock(&self.runtime.peer).daemon);
-        if session.reported_to != self.runtime.daemon_instance {
-            session.reported_to = self.runtime.daemon_instance;
-            session.reported.clear();
-        }
+        session.report_to(self.runtime.daemon_instance);
         let mut latest = HashMap::new();
         for (position, entry) in entries.iter().enumerate() {
             if let Entry::Result(slot) = entry {
                 latest.insert(slot.id, position);
             }
         }
-        let mut calls = HashMap::new();
+        let (mut calls, mut links) = (HashMap::new(), Vec::new());
         let mut changes = Changes::default();
         for (position, entry) in entries.iter().enumerate() {
             match entry {
-                Entry::Prompt(text) => report_prompt(session, daemon, text),
+                Entry::Prompt(text) => session.prompt(daemon, text),
                 Entry::Call(call) => {
-                    self.link(Link::Call(call));
+                    links.push(Link::Call(call));
                     calls.insert(&*call.id, call);
                 }
                 Entry::Result(slot) => {
                     let content = slot.content(&list[slot.item]);
                     let is_latest = latest.get(slot.id) == Some(&position);
-                    let open = is_latest.then(|| session.open.remove(slot.id)).flatten();
                     let call = calls.get(slot.id).copied();
-                    let review = review(session, daemon, slot, content, call, open);
+                    let review = session.result(daemon, slot, content, call, is_latest);
                     if let Some(new) = history::reviewed(content, &review, self.api.text_type()) {
-                        let old = || list[slot.item].clone();
-                        slot.set_content(
-                            changes.replaced.entry(slot.item).or_insert_with(old),
-                            new,
-                        );
+                        let item = changes.replaced.entry(slot.item);
+                        slot.set_content(item.or_insert_with(|| list[slot.item].clone()), new);
                     }
                 }
             }
         }
+        lock(&self.gateway.sessions).link(session, links);
         changes
-    }
-}
-
-fn find_session(
-    gateway: &Gateway,
-    agent: &str,
-    name: Option<&str>,
-    stored: Option<&str>,
-    entries: &[Entry],
-) -> Arc<Mutex<Session>> {
-    let find = |link: Link| gateway.sessions.find(agent, link);
-    let has_calls = entries.iter().any(|entry| matches!(entry, Entry::Call(_)));
-    let by_entry = |entry: &Entry| match entry {
-        Entry::Call(call) => find(Link::Call(call)),
-        Entry::Result(slot) if !has_calls => find(Link::CallId(slot.id)),
-        Entry::Prompt(text) if !has_calls => {
-            find(Link::Argument(text)).filter(|parent| lock(parent).delegates(text))
-        }
-        _ => None,
-    };
-    let found = match name {
-        Some(name) => find(Link::Name(name)),
-        None => (stored.and_then(|id| find(Link::Stored(id))))
-            .or_else(|| entries.iter().rev().find_map(by_entry)),
-    };
-    let session = found.unwrap_or_else(|| Session::new(name));
-    if let Some(name) = name {
-        gateway.sessions.link(agent, Link::Name(name), &session);
-    }
-    session
-}
-
-fn report_prompt(session: &mut Session, daemon: &mut Client, text: &str) {
-    let key = fingerprint(&text);
-    if text.is_empty() || session.reported.contains(&key) {
-        return;
-    }
-    let delegated = session.delegates(text);
-    let subagent = *session.prompts.entry(key).or_insert(delegated);
-    let prompt = Prompt {
-        session: Some(session.name.clone()),
-        text: text.to_owned(),
-        subagent,
-        channel: Channel::Gateway,
-    };
-    // A prompt that is lost grants less trust, and the next request sends it again.
-    if daemon.send(Message::Prompt(prompt)).is_ok() {
-        session.reported.insert(key);
-    }
-}
-
-/// `call` is the request's copy of the call, and `open` is ours if this is its first result.
-fn review(
-    session: &mut Session,
-    daemon: &mut Client,
-    slot: &Slot,
-    content: &Value,
-    call: Option<&ToolCall>,
-    open: Option<(String, ToolCall)>,
-) -> Review {
-    let content = history::inspected(content);
-    let key = fingerprint(&(slot.id, call, &content));
-    let earlier = session.reviews.get(&key).filter(|_| open.is_none()).cloned();
-    if let Some(review) = earlier.as_ref().filter(|_| session.reported.contains(&key)) {
-        return review.clone();
-    }
-    let (id, issued) = open.unzip();
-    let call = call.or(issued.as_ref());
-    let result = ToolResult {
-        session: Some(session.name.clone()),
-        id: id.unwrap_or_else(|| session.unique_id(slot.id)),
-        content,
-        is_error: slot.is_error,
-        channel: Channel::Gateway,
-        tool: Some(call.map_or("unknown", |call| &call.tool).to_owned()),
-        arguments: call.map_or_else(|| Map::new().into(), |call| call.arguments.clone()),
-    };
-    match daemon.request::<ResultReply>(Message::Result(result)) {
-        Ok(reply) => {
-            let review = earlier.unwrap_or_else(|| reply.into());
-            session.reported.insert(key);
-            session.reviews.insert(key, review.clone());
-            review
-        }
-        Err(error) => earlier.unwrap_or_else(|| daemon.unjudged_result(&error)),
     }
 }
 
@@ -299,24 +204,10 @@ impl Judge for Exchange {
         if let Some(refusal) = self.refusals.get(&key) {
             return refusal.clone();
         }
-        let mut session = lock(&self.session);
-        let id = session.unique_id(&call.id);
-        let decision = lock(&self.runtime.peer).daemon.call(CallMessage {
-            session: Some(session.name.clone()),
-            id: id.clone(),
-            tool: call.tool.clone(),
-            arguments: call.arguments.clone(),
-            channel: Channel::Gateway,
-        });
-        let refusal = match decision {
-            Decision::Proceed => {
-                session.open.insert(call.id.clone(), (id, call.clone()));
-                let links = [Link::Call(call), Link::CallId(&call.id)].into_iter();
-                links.chain(call.texts().map(Link::Argument)).for_each(|link| self.link(link));
-                None
-            }
-            Decision::Refuse { reason, .. } => Some(reason),
-        };
+        let session = &mut *lock(&self.session);
+        let refusal = session.call(&mut lock(&self.runtime.peer).daemon, call);
+        let links = refusal.is_none().then(|| Link::to_open_call(call));
+        lock(&self.gateway.sessions).link(session, links.into_iter().flatten());
         self.refusals.insert(key, refusal.clone());
         refusal
     }
@@ -325,20 +216,17 @@ impl Judge for Exchange {
         if self.stored_as.is_empty() {
             self.stored_as =
                 self.conversation.take().into_iter().chain([response.into()]).collect();
+            let session = &mut *lock(&self.session);
             for id in &self.stored_as {
-                self.link(Link::Stored(id));
-                lock(&self.session).owed.remove(id);
+                session.owed.remove(id);
+                lock(&self.gateway.sessions).link(session, [Link::Stored(id)]);
             }
         }
     }
 
     fn owe(&mut self, result: Value) {
-        let mut session = lock(&self.session);
-        for id in &self.stored_as {
-            let owed = session.owed.entry(id.clone()).or_default();
-            if !owed.contains(&result) {
-                owed.push(result.clone());
-            }
-        }
+        let session = &mut *lock(&self.session);
+        self.stored_as.iter().for_each(|id| session.owe(id, &result));
+        lock(&self.gateway.sessions).link(session, None);
     }
 }

@@ -3,7 +3,9 @@
 mod api;
 mod exchange;
 mod fault;
+mod forgotten;
 mod history;
+mod session;
 mod sessions;
 mod stream;
 mod upstream;
@@ -40,11 +42,11 @@ const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 
 struct Gateway {
     upstream: Upstream,
-    sessions: Sessions,
+    sessions: Mutex<Sessions>,
 }
 
 pub async fn serve(address: SocketAddr, upstream: Upstream) -> Result<()> {
-    let gateway = Arc::new(Gateway { upstream, sessions: Sessions::default() });
+    let gateway = Arc::new(Gateway { upstream, sessions: Sessions::new() });
     let service = Router::new().fallback(handle).with_state(gateway);
     let service = service.into_make_service_with_connect_info::<Connection>();
     Ok(axum::serve(http::listen(address).await?, service).await?)

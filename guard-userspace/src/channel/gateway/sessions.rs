@@ -1,24 +1,18 @@
 //! Model APIs name no session, so a request is tied to one by what it repeats of earlier replies.
 
-use std::collections::{HashMap, HashSet};
-use std::mem;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
+use lru::LruCache;
 use serde::Serialize;
-use serde_json::Value;
-use sha2::{Digest, Sha256};
 
-use super::api::ToolCall;
-use crate::channel::client::Review;
+use super::api::{Entry, ToolCall};
+use super::forgotten::{Fingerprint, Forgotten, fingerprint};
+use super::session::{ENTRY_BYTES, MAX_SESSION, Session};
+use crate::channel::lock;
 
-/// At least this many of the latest links are remembered. A forgotten session starts again from its history.
-const REMEMBERED: usize = 20_000;
-
-pub type Fingerprint = [u8; 32];
-
-pub fn fingerprint(value: &impl Serialize) -> Fingerprint {
-    Sha256::digest(serde_json::to_vec(value).expect("it has only string keys")).into()
-}
+/// Past this many bytes in all, the sessions that have been idle longest are forgotten.
+const MAX_ALL: usize = 64 << 20;
 
 /// Something in a request that shows which session it continues.
 #[derive(Clone, Copy, Serialize)]
@@ -33,75 +27,210 @@ pub enum Link<'a> {
     Argument(&'a str),
 }
 
-pub struct Session {
-    pub name: String,
-    /// The prompts and results that one instance of the daemon has heard.
-    pub reported: HashSet<Fingerprint>,
-    pub reported_to: Option<u32>,
-    /// Whether the model wrote each prompt.
-    pub prompts: HashMap<Fingerprint, bool>,
-    /// The daemon's answers, so that history is rewritten the same way on every request.
-    pub reviews: HashMap<Fingerprint, Review>,
-    /// Calls that await their result, by the model's id, with the id that the daemon knows.
-    pub open: HashMap<String, (String, ToolCall)>,
-    /// For each stored response or conversation, the results that the provider expects for refused calls.
-    pub owed: HashMap<String, Vec<Value>>,
-    uses: HashMap<String, u32>,
-}
-
-impl Session {
-    pub fn new(name: Option<&str>) -> Arc<Mutex<Self>> {
-        let random = || format!("gateway-{}", crate::channel::unique_id());
-        Arc::new(Mutex::new(Self {
-            name: name.map_or_else(random, str::to_owned),
-            reported: HashSet::new(),
-            reported_to: None,
-            prompts: HashMap::new(),
-            reviews: HashMap::new(),
-            open: HashMap::new(),
-            owed: HashMap::new(),
-            uses: HashMap::new(),
-        }))
-    }
-
-    /// Some providers give the same id to a call in every turn, or none at all.
-    pub fn unique_id(&mut self, id: &str) -> String {
-        let uses = self.uses.entry(id.to_owned()).or_default();
-        *uses += 1;
-        if *uses == 1 && !id.is_empty() { id.to_owned() } else { format!("{id}#{uses}") }
-    }
-
-    /// Whether the model wrote `prompt`, as an argument of a call that is still running.
-    pub fn delegates(&self, prompt: &str) -> bool {
-        self.prompts.get(&fingerprint(&prompt)) != Some(&false)
-            && self.open.values().any(|(_, call)| call.texts().any(|text| text == prompt))
+impl<'a> Link<'a> {
+    pub fn to_open_call(call: &'a ToolCall) -> impl Iterator<Item = Self> {
+        [Self::Call(call), Self::CallId(&call.id)]
+            .into_iter()
+            .chain(call.texts().map(Self::Argument))
     }
 }
 
-type Links = HashMap<Fingerprint, Arc<Mutex<Session>>>;
-
-/// The current links and, to be dropped when those fill up, the previous ones.
-#[derive(Default)]
-pub struct Sessions(Mutex<(Links, Links)>);
+/// A link is dropped only when its session forgets, which first saves what must still hold.
+pub struct Sessions {
+    links: HashMap<Fingerprint, u64>,
+    /// By number, with the bytes that each took when it was last linked.
+    sessions: LruCache<u64, (Arc<Mutex<Session>>, usize)>,
+    last_number: u64,
+    bytes: usize,
+    forgotten: Arc<Forgotten>,
+}
 
 impl Sessions {
-    pub fn find(&self, agent: &str, link: Link) -> Option<Arc<Mutex<Session>>> {
-        let key = fingerprint(&(agent, link));
-        let (current, previous) = &*lock(&self.0);
-        current.get(&key).or(previous.get(&key)).cloned()
+    pub fn new() -> Mutex<Self> {
+        let (links, forgotten) = Default::default();
+        Mutex::new(Self {
+            links,
+            sessions: LruCache::unbounded(),
+            last_number: 0,
+            bytes: 0,
+            forgotten,
+        })
     }
 
-    pub fn link(&self, agent: &str, link: Link, session: &Arc<Mutex<Session>>) {
-        let key = fingerprint(&(agent, link));
-        let (current, previous) = &mut *lock(&self.0);
-        if current.len() >= REMEMBERED {
-            *previous = mem::take(current);
+    /// The session that a request continues, or a new one. A session is always locked before the table.
+    pub fn find(
+        table: &Mutex<Self>,
+        agent: &str,
+        name: Option<&str>,
+        stored: Option<&str>,
+        entries: &[Entry],
+    ) -> Arc<Mutex<Session>> {
+        let find = |link: Link| {
+            let (key, table) = (fingerprint(&(agent, link)), &mut *lock(table));
+            Some(table.sessions.get(table.links.get(&key)?)?.0.clone())
+        };
+        let has_calls = entries.iter().any(|entry| matches!(entry, Entry::Call(_)));
+        let by_entry = |entry: &Entry| match entry {
+            Entry::Call(call) => find(Link::Call(call)),
+            Entry::Result(slot) if !has_calls => find(Link::CallId(slot.id)),
+            Entry::Prompt(text) if !has_calls => {
+                find(Link::Argument(text)).filter(|parent| lock(parent).delegates(text))
+            }
+            _ => None,
+        };
+        let found = match name {
+            Some(name) => find(Link::Name(name)),
+            None => (stored.and_then(|id| find(Link::Stored(id))))
+                .or_else(|| entries.iter().rev().find_map(by_entry)),
+        };
+        let shared = found.unwrap_or_else(|| lock(table).start(agent, name));
+        let mut session = lock(&shared);
+        if session.bytes > MAX_SESSION {
+            session.forget(MAX_SESSION / 4);
+            let open: Vec<_> = session.open.values().map(|(_, call)| call.clone()).collect();
+            let links = open.iter().flat_map(Link::to_open_call).chain(stored.map(Link::Stored));
+            let mut table = lock(table);
+            table.links.retain(|_, number| *number != session.number);
+            table.link(&mut session, links);
         }
-        current.insert(key, session.clone());
+        lock(table).link(&mut session, name.map(Link::Name));
+        drop(session);
+        shared
+    }
+
+    fn start(&mut self, agent: &str, name: Option<&str>) -> Arc<Mutex<Session>> {
+        self.last_number += 1;
+        let session = Session::new(self.last_number, agent, name, self.forgotten.clone());
+        self.sessions
+            .get_or_insert(self.last_number, || (Arc::new(Mutex::new(session)), 0))
+            .0
+            .clone()
+    }
+
+    /// Adds the links, if any, and counts what the session now takes against the limit for all.
+    pub fn link<'a>(&mut self, session: &mut Session, links: impl IntoIterator<Item = Link<'a>>) {
+        for link in links {
+            let key = fingerprint(&(&session.agent, link));
+            if self.links.insert(key, session.number) != Some(session.number) {
+                session.bytes += ENTRY_BYTES;
+            }
+        }
+        if let Some((_, counted)) = self.sessions.get_mut(&session.number) {
+            self.bytes = self.bytes + session.bytes - std::mem::replace(counted, session.bytes);
+        }
+        if self.bytes > MAX_ALL {
+            self.forget_idle();
+        }
+    }
+
+    /// Frees a quarter of the limit at once, because dropping the links takes a pass over all of them.
+    fn forget_idle(&mut self) {
+        let idle = self.sessions.iter().rev().filter(|(_, (it, _))| Arc::strong_count(it) == 1);
+        for number in Vec::from_iter(idle.map(|(number, _)| *number)) {
+            if self.bytes > MAX_ALL / 4 * 3
+                && let Some((session, counted)) = self.sessions.pop(&number)
+            {
+                // No request holds it, so this cannot wait.
+                lock(&session).forget(0);
+                self.bytes -= counted;
+            }
+        }
+        self.links.retain(|_, number| self.sessions.contains(number));
     }
 }
 
-/// A panic in one request must not fail all later ones.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::super::api::{Api, Chat};
+    use super::*;
+    use crate::channel::client::Handling;
+    use crate::channel::scripted::Scripted;
+
+    fn call(id: &str, text: &str) -> ToolCall {
+        ToolCall { id: id.into(), tool: "task".into(), arguments: json!({"text": text}) }
+    }
+
+    /// Hands in a result whose call the request does not repeat.
+    fn result(session: &mut Session, daemon: &Scripted, id: &str, text: &str) -> Handling {
+        let request = json!({"messages": [{"role": "tool", "tool_call_id": id}]});
+        let [Entry::Result(slot)] = &Chat.entries(&request)[..] else { panic!() };
+        session.result(&mut daemon.client(), slot, &text.into(), None, true).handling
+    }
+
+    fn is_subagents(session: &mut Session, daemon: &Scripted, text: &str) -> Value {
+        session.prompt(&mut daemon.client(), text);
+        daemon.heard().pop().unwrap()["subagent"].take()
+    }
+
+    /// Fills the session `a` with records that must outlive it, and checks them after `forget`.
+    fn stays_strict(forget: impl Fn(&Mutex<Sessions>)) {
+        let (table, daemon) = (Sessions::new(), Scripted::enforce());
+        {
+            let shared = Sessions::find(&table, "agent", Some("a"), None, &[]);
+            let session = &mut *lock(&shared);
+            for call in [call("1", "seen"), call("2", "not yet seen")] {
+                assert_eq!(session.call(&mut daemon.client(), &call), None);
+            }
+            assert_eq!(is_subagents(session, &daemon, "seen"), true);
+            assert_eq!(is_subagents(session, &daemon, "typed"), false);
+            assert_eq!(
+                result(session, &daemon, "1", "K_HOLD"),
+                Handling::Withhold("NOTICE".into())
+            );
+        }
+        forget(&table);
+
+        let shared = Sessions::find(&table, "agent", Some("a"), None, &[]);
+        let session = &mut *lock(&shared);
+        assert!(session.open.is_empty() && session.bytes < 4096);
+        for (text, by_model) in [("seen", true), ("not yet seen", true), ("typed", false)] {
+            assert_eq!(is_subagents(session, &daemon, text), by_model, "{text}");
+        }
+        for (id, text) in [("1", "K_HOLD"), ("2", "harmless")] {
+            assert!(matches!(result(session, &daemon, id, text), Handling::Withhold(_)), "{id}");
+        }
+        assert!(daemon.heard().is_empty(), "a daemon that is asked again could let them pass");
+        assert_eq!(result(session, &daemon, "3", "harmless"), Handling::Pass);
+    }
+
+    #[test]
+    fn a_session_over_its_limit_forgets_and_stays_strict() {
+        stays_strict(|table| {
+            let shared = Sessions::find(table, "agent", Some("a"), None, &[]);
+            lock(&shared).owe("response", &"x".repeat(MAX_SESSION).into());
+        });
+    }
+
+    #[test]
+    fn the_longest_idle_session_is_forgotten_and_stays_strict() {
+        stays_strict(|table| {
+            let _busy = Sessions::find(table, "agent", Some("busy"), None, &[]);
+            for name in 0..200 {
+                let shared = Sessions::find(table, "agent", Some(&name.to_string()), None, &[]);
+                let session = &mut *lock(&shared);
+                session.bytes += 1 << 20;
+                lock(table).link(session, None);
+            }
+            let table = lock(table);
+            assert!(table.bytes <= MAX_ALL && table.links.len() <= 65);
+            assert!(table.sessions.contains(&2));
+        });
+    }
+
+    #[test]
+    fn forgetting_keeps_an_open_call_and_repeats_no_id() {
+        let (table, daemon) = (Sessions::new(), Scripted::enforce());
+        let first = Sessions::find(&table, "agent", Some("a"), None, &[]);
+        lock(&first).call(&mut daemon.client(), &call("1", "go"));
+        lock(&first).bytes += MAX_SESSION;
+        Sessions::find(&table, "agent", Some("a"), None, &[]);
+        let subagent = Sessions::find(&table, "agent", None, None, &[Entry::Prompt("go")]);
+        assert!(Arc::ptr_eq(&first, &subagent));
+        assert_eq!(result(&mut lock(&first), &daemon, "1", "done"), Handling::Pass);
+        lock(&first).call(&mut daemon.client(), &call("1", "go"));
+        let ids = Vec::from_iter(daemon.heard().iter().map(|message| message["id"].clone()));
+        assert_eq!(ids, ["1", "1", "1#2"]);
+    }
 }

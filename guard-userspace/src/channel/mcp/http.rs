@@ -23,7 +23,7 @@ use super::wire::{self, Code};
 use super::{MAX_MESSAGE, too_large};
 use crate::channel::json::Outline;
 use crate::channel::sse::{Event, Splitter};
-use crate::channel::{http, unique_id};
+use crate::channel::{http, lock, unique_id};
 
 const SESSION: &str = "mcp-session-id";
 
@@ -169,7 +169,7 @@ struct Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         if !self.ids.is_empty() && !self.resumable {
-            Relay::lock(&self.proxy.relay).abandon(&self.scope, &self.ids);
+            lock(&self.proxy.relay).abandon(&self.scope, &self.ids);
         }
     }
 }
@@ -179,7 +179,7 @@ impl Exchange {
     /// pass sooner.
     fn with<T>(&mut self, work: impl FnOnce(&mut Self, &mut Relay) -> T) -> T {
         let proxy = self.proxy.clone();
-        let mut relay = Relay::lock(&proxy.relay);
+        let mut relay = lock(&proxy.relay);
         let output = work(self, &mut relay);
         self.ids.retain(|id| relay.awaits(&self.scope, id));
         output

@@ -1,7 +1,6 @@
 //! What becomes of each MCP message, whatever carries it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use guard_engine::protocol::Message;
@@ -74,10 +73,6 @@ impl Relay {
     pub fn new(daemon: Client) -> Self {
         let (pending, tasks, used_ids) = Default::default();
         Self { daemon, pending, tasks, used_ids }
-    }
-
-    pub(super) fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
-        shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether something that cannot be judged may pass.

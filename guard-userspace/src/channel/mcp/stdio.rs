@@ -17,6 +17,7 @@ use super::relay::{self, Inbound, Outbound, Relay};
 use super::wire::Code;
 use super::{MAX_MESSAGE, too_large};
 use crate::channel::json::{self, Outline};
+use crate::channel::lock;
 
 /// A stdio proxy has one client.
 const SCOPE: &str = "";
@@ -65,7 +66,7 @@ pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
         }
         let status = server.wait()?;
         let text = format!("the MCP server {program:?} ended before it answered ({status})");
-        let unanswered = Relay::lock(&relay).fail_all(SCOPE, &text);
+        let unanswered = lock(&relay).fail_all(SCOPE, &text);
         if !unanswered.is_empty() || status.code().is_some_and(|code| code != 0) {
             eprintln!("error: the MCP server {program:?} ended ({status})");
         }
@@ -88,13 +89,13 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
         };
         let outbound = match bytes.trim_ascii() {
             [] => Outbound::Forward(Vec::new()),
-            message => Relay::lock(relay).client_sent(SCOPE, message),
+            message => lock(relay).client_sent(SCOPE, message),
         };
         match outbound {
             Outbound::Forward(ids) => {
                 if let Err(cause) = server.write_all(&bytes) {
                     let text = format!("the MCP server no longer reads its input: {cause}");
-                    let unanswered = Relay::lock(relay).fail(SCOPE, &ids, &text);
+                    let unanswered = lock(relay).fail(SCOPE, &ids, &text);
                     unanswered.iter().try_for_each(answer)?;
                 }
             }
@@ -112,7 +113,7 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
             Line::Whole(bytes) => bytes,
             Line::TooLarge(outline) => {
                 eprintln!("warning: turnguard dropped a message of the server: {}", too_large());
-                let failure = Relay::lock(relay).unrelayed_response(SCOPE, &outline, &too_large());
+                let failure = lock(relay).unrelayed_response(SCOPE, &outline, &too_large());
                 failure.iter().try_for_each(answer)?;
                 continue;
             }
@@ -126,7 +127,7 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
         }
         let inbound = match bytes.trim_ascii() {
             [] => Inbound::Forward,
-            message => Relay::lock(relay).server_sent(SCOPE, message),
+            message => lock(relay).server_sent(SCOPE, message),
         };
         match inbound {
             Inbound::Forward => io::stdout().write_all(&bytes)?,

@@ -1,0 +1,189 @@
+//! What the gateway remembers of one session, so that the daemon hears each prompt and result once.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ResultReply, ToolResult};
+use serde_json::{Value, json};
+
+use super::api::{Slot, ToolCall};
+use super::forgotten::{Fingerprint, Forgotten, StrictFact, fingerprint};
+use super::history;
+use crate::channel::client::{Client, Decision, Handling, Review};
+
+/// Past this many bytes, a session forgets its records before its next request.
+pub const MAX_SESSION: usize = 8 << 20;
+/// What one entry of a table costs, apart from its text.
+pub const ENTRY_BYTES: usize = 256;
+
+#[derive(Default)]
+pub struct Session {
+    /// Its key in the table of sessions.
+    pub number: u64,
+    pub agent: String,
+    /// An estimate of the memory that its records and links take.
+    pub bytes: usize,
+    name: String,
+    forgotten: Arc<Forgotten>,
+    /// The prompts and results that one instance of the daemon has heard.
+    reported: HashSet<Fingerprint>,
+    reported_to: Option<u32>,
+    /// Whether the model wrote each prompt.
+    prompts: HashMap<Fingerprint, bool>,
+    /// The daemon's answers, so that history is rewritten the same way on every request.
+    reviews: HashMap<Fingerprint, Review>,
+    /// Calls that await their result, by the model's id, with the id that the daemon knows.
+    pub open: HashMap<String, (String, ToolCall)>,
+    /// For each stored response or conversation, the results that the provider expects for refused calls.
+    pub owed: HashMap<String, Vec<Value>>,
+    /// How often each of the model's ids was used. One that is missing was used at most `forgotten_uses` times.
+    uses: HashMap<String, u32>,
+    forgotten_uses: u32,
+}
+
+fn size(value: &impl serde::Serialize) -> usize {
+    ENTRY_BYTES + serde_json::to_vec(value).map_or(0, |text| text.len())
+}
+
+impl Session {
+    pub fn new(number: u64, agent: &str, name: Option<&str>, forgotten: Arc<Forgotten>) -> Self {
+        let random = || format!("gateway-{}", crate::channel::unique_id());
+        let name = name.map_or_else(random, str::to_owned);
+        let bytes = size_of::<Self>() + size(&name);
+        Self { number, agent: agent.to_owned(), name, bytes, forgotten, ..Self::default() }
+    }
+
+    /// A daemon that has restarted must hear the history again.
+    pub fn report_to(&mut self, daemon_instance: Option<u32>) {
+        if std::mem::replace(&mut self.reported_to, daemon_instance) != daemon_instance {
+            self.reported.clear();
+        }
+    }
+
+    /// Whether the model wrote `prompt`, as an argument of a call that is still running.
+    pub fn delegates(&self, prompt: &str) -> bool {
+        self.prompts.get(&fingerprint(&prompt)) != Some(&false)
+            && self.open.values().any(|(_, call)| call.texts().any(|text| text == prompt))
+    }
+
+    pub fn prompt(&mut self, daemon: &mut Client, text: &str) {
+        let key = fingerprint(&text);
+        if text.is_empty() || self.reported.contains(&key) {
+            return;
+        }
+        let delegated = self.delegates(text) || self.forgot(&StrictFact::ModelWrote(key));
+        let subagent = *self.prompts.entry(key).or_insert_with(|| {
+            self.bytes += ENTRY_BYTES;
+            delegated
+        });
+        let (session, text) = (Some(self.name.clone()), text.to_owned());
+        let prompt = Prompt { session, text, subagent, channel: Channel::Gateway };
+        // A prompt that is lost grants less trust, and the next request sends it again.
+        if daemon.send(Message::Prompt(prompt)).is_ok() {
+            self.reported.insert(key);
+        }
+    }
+
+    /// Why the call must not run, if it must not.
+    pub fn call(&mut self, daemon: &mut Client, call: &ToolCall) -> Option<String> {
+        let (session, id) = (Some(self.name.clone()), self.unique_id(&call.id));
+        let (ToolCall { tool, arguments, .. }, channel) = (call.clone(), Channel::Gateway);
+        let message = CallMessage { session, id: id.clone(), tool, arguments, channel };
+        if let Decision::Refuse { reason, .. } = daemon.call(message) {
+            return Some(reason);
+        }
+        self.bytes += size(call);
+        self.open.insert(call.id.clone(), (id, call.clone()));
+        None
+    }
+
+    /// `call` is the request's copy of the call. Only the latest result with an id can close the open call of that id.
+    pub fn result(
+        &mut self,
+        daemon: &mut Client,
+        slot: &Slot,
+        content: &Value,
+        call: Option<&ToolCall>,
+        is_latest: bool,
+    ) -> Review {
+        let content = history::inspected(content);
+        let key = fingerprint(&(slot.id, call, &content));
+        let (id, issued) = if is_latest { self.open.remove(slot.id).unzip() } else { (None, None) };
+        self.bytes -= issued.as_ref().map_or(0, size);
+        let earlier = if issued.is_none() { self.reviews.get(&key).cloned() } else { None };
+        match &earlier {
+            Some(review) if self.reported.contains(&key) => return review.clone(),
+            // Judged again with less than was known the first time, it could pass.
+            None if issued.is_none()
+                && (self.forgot(&StrictFact::WithheldResult(key))
+                    || (call.is_none() && self.forgot(&StrictFact::LostCall(slot.id)))) =>
+            {
+                return daemon.unjudged_result(&"the gateway no longer remembers its call");
+            }
+            _ => {}
+        }
+        let call = call.or(issued.as_ref());
+        let result = ToolResult {
+            session: Some(self.name.clone()),
+            id: id.unwrap_or_else(|| self.unique_id(slot.id)),
+            content,
+            is_error: slot.is_error,
+            channel: Channel::Gateway,
+            tool: Some(call.map_or("unknown", |call| &call.tool).to_owned()),
+            arguments: call.map_or_else(|| json!({}), |call| call.arguments.clone()),
+        };
+        let review = match daemon.request::<ResultReply>(Message::Result(result)) {
+            Ok(reply) => earlier.unwrap_or_else(|| reply.into()),
+            Err(error) => return earlier.unwrap_or_else(|| daemon.unjudged_result(&error)),
+        };
+        self.bytes += size(&review);
+        self.reported.insert(key);
+        self.reviews.insert(key, review.clone());
+        review
+    }
+
+    pub fn owe(&mut self, stored_as: &str, result: &Value) {
+        let owed = self.owed.entry(stored_as.to_owned()).or_default();
+        if !owed.contains(result) {
+            self.bytes += size(&(stored_as, result));
+            owed.push(result.clone());
+        }
+    }
+
+    /// Forgets what a request's history can rebuild. Open calls and owed results stay if they fit in `room` bytes.
+    pub fn forget(&mut self, room: usize) {
+        let keep = |fact| self.forgotten.add(&self.agent, &fact);
+        for (key, review) in std::mem::take(&mut self.reviews) {
+            if matches!(review.handling, Handling::Withhold(_)) {
+                keep(StrictFact::WithheldResult(key));
+            }
+        }
+        let by_model = std::mem::take(&mut self.prompts).into_iter().filter(|(_, model)| *model);
+        by_model.for_each(|(key, _)| keep(StrictFact::ModelWrote(key)));
+        self.forgotten_uses =
+            std::mem::take(&mut self.uses).into_values().fold(self.forgotten_uses, u32::max);
+        self.reported = HashSet::new();
+        self.bytes = self.open.values().map(size).chain(self.owed.iter().map(|it| size(&it))).sum();
+        if self.bytes > room {
+            for (_, call) in self.open.values() {
+                keep(StrictFact::LostCall(&call.id));
+                call.texts().for_each(|text| keep(StrictFact::ModelWrote(fingerprint(&text))));
+            }
+            (self.open, self.owed, self.bytes) = Default::default();
+        }
+    }
+
+    fn forgot(&self, fact: &StrictFact) -> bool {
+        self.forgotten.holds(&self.agent, fact)
+    }
+
+    /// Some providers give the same id to a call in every turn, or none at all.
+    fn unique_id(&mut self, id: &str) -> String {
+        let uses = self.uses.entry(id.to_owned()).or_insert_with(|| {
+            self.bytes += size(&id);
+            self.forgotten_uses
+        });
+        *uses += 1;
+        if *uses == 1 && !id.is_empty() { id.to_owned() } else { format!("{id}#{uses}") }
+    }
+}
