@@ -10,13 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use self::corpus::{Agent, Session};
 use self::engine::Engine;
 use self::score::Score;
-use crate::process::{build_release, step};
-use crate::setup;
+use crate::package;
+use crate::process::step;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let agents = corpus::read(&args.dir)?;
-    let binary = args.binary.clone().map_or_else(build, Ok)?;
+    let binary = args.binary.clone().map_or_else(package::binary, Ok)?;
     let engine = Engine::new(binary, &args.policy)?;
     let mut out = io::stdout();
 
@@ -54,12 +54,6 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Starts the name of a row that sums others.
 const TOTAL: &str = "agents";
-
-fn build() -> Result<PathBuf> {
-    setup::probe_toolchain()?;
-    let built = step("Building turnguard", || build_release(&["--bins"]))?;
-    Ok(built.into_iter().find(|(name, _)| name == "turnguard").context("no binary")?.1)
-}
 
 /// By agent and regime.
 fn as_recorded<'a>(

@@ -12,6 +12,7 @@ use crate::cache::{cached, lock};
 use crate::process::{Run, as_root, cargo, find, step};
 
 const BPF_LINKER: &str = "bpf-linker@^0.13";
+const CARGO_DEB: &str = "cargo-deb@3.8.0";
 
 /// Makes sure of each `(program or absolute path, the Debian package that holds it)`.
 pub fn system(needs: &[(&str, &str)]) -> Result<()> {
@@ -103,6 +104,16 @@ pub fn probe_toolchain() -> Result<()> {
         bpf_linker()?;
     }
     Ok(())
+}
+
+/// Compiles cargo-deb unoptimised, which takes a fraction of the time.
+pub fn cargo_deb() -> Result<Command> {
+    system(&[("dpkg-shlibdeps", "dpkg-dev")])?;
+    let folder = cached("cargo-deb", CARGO_DEB, |folder| {
+        let flags = ["--locked", "--debug", "--no-default-features", "--root"];
+        cargo().args(["install", CARGO_DEB]).args(flags).arg(folder).run()
+    })?;
+    Ok(Command::new(folder.join("bin/cargo-deb")))
 }
 
 /// Adds rustfmt and clippy, which rustup's minimal profile leaves out.
