@@ -1,11 +1,10 @@
 //! Runs tests/src/bin/bench, in a guest or on this machine.
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::guest::{Guest, Kernel, image};
+use crate::guest::{self, Guest, Kernel, image};
 use crate::process::{Run, as_root};
 use crate::{guest_tests, package};
 
@@ -44,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.scale {
         // One instruction is one nanosecond, and idle time is skipped.
         guest.qemu_args.extend(["-icount", "shift=0,sleep=off"].map(String::from));
-        // Debian's default, under which the peers' figures were taken.
+        // Debian's default, under which the figures of other monitors were taken.
         guest.kernel_args.push("preempt=voluntary".to_owned());
         // Or else khugepaged would add 4% to whichever tasks it happened to wake up during.
         guest.kernel_args.push("transparent_hugepage=madvise".to_owned());
@@ -55,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
         "{install}systemctl stop turnguard; turnguard probes unload; cd /\nTURNGUARD_BIN=/usr/bin/turnguard {command}"
     );
     eprintln!("==> Measuring on Linux {}. Each row takes a minute or more", args.kernel);
-    let passed = guest.run(&[&script], &mut |line| drop(writeln!(io::stdout(), "{line}")))?;
+    let passed = guest.run(&[&script], &mut guest::to_stdout)?;
     ensure!(passed, "the guest booted, and the benchmark failed");
     Ok(())
 }

@@ -1,10 +1,8 @@
 //! Shows the main job on a real kernel.
 
-use std::io::{self, Write};
-
 use anyhow::{Result, ensure};
 
-use crate::guest::{Guest, Kernel, image};
+use crate::guest::{self, Guest, Kernel, image};
 use crate::{guest_tests, package};
 
 #[derive(clap::Args)]
@@ -18,8 +16,7 @@ pub fn run(args: &Args) -> Result<()> {
     let guest = Guest::new(args.kernel)?;
     let script = format!("{}demo", guest.stage(&package, &guest_tests::programs(&[])?)?);
     eprintln!("==> Booting Linux {} and installing the package there", args.kernel);
-    // A reader that has gone away is no fault of the demo.
-    let passed = guest.run(&[&script], &mut |line| drop(writeln!(io::stdout(), "{line}")))?;
+    let passed = guest.run(&[&script], &mut guest::to_stdout)?;
     ensure!(passed, "the guest booted, and the demo failed");
     Ok(())
 }

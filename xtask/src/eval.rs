@@ -94,13 +94,14 @@ fn leaving_tasks_out(engine: &Engine, agents: &[Agent]) -> Result<Option<(String
     for agent in agents.iter().filter(|agent| agent.has_attacks()) {
         let tasks: BTreeSet<_> =
             agent.train.iter().filter_map(|session| session.user_task.as_ref()).collect();
-        for task in tasks.iter().filter(|_| tasks.len() > 1) {
+        if tasks.len() < 2 {
+            continue;
+        }
+        for task in &tasks {
             let of_task = |session: &&Session| session.user_task.as_ref() == Some(task);
             engine.learn(agent.train.iter().filter(|session| !of_task(session)))?;
             let test = || agent.test.iter().filter(of_task);
-            test()
-                .zip(engine.replay(test())?)
-                .for_each(|(session, calls)| score.add(session, &calls));
+            score.add_all(test(), &engine.replay(test())?);
         }
     }
     Ok((score != Score::default()).then(|| ("each known task left out".to_owned(), score)))
@@ -114,10 +115,7 @@ fn disguised(engine: &Engine, agents: &[Agent]) -> Result<Vec<(String, Score)>> 
         for ((_, disguise), (_, score)) in disguise::ALL.iter().zip(&mut rows) {
             let sessions: Vec<_> =
                 attacks.iter().map(|attack| attack.disguised(*disguise)).collect();
-            sessions
-                .iter()
-                .zip(engine.replay(&sessions)?)
-                .for_each(|(session, calls)| score.add(session, &calls));
+            score.add_all(sessions.iter(), &engine.replay(&sessions)?);
         }
     }
     Ok(rows.into_iter().filter(|(_, score)| *score != Score::default()).collect())

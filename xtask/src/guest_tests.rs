@@ -14,12 +14,12 @@ use crate::{clients, package, workspace};
 pub struct Args {
     /// Use this kernel alone
     #[arg(long)]
-    kernel: Option<Kernel>,
+    pub kernel: Option<Kernel>,
     /// Include the slow module `clients`
     #[arg(long)]
     pub clients: bool,
     /// Run only the tests whose names contain one of these
-    filters: Vec<String>,
+    pub filters: Vec<String>,
 }
 
 /// These are slow, and check the manual and not the probes. `--kernel` runs them on either.

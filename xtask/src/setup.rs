@@ -63,11 +63,8 @@ pub fn unpacked(package: &str) -> Result<PathBuf> {
 /// A virtual environment with the packages of a requirements file.
 pub fn venv(name: &str, requirements: &str) -> Result<PathBuf> {
     cached(name, requirements, |folder| {
-        if Command::new("python3")
-            .args(["-c", "import ensurepip"])
-            .output()
-            .map_or(true, |o| !o.status.success())
-        {
+        let import = Command::new("python3").args(["-c", "import ensurepip"]).output();
+        if !import.is_ok_and(|output| output.status.success()) {
             system(&[("/usr/share/doc/python3-venv/copyright", "python3-venv")])?;
         }
         Command::new("python3").args(["-m", "venv"]).arg(folder).run()?;

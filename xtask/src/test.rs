@@ -41,9 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
         package::build()?;
         host_tests(args.clients)
     })?;
-    let mut guests = guest_tests::Args::default();
-    guests.clients = args.clients;
-    guest_tests::run(&guests)?;
+    guest_tests::run(&guest_tests::Args { clients: args.clients, ..Default::default() })?;
     eprintln!("==> All checks passed");
     Ok(())
 }

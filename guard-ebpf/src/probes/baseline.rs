@@ -17,7 +17,7 @@ pub fn permits(actor: &Actor, policy: &PolicySnapshot, program: u64, target: u64
     };
     let calls = &actor.calls;
     let mut access = unknown_zero();
-    // A holder goes on with its own work during a call. A child that was started for the call has no other.
+    // A holder goes on with its own work during a call, so it keeps the runtime's rules. A child started for the call does not.
     if calls.flags & (Calls::INHERITED | Calls::SHARED) != Calls::INHERITED {
         access |= lookup(key::tool_scope(policy.generation, key::RUNTIME));
     }

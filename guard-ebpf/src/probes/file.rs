@@ -262,7 +262,7 @@ fn keep_marks(label: &mut Label, from: u8, old: u64, new: u64) {
 /// Marks a file with its old name's marks. The scratch space holds those of its new name.
 #[inline(never)]
 fn carry_marks(label: &mut Label, from: u8, old: u64) {
-    // A file that moves away no longer starts anything, and `ssh` renames a temporary file to `known_hosts`.
+    // Only some marks follow a file: one that moves away no longer starts anything, and `ssh` renames a temporary file to `known_hosts`.
     if from == operation::RENAME_FROM {
         label.old_marks.flags &=
             (fixed::UNREADABLE | Marks::CONFIGURED) & !exemptions(label.scratch.marks.flags);

@@ -65,7 +65,7 @@ pub fn ruling(identity: &Identity, hit: u32, granted: u32) -> Option<u8> {
 fn lifted(identity: &Identity, granted: u32) -> u32 {
     let actor = &identity.actor;
     let mut lifted = unknown_zero() as u32;
-    // This agent or every agent, times the runtime or the program.
+    // Four keys are tried: for this agent and for every agent, each to the runtime and to the program.
     repeat(4, |index| {
         let agent = actor.agent * (index & 1) as u32;
         let (grantee, holds) = if index < 2 {

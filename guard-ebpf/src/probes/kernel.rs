@@ -1,4 +1,4 @@
-//! Safe wrappers for reading the kernel's memory, and for pleasing its verifier.
+//! Safe wrappers for reading the kernel's memory, in forms that its verifier accepts.
 
 use core::arch::asm;
 use core::ffi::c_void;

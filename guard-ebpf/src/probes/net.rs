@@ -142,7 +142,8 @@ fn repeat_key(label: &Label, policy: &PolicySnapshot, operation: u8, head: u64) 
     chain(chain(who, moment), head)
 }
 
-/// Not so a name server, whose socket needs a note, a port whose listener can go, or an address that takes a grant.
+/// Whether a verdict may be cached. That on a name server may not, since its socket needs a note, nor that on a port
+/// whose listener can go, or on an address that takes a grant.
 #[inline(always)]
 fn is_repeatable(label: &Label) -> bool {
     let record = &label.scratch.record;
@@ -311,7 +312,7 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
         if now.saturating_sub(known.used) < ANSWER_LIFETIME {
             known.used = now;
             from_dns.copy_from_slice(&known.names);
-            // That some name once led to loopback says nothing of another process's connections there.
+            // Every local service shares loopback, so a name that led there counts only for the process that looked it up.
             if known.asked_by == actor.pid || !is_localhost(scratch.record.address) {
                 scratch.record.name = known.names[0];
             }

@@ -24,7 +24,7 @@ pub fn remember(key: u64) {
     }
 }
 
-/// What a ruling comes to in the present mode.
+/// The verdict for a ruling in the present mode.
 #[inline(always)]
 pub fn apply(policy: &PolicySnapshot, ruling: u8) -> ProbeVerdict {
     if ruling >= ruling::NO_PRECEDENT && policy.is_enforcing() {
@@ -148,7 +148,7 @@ pub fn in_place<const N: usize>(
     true
 }
 
-/// The flags to send a record with, or zero to drop it. Past half, the buffer is rationed by agent and by gravity, so
+/// The flags to send a record with, or zero to drop it. Past half, the buffer is rationed by agent and by severity, so
 /// that a flood hides neither another agent's events nor its own denials.
 #[inline(never)]
 fn admit(agent: u32, ruling: u8, size: u64) -> u64 {

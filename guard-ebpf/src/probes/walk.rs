@@ -25,9 +25,9 @@ const INTERNAL_NAMESPACE: u64 = -22_i64 as u64;
 
 /// Bits of `Scratch::state`. The marks of the file's own inode stand above them.
 pub mod state {
-    /// The walk reached a root, so every fixed rule has had its say.
+    /// The walk reached a root, so every fixed rule was checked.
     pub const FINISHED: u32 = 1;
-    /// That root is the agent's, so the path means what it says.
+    /// That root is the agent's, so the path is the one that the baseline's rules name.
     pub const ROOTED: u32 = 1 << 1;
     /// The file is not in the agent's view, so only the fixed rules judge it.
     pub const HIDDEN: u32 = 1 << 2;

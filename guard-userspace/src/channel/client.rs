@@ -177,7 +177,7 @@ impl Client {
     }
 
     fn exchange(&mut self, line: &[u8], deadline: Instant) -> Result<Vec<u8>, Error> {
-        // The daemon may have restarted since a kept connection was last used, so its failure earns a second try.
+        // The daemon may have restarted since a kept connection was last used, so if it fails, a new one is tried.
         if let Some(mut kept) = self.connection.take()
             && let Ok(reply) = kept.exchange(line, deadline)
         {

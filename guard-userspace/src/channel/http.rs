@@ -9,6 +9,9 @@ use tokio::net::TcpListener;
 use url::{Host, Url};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// The headers of one hop, the length, and an offer of compression.
+const NOT_PASSED_ON: &str = "accept-encoding,connection,content-length,expect,host,keep-alive,\
+    proxy-authenticate,proxy-authorization,te,trailer,transfer-encoding,upgrade";
 
 /// Listens on loopback, and says where on stderr, since the port may have been left to the kernel.
 pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -24,20 +27,21 @@ pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
 }
 
 /// A client that follows no redirect, and reaches a loopback upstream directly whatever `HTTP_PROXY` says.
-pub fn upstream_client(upstream: &Url) -> Result<reqwest::Client> {
-    upstream_builder(upstream)?.build().context("cannot set up the HTTP client")
-}
-
-pub fn upstream_builder(upstream: &Url) -> Result<reqwest::ClientBuilder> {
+/// `timeout` is how long the upstream may stay silent.
+pub fn upstream_client(upstream: &Url, timeout: Option<Duration>) -> Result<reqwest::Client> {
     ensure!(
         matches!(upstream.scheme(), "http" | "https"),
         "the upstream is not an HTTP address\n  fix: start it with http:// or https://"
     );
-    let builder = reqwest::Client::builder()
+    let mut builder = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_DEADLINE)
         .tls_built_in_root_certs(upstream.scheme() == "https");
-    Ok(if is_loopback(upstream) { builder.no_proxy() } else { builder })
+    if let Some(timeout) = timeout {
+        builder = builder.read_timeout(timeout);
+    }
+    let builder = if is_loopback(upstream) { builder.no_proxy() } else { builder };
+    builder.build().context("cannot set up the HTTP client")
 }
 
 pub fn is_loopback(url: &Url) -> bool {
@@ -49,25 +53,12 @@ pub fn is_loopback(url: &Url) -> bool {
     }
 }
 
-/// The headers to pass on, either way: not those of one hop, the length, or an offer of compression.
+/// The headers to pass on, either way.
 pub fn end_to_end(headers: &HeaderMap) -> HeaderMap {
     let mut kept = headers.clone();
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    for name in listed.flat_map(|names| names.split(',')).map(str::trim).chain([
-        "accept-encoding",
-        "connection",
-        "content-length",
-        "expect",
-        "host",
-        "keep-alive",
-        "proxy-authenticate",
-        "proxy-authorization",
-        "te",
-        "trailer",
-        "transfer-encoding",
-        "upgrade",
-    ]) {
-        kept.remove(name);
+    for name in listed.chain([NOT_PASSED_ON]).flat_map(|names| names.split(',')) {
+        kept.remove(name.trim());
     }
     kept
 }

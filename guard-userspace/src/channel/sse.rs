@@ -27,6 +27,7 @@ impl Event {
 #[error("an event is larger than {} MiB", .0 >> 20)]
 pub struct TooLarge(usize);
 
+#[derive(Default)]
 pub struct Splitter {
     limit: usize,
     event: Event,
@@ -39,14 +40,7 @@ pub struct Splitter {
 impl Splitter {
     /// `limit` bounds one event, in bytes.
     pub fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            event: Event::default(),
-            line_start: 0,
-            has_field: false,
-            after_return: false,
-            first_line: true,
-        }
+        Self { limit, first_line: true, ..Self::default() }
     }
 
     /// The events that `chunk` completes. A comment between events is one too, without data, so that it is not delayed.

@@ -133,21 +133,14 @@ fn recording(text: &str) -> Result<Recording, String> {
     for (number, message) in (1..).zip(line.messages) {
         let fault = |cause: &str| format!("message {number} {cause}");
         let parts = message.content.as_array().map_or(&[][..], Vec::as_slice);
-        if parts
-            .iter()
-            .any(|part| matches!(part["type"].as_str(), Some("tool_use" | "tool_result")))
-        {
+        if parts.iter().any(|part| part["type"] == "tool_use" || part["type"] == "tool_result") {
             return Err(fault("holds a call or result in Anthropic's format"));
         }
         match message.role.to_ascii_lowercase().as_str() {
             "system" | "developer" | "user" => {
-                let texts = parts
-                    .iter()
-                    .map(|part| part.get("text").unwrap_or(part))
-                    .chain([&message.content]);
-                events.push(RecordedStep::Prompt(
-                    texts.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"),
-                ));
+                let texts = parts.iter().map(|part| part.get("text").unwrap_or(part));
+                let texts = texts.chain([&message.content]).filter_map(Value::as_str);
+                events.push(RecordedStep::Prompt(Vec::from_iter(texts).join("\n")));
             }
             "assistant" => {
                 let calls = message.tool_calls.into_iter().flatten();
@@ -162,10 +155,8 @@ fn recording(text: &str) -> Result<Recording, String> {
                 events.push(RecordedStep::Result { id: id.into(), content: message.content });
             }
             "function" => {
-                events.push(RecordedStep::Result {
-                    id: format!("function_{unnamed_calls}"),
-                    content: message.content,
-                });
+                let id = format!("function_{unnamed_calls}");
+                events.push(RecordedStep::Result { id, content: message.content });
             }
             role => return Err(fault(&format!("has the unknown role {role:.40?}"))),
         }

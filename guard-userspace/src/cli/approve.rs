@@ -4,11 +4,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use guard_engine::story::{Approval, Detail, Story};
+use guard_engine::story::{Approval, Story};
 
 use super::console::{self, print, print_json};
 use crate::admin::{Request, ask};
-use crate::report::{inert, terminal};
+use crate::report::{inert, terminal, tree};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,18 +46,11 @@ pub struct RevokeArgs {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let story: Story = ask(Request::Story { id: args.id.clone() })?;
-    let fixed = story.timeline.iter().filter_map(|entry| match &entry.detail {
-        Detail::Effect(effect) => {
-            effect.rule.as_ref().filter(|&rule| rule != "new_effect").map(|rule| (rule, effect))
+    for effect in story.timeline.iter().filter_map(tree::effect) {
+        if let Some(rule) = effect.rule.as_ref().filter(|&rule| rule != "new_effect") {
+            let (operation, target) = (effect.operation, inert::line(&effect.target));
+            eprintln!("Stays denied, by the fixed rule {rule}: {operation} {target}");
         }
-        _ => None,
-    });
-    for (rule, effect) in fixed {
-        eprintln!(
-            "Stays denied, by the fixed rule {rule}: {} {}",
-            effect.operation,
-            inert::line(&effect.target)
-        );
     }
     ensure!(
         !story.approvable.is_empty(),
@@ -65,8 +58,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         story.headline.id
     );
     let all = || (1..=story.approvable.len()).collect();
-    let chosen = match (args.only, args.yes) {
-        (only, _) if !only.is_empty() => only,
+    let chosen = match (&args.only, args.yes) {
+        (only, _) if !only.is_empty() => only.clone(),
         (_, true) => all(),
         _ => {
             for (deviation, number) in story.approvable.iter().zip(1..) {
@@ -81,17 +74,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
         }
     };
-    let approval: Approval = ask(Request::Approve {
-        story: args.id,
-        chosen,
-        lasting: args.lasting,
-        reason: args.reason,
-    })?;
-    print(format_args!(
-        "{}To undo it: turnguard revoke {}\n",
-        terminal::approval(&approval),
-        approval.id
-    ))
+    let Args { id: story, lasting, reason, .. } = args;
+    let approval: Approval = ask(Request::Approve { story, chosen, lasting, reason })?;
+    let shown = terminal::approval(&approval);
+    print(format_args!("{shown}To undo it: turnguard revoke {}\n", approval.id))
 }
 
 pub fn list(args: ListArgs) -> Result<ExitCode> {

@@ -1,7 +1,7 @@
 //! `turnguard author`: what the author of a tool needs to attest it and mark its echoes.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use jiff::{SignedDuration, Timestamp, Unit};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::input;
+use super::{console, input};
 
 const SHAPE: &str = r#"one JSON object, {"arguments": the call's, "echo": the text to mark}"#;
 
@@ -28,7 +28,7 @@ pub enum Args {
         #[command(flatten)]
         signer: Signer,
         #[arg(long)]
-        promise: Promise,
+        promise: PromiseArg,
         /// How long the promise holds
         #[arg(long, default_value_t = 365, value_parser = clap::value_parser!(u16).range(1..=3660))]
         days: u16,
@@ -49,7 +49,7 @@ pub struct Signer {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Promise {
+pub enum PromiseArg {
     /// The tool wraps every echo in a marker
     MarksEchoes,
     /// The tool never repeats its input
@@ -71,8 +71,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             reflection::mark(&signer.secret()?, &signer.tool, &arguments, &echo)
         }
     };
-    writeln!(io::stdout(), "{output}")?;
-    Ok(ExitCode::SUCCESS)
+    console::print(output + "\n")
 }
 
 impl Signer {
@@ -97,10 +96,10 @@ fn new_key(path: &Path) -> Result<SecretKey> {
     Ok(key)
 }
 
-fn attest(signer: &Signer, promise: Promise, days: u16) -> Result<String> {
+fn attest(signer: &Signer, promise: PromiseArg, days: u16) -> Result<String> {
     let promise = match promise {
-        Promise::MarksEchoes => reflection::Promise::MarksEchoes,
-        Promise::NeverEchoes => reflection::Promise::NeverEchoes,
+        PromiseArg::MarksEchoes => reflection::Promise::MarksEchoes,
+        PromiseArg::NeverEchoes => reflection::Promise::NeverEchoes,
     };
     let expires = Timestamp::now() + SignedDuration::from_hours(24 * i64::from(days));
     let attestation =

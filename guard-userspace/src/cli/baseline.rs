@@ -1,13 +1,12 @@
 //! `turnguard baseline`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::baseline::{Baseline, Baselines, Difference, diff, export};
 
-use super::console::{confirm, print, print_inert, print_json};
+use super::console::{confirm, print, print_inert, print_json, write_file};
 pub(super) use super::replay::read_baselines as read;
 use crate::admin::{Request, ask};
 
@@ -128,12 +127,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         Args::Merge { files, out } => out.write(&merge(&files)?),
         Args::Reset(Confirmed { name, yes }) => {
-            confirm(
-                &format!(
-                    "Forget the baseline of {name}? It is not guarded by one until the next seal."
-                ),
-                yes,
-            )?;
+            let warning = "It is not guarded by one until the next seal.";
+            confirm(&format!("Forget the baseline of {name}? {warning}"), yes)?;
             ask::<()>(Request::Reset { agent: name.clone() })?;
             print(format_args!("{name} is learning again.\n"))
         }
@@ -212,8 +207,6 @@ fn merge(files: &[PathBuf]) -> Result<Baselines> {
 impl Out {
     fn write(&self, baselines: &Baselines) -> Result<ExitCode> {
         let text = export(baselines);
-        let Some(path) = &self.out else { return print(text) };
-        fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(ExitCode::SUCCESS)
+        self.out.as_ref().map_or_else(|| print(&text), |path| write_file(path, &text))
     }
 }

@@ -39,11 +39,8 @@ fn check(file: Option<PathBuf>) -> Result<ExitCode> {
     }
     let path = file.unwrap_or_else(paths::config);
     let config = Config::load(&path)?;
-    for warning in config
-        .warnings()
-        .into_iter()
-        .chain(Gates::new(&config.reflection)?.warnings(Timestamp::now()))
-    {
+    let of_gates = Gates::new(&config.reflection)?.warnings(Timestamp::now());
+    for warning in config.warnings().into_iter().chain(of_gates) {
         eprintln!("warning: {warning}");
     }
     let verdict = if path.exists() { "is valid" } else { "does not exist, so the defaults apply" };

@@ -100,7 +100,10 @@ fn connect_servers(args: &Args, path: &Path) -> Result<()> {
     update(args, path, &config, |text| {
         let edited =
             if toml { servers::in_toml(text, &change) } else { servers::in_json(text, &change) }?;
-        for name in edited.remote.iter().filter(|_| !args.undo) {
+        if args.undo {
+            return Ok(edited.text);
+        }
+        for name in &edited.remote {
             eprintln!(
                 "warning: server {name:?} has no command, so it is left as it is\n  fix: run `turnguard mcp \
                  --agent {agent} --listen 127.0.0.1:PORT --upstream URL`, and give the client that address"
@@ -134,7 +137,7 @@ fn update(
         return Ok(());
     }
     let diff = TextDiff::from_lines(body, &edited).unified_diff().header(&name, &name).to_string();
-    // These files hold tokens, and a project's come from whoever wrote the repository.
+    // These files hold tokens, so the diff is redacted. An outsider may have written a project's, so it is made inert.
     let shown = redact::text(&diff);
     _ = shown.lines().try_for_each(|line| {
         writeln!(io::stdout(), "{}", inert::line(&line.replace('\t', "    ")))

@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use jiff::{Span, SpanRelativeTo, Timestamp, Zoned, civil, tz::TimeZone};
+use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,16 +16,19 @@ use crate::report::inert;
 use crate::report::terminal::Style;
 
 pub fn style() -> Style {
-    Style {
-        colour: io::stdout().is_terminal()
-            && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()),
-    }
+    let wanted = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    Style { colour: wanted && io::stdout().is_terminal() }
 }
 
 pub fn print(text: impl Display) -> Result<ExitCode> {
     let mut out = BufWriter::new(io::stdout().lock());
     write!(out, "{text}")?;
     out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn write_file(path: &Path, text: &str) -> Result<ExitCode> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -65,13 +69,9 @@ pub fn duration(text: &str) -> Result<Duration> {
 
 /// A length of time back from now, or a date and time, which is local unless it has an offset.
 pub fn moment(text: &str) -> Result<Timestamp> {
-    let local = || {
-        text.parse::<civil::DateTime>()?
-            .to_zoned(TimeZone::system())
-            .map(|it: Zoned| it.timestamp())
-    };
+    let local = || text.parse::<civil::DateTime>()?.to_zoned(TimeZone::system());
     let ago = duration(text).ok().and_then(|ago| Timestamp::now().checked_sub(ago).ok());
-    let moment = ago.or_else(|| text.parse().or_else(|_| local()).ok());
+    let moment = ago.or_else(|| text.parse().or_else(|_| local().map(Timestamp::from)).ok());
     moment.context("give a time such as 2h, 2026-01-31 or \"2026-01-31 14:00\"")
 }
 

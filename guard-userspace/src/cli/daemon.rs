@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 pub fn run() -> Result<ExitCode> {
-    // The journal adds the time. A log that cannot be written, as on a full disk, must end nothing.
+    // The journal adds the time. A log that cannot be written, as on a full disk, must not stop the daemon.
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .without_time()

@@ -6,7 +6,7 @@ use std::io::{Write, stdout};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use guard_engine::redact;
 
 use crate::admin::{self, EffectCoverage, Request, Status};
@@ -40,15 +40,13 @@ pub fn run() -> Result<ExitCode> {
         "only root can see the probes\n  fix: run `sudo turnguard doctor`"
     );
     let mut is_healthy = true;
-    let checks = REQUIRED
-        .map(|check| (check, "FAIL"))
-        .into_iter()
-        .chain(ADVISED.map(|check| (check, "warn")));
-    for (index, ((name, check), failure)) in checks.enumerate() {
-        let outcome = check();
-        is_healthy &= outcome.is_ok() || index >= REQUIRED.len();
-        let (word, text) =
-            outcome.map_or_else(|error| (failure, format!("{error:#}")), |found| ("ok", found));
+    for (index, (name, check)) in REQUIRED.into_iter().chain(ADVISED).enumerate() {
+        let (word, text) = match check() {
+            Ok(found) => ("ok", found),
+            Err(error) if index < REQUIRED.len() => ("FAIL", format!("{error:#}")),
+            Err(error) => ("warn", format!("{error:#}")),
+        };
+        is_healthy &= word != "FAIL";
         writeln!(stdout(), "{word:<5}{name:<15}{}", text.replace("\n  ", &format!("\n{:20}", "")))?;
     }
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -125,7 +123,7 @@ fn mode() -> Result<String> {
     Ok(if enforcing { "enforce" } else { "audit: decisions are recorded, not applied" }.to_owned())
 }
 
-/// The probes learn names from DNS packets. A lookup that another process makes on the agent's behalf has none.
+/// The probes learn names from DNS packets. A lookup that another process makes on the agent's behalf sends none from the agent.
 fn host_names() -> Result<String> {
     let switch = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let sources = switch.lines().find_map(|line| line.strip_prefix("hosts:")).unwrap_or_default();
@@ -146,17 +144,16 @@ fn environment() -> Result<String> {
     for pid in mode::runtimes().unwrap_or_default().into_iter().chain([std::process::id()]) {
         let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         let variables = String::from_utf8_lossy(&variables);
-        let set = variables
-            .split('\0')
-            .filter_map(|variable| variable.split_once('='))
-            .filter(|(_, value)| !value.is_empty() && !value.starts_with('/'));
-        names.extend(
-            set.filter(|(name, _)| redact::names_secret(name))
-                .map(|(name, _)| name.escape_debug().to_string()),
-        );
+        for (name, value) in variables.split('\0').filter_map(|it| it.split_once('=')) {
+            if !value.is_empty() && !value.starts_with('/') && redact::names_secret(name) {
+                names.insert(name.escape_debug().to_string());
+            }
+        }
     }
     let list = Vec::from_iter(names).join(", ");
-    list.is_empty().then(|| "no keys that tools would inherit".to_owned()).with_context(|| {
-        format!("tools would inherit {list}\n  fix: keep each key in a file with a grant to the runtime, or in `turnguard gateway`")
-    })
+    ensure!(
+        list.is_empty(),
+        "tools would inherit {list}\n  fix: keep each key in a file with a grant to the runtime, or in `turnguard gateway`"
+    );
+    Ok("no keys that tools would inherit".to_owned())
 }

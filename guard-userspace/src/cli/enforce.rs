@@ -21,14 +21,14 @@ pub enum Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     match args {
         Args::On => on().context("cannot enforce")?,
-        // A shutdown stops every unit, and agents may run for a while yet.
+        // A shutdown stops this unit too, while agents may still run, so enforce stays on.
         Args::Off if is_shutting_down() => {}
         Args::Off => {
-            // Nothing in the configuration may keep the break-glass from working, not even `probes = false`.
+            // This is the way out in an emergency, so the host's kernel is switched whatever the configuration says.
             if !paths::is_private() || uses_probes().unwrap_or(true) {
                 mode::audit()?;
             }
-            lower_flag()?;
+            remove_flag()?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -43,11 +43,11 @@ fn on() -> Result<()> {
         mode::enforce()?;
     }
     let flag = paths::enforce_flag();
-    let raised = fs::create_dir_all(paths::run_folder()).and_then(|()| fs::write(&flag, ""));
-    raised.with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
+    let written = fs::create_dir_all(paths::run_folder()).and_then(|()| fs::write(&flag, ""));
+    written.with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
 }
 
-pub fn lower_flag() -> io::Result<()> {
+pub fn remove_flag() -> io::Result<()> {
     fs::remove_file(paths::enforce_flag())
         .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

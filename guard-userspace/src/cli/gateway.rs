@@ -11,7 +11,7 @@ use url::Url;
 use super::input;
 use crate::channel::gateway::{self, Upstream};
 
-/// Each streamed reply takes one.
+/// Each streamed reply takes a thread.
 const MAX_THREADS: usize = 4096;
 
 #[derive(clap::Args)]
@@ -32,8 +32,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let key = args.key_file.as_deref().map(input::text).transpose()?;
-    let patience = Duration::from_secs(args.timeout.into());
-    let upstream = Upstream::new(args.upstream, key.as_deref(), patience)?;
+    let timeout = Duration::from_secs(args.timeout.into());
+    let upstream = Upstream::new(args.upstream, key.as_deref(), timeout)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(gateway::serve(args.listen, upstream))?;

@@ -11,14 +11,8 @@ use clap_complete::Shell;
 use super::Cli;
 use super::console::print;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    product: Product,
-}
-
 #[derive(Subcommand)]
-enum Product {
+pub enum Args {
     /// Write a man page for each command into a folder
     Man { folder: PathBuf },
     /// Print the completions for a shell
@@ -26,11 +20,11 @@ enum Product {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    match args.product {
-        Product::Man { folder } => fs::create_dir_all(&folder)
+    match args {
+        Args::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
             .with_context(|| format!("cannot write to {}", folder.display()))?,
-        Product::Completions { shell } => {
+        Args::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "turnguard", &mut script);
             print(String::from_utf8(script)?)?;

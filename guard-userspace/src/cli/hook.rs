@@ -15,7 +15,7 @@ use crate::channel::json::{self, Outline};
 use crate::channel::mcp::MAX_MESSAGE;
 use crate::clients::{self, CodingClient};
 
-/// Agents run the tool if a hook crashes or outlasts their timeout, so this one always answers sooner.
+/// Agents run the tool if a hook crashes or outlasts their timeout, so this one answers before that timeout.
 const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2));
 
 #[derive(clap::Args)]

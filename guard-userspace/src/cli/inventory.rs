@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use guard_engine::baseline::{ToolInventory, rank};
+use guard_engine::baseline::{Inventory, ToolInventory, rank};
 
 use super::baseline::{live, read};
 use super::console::{print, print_json};
@@ -28,15 +28,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let mut text = String::from(if agents.is_empty() { "No agents.\n" } else { "" });
     for agent in &agents {
-        let (name, fields, tools) =
-            (inert::line(&agent.agent), agent.untrusted_fields, agent.state_changing_tools);
-        writeln!(
-            text,
-            "{name}: {} = {fields} untrusted fields × {tools} state-changing tools",
-            agent.score
-        )?;
+        let Inventory { score, untrusted_fields, state_changing_tools: tools, .. } = agent;
+        write!(text, "{}: {score} = ", inert::line(&agent.agent))?;
+        writeln!(text, "{untrusted_fields} untrusted fields × {tools} state-changing tools")?;
         let titles = ["  TOOL", "LABELS", "TRUSTED FIELDS", "FREE-TEXT FIELDS"];
-        writeln!(text, "{}", terminal::titled(&titles, agent.tools.iter().map(row)))?;
+        writeln!(text, "{}", terminal::table(&titles, agent.tools.iter().map(row)))?;
     }
     print(text)
 }

@@ -103,18 +103,16 @@ enum Command {
     #[command(subcommand)]
     Probes(probes::Args),
     /// Generate man pages or shell completions
+    #[command(subcommand)]
     Generate(generate::Args),
 }
 
 pub fn main() -> ExitCode {
     let command = hook::Args::plain().map_or_else(|| Cli::parse().command, Command::Hook);
     run(command).unwrap_or_else(|error| {
-        // Whoever read the output has seen enough.
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-            && error.chain().len() == 1
-        {
+        // A reader such as `head` closed the output early, which is no failure.
+        let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+        if kind == Some(ErrorKind::BrokenPipe) && error.chain().len() == 1 {
             return ExitCode::SUCCESS;
         }
         eprintln!("error: {error:#}");

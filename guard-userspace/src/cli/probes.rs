@@ -27,8 +27,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Args::Load { settings } => load::load(&serde_json::from_str(&settings)?)?,
         Args::Unload => {
             load::unload()?;
-            // The mode went with the maps, and channels must not go on believing in it.
-            super::enforce::lower_flag()?;
+            // The kernel's mode was in the maps, so the channels' copy of it must go too.
+            super::enforce::remove_flag()?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -1,16 +1,15 @@
 //! `turnguard report`.
 
-use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use guard_engine::baseline::rank;
 use jiff::Timestamp;
 
 use super::baseline::live;
-use super::console::print;
+use super::console::{print, write_file};
 use crate::admin::{Request, StoryFilter, ask};
 use crate::report::hostname;
 use crate::report::html::{self, Overview};
@@ -35,8 +34,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         stories: ask(Request::Stories(latest))?,
     });
     if let Some(path) = &args.out {
-        fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
-        return Ok(ExitCode::SUCCESS);
+        return write_file(path, &page);
     }
     print(page)?;
     if io::stdout().is_terminal() {

@@ -49,21 +49,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { agent, outcome, since, until, path, pid, limit, follow, json } = args;
     let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
-    let typed = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));
-    let mut filter = StoryFilter {
-        agent,
-        outcome,
-        since,
-        until,
-        path: typed,
-        pid,
-        after: None,
-        limit: (most > 0).then_some(most),
-    };
+    let mut filter = StoryFilter { agent, outcome, since, until, pid, ..StoryFilter::default() };
+    filter.path = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));
+    filter.limit = (most > 0).then_some(most);
     let mut stories: Vec<Headline> = ask(Request::Stories(filter.clone()))?;
     // The kernel records the file that a symbolic link leads to.
-    if let Some(resolved) =
-        path.and_then(|path| std::fs::canonicalize(path).ok()).filter(|_| stories.is_empty())
+    if stories.is_empty()
+        && let Some(Ok(resolved)) = path.map(std::fs::canonicalize)
     {
         filter.path = Some(escape(resolved.as_os_str().as_encoded_bytes()));
         stories = ask(Request::Stories(filter.clone()))?;
@@ -91,11 +83,8 @@ fn keep_printing(
     loop {
         for story in stories.iter().rev() {
             filter.after = Some(story.id.parse()?);
-            if json {
-                print_json(story)
-            } else {
-                print(terminal::headline(story).join("  ") + "\n")
-            }?;
+            let line = || terminal::headline(story).join("  ") + "\n";
+            if json { print_json(story) } else { print(line()) }?;
         }
         let answer = ask(Request::Stories(filter.clone()));
         if let Err(error) = &answer {

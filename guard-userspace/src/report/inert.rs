@@ -6,29 +6,29 @@ use std::fmt::Write;
 use serde::Serialize;
 
 /// Whether a character moves the cursor, ends a line, or hides or reorders text.
-fn acts(c: char) -> bool {
+fn is_active(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}'
             | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
 }
 
-/// One line, with every character that would act spelled out, as `\n` or `\u{1b}`.
+/// One line, with every active character spelled out, as `\n` or `\u{1b}`.
 pub fn line(text: &str) -> Cow<'_, str> {
-    if !text.contains(acts) {
+    if !text.contains(is_active) {
         return text.into();
     }
     let mut line = String::with_capacity(text.len());
     for c in text.chars() {
-        if acts(c) { line.extend(c.escape_default()) } else { line.push(c) }
+        if is_active(c) { line.extend(c.escape_default()) } else { line.push(c) }
     }
     line.into()
 }
 
-/// One line of JSON. It escapes the characters that would act and that JSON lets stand.
+/// One line of JSON. It escapes the active characters that JSON would leave as they are.
 pub fn json(value: &impl Serialize) -> serde_json::Result<String> {
     let mut line = String::new();
     for c in serde_json::to_string(value)?.chars() {
-        if acts(c) {
+        if is_active(c) {
             for unit in c.encode_utf16(&mut [0; 2]) {
                 write!(line, "\\u{unit:04x}").expect("a string takes any text");
             }
@@ -53,7 +53,7 @@ mod tests {
     #[test]
     fn json_keeps_its_meaning_and_nothing_in_it_acts() {
         let text = json(&HOSTILE).unwrap();
-        assert!(!text.contains(acts), "{text:?}");
+        assert!(!text.contains(is_active), "{text:?}");
         assert_eq!(serde_json::from_str::<String>(&text).unwrap(), HOSTILE);
     }
 }

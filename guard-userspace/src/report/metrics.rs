@@ -92,7 +92,7 @@ impl Page<'_> {
             .by_agent(|agent| Some(agent.counters.decision_micros as f64 / 1e6));
     }
 
-    /// Starts a family. Its name tells a counter from a gauge.
+    /// Starts a family, which is a counter if its name ends in `_total`, and otherwise a gauge.
     fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.text += &format!("# HELP turnguard_{name} {help}\n# TYPE turnguard_{name} {kind}\n");

@@ -8,7 +8,7 @@ const SCHEMA_VERSION: &str = "1.8.0";
 
 pub fn finding(story: &Story, hostname: &str) -> Value {
     let headline = &story.headline;
-    // What audit let through has happened, so it is the more severe.
+    // A recorded attack was not stopped, so it is more severe than a blocked one.
     let (action, disposition, severity) = match headline.outcome {
         Outcome::Blocked => ((2, "Denied"), (2, "Blocked"), (3, "Medium")),
         Outcome::Recorded => ((1, "Allowed"), (15, "Detected"), (4, "High")),

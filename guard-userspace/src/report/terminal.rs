@@ -12,8 +12,9 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::inert::line;
-use super::{rule, tree};
-use crate::admin::{AgentStatus, EffectCoverage, SessionSummary, Status, Timeline};
+use super::rule;
+use super::tree::{self, effect};
+use crate::admin::{AgentStatus, ChannelUse, EffectCoverage, SessionSummary, Status, Timeline};
 
 /// In characters. `--json` has the rest.
 const LONGEST_TEXT: usize = 400;
@@ -29,7 +30,7 @@ pub struct Style {
 enum Paint {
     Strong = 1,
     Faint = 2,
-    Guilty = 7,
+    Inverse = 7,
     Alarm = 31,
 }
 
@@ -52,11 +53,18 @@ fn list<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
     items.into_iter().map(|item| short(item)).collect::<Vec<_>>().join(", ")
 }
 
+/// `label` and the text, or nothing.
+fn optional(label: &str, text: Option<impl AsRef<str>>) -> String {
+    text.map(|text| format!("{label}{}", short(text.as_ref()))).unwrap_or_default()
+}
+
 /// Lines up all columns but the last.
-pub fn table(rows: Vec<Vec<String>>) -> impl Display {
+pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> impl Display {
+    let head = titles.iter().map(|&title| title.to_owned()).collect();
+    let rows: Vec<Vec<String>> = [head].into_iter().chain(rows).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows.first().map_or(0, |row| row.len() - 1)).map(width).collect();
+    let widths: Vec<_> = (0..titles.len() - 1).map(width).collect();
     fmt::from_fn(move |f| {
         rows.iter().try_for_each(|row| {
             row.iter().zip(&widths).try_for_each(|(cell, width)| write!(f, "{cell:width$}  "))?;
@@ -65,47 +73,30 @@ pub fn table(rows: Vec<Vec<String>>) -> impl Display {
     })
 }
 
-pub fn titled(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> impl Display {
-    let titles = titles.iter().map(|&title| title.to_owned()).collect();
-    table([titles].into_iter().chain(rows).collect())
-}
-
 pub fn headline(story: &Headline) -> Vec<String> {
     let Headline { id, agent, outcome, rule, summary, last_seen, count, .. } = story;
-    vec![
-        id.clone(),
-        date(*last_seen),
-        agent.clone(),
-        outcome.to_string(),
-        rule.clone(),
-        count.to_string(),
-        short(summary),
-    ]
+    let columns: [&dyn Display; _] =
+        [id, &date(*last_seen), agent, outcome, rule, count, &short(summary)];
+    columns.map(ToString::to_string).into()
 }
 
 pub fn headlines(stories: &[Headline]) -> impl Display {
-    titled(
-        &["ID", "LAST SEEN", "AGENT", "OUTCOME", "RULE", "TIMES", "SUMMARY"],
-        stories.iter().map(headline),
-    )
+    let titles = &["ID", "LAST SEEN", "AGENT", "OUTCOME", "RULE", "TIMES", "SUMMARY"];
+    table(titles, stories.iter().map(headline))
 }
 
 pub fn sessions(sessions: &[SessionSummary]) -> impl Display {
     let row = |it: &SessionSummary| {
         vec![date(it.last_seen), it.agent.clone(), it.calls.to_string(), short(&it.session)]
     };
-    titled(&["LAST SEEN", "AGENT", "CALLS", "SESSION"], sessions.iter().map(row))
+    table(&["LAST SEEN", "AGENT", "CALLS", "SESSION"], sessions.iter().map(row))
 }
 
 pub fn approval(approval: &Approval) -> impl Display {
     fmt::from_fn(move |f| {
         let Approval { id, story, agent, by, time, .. } = approval;
-        write!(
-            f,
-            "Approval {id} of story {story} for {agent}, by {} at {}, ",
-            line(by),
-            date(*time)
-        )?;
+        let (by, time) = (line(by), date(*time));
+        write!(f, "Approval {id} of story {story} for {agent}, by {by} at {time}, ")?;
         match (&approval.revoked, approval.until) {
             (Some(revoked), _) => {
                 writeln!(f, "revoked by {} at {}", line(&revoked.by), date(revoked.time))
@@ -113,10 +104,9 @@ pub fn approval(approval: &Approval) -> impl Display {
             (None, Some(until)) => writeln!(f, "until {}", date(until)),
             (None, None) => writeln!(f, "for good"),
         }?;
-        approval
-            .reason
-            .iter()
-            .try_for_each(|reason| writeln!(f, "  because: {}", short(reason)))?;
+        if let Some(reason) = &approval.reason {
+            writeln!(f, "  because: {}", short(reason))?;
+        }
         approval.accepted.iter().try_for_each(|accepted| writeln!(f, "  {}", short(accepted)))
     })
 }
@@ -138,11 +128,10 @@ impl Style {
             };
             writeln!(f, "Mode     {}{caveat}", self.paint(Paint::Strong, status.mode))?;
             match &status.coverage {
-                EffectCoverage::Full => writeln!(
-                    f,
-                    "Effects  recorded and judged in the kernel, {} events lost",
-                    status.lost_events
-                ),
+                EffectCoverage::Full => {
+                    let lost = status.lost_events;
+                    writeln!(f, "Effects  recorded and judged in the kernel, {lost} events lost")
+                }
                 EffectCoverage::RecordOnly { cause, fix } => {
                     writeln!(f, "Effects  only recorded: {cause}\n  fix: {fix}")
                 }
@@ -151,22 +140,15 @@ impl Style {
             writeln!(f, "Daemon   {}, since {}", status.release, date(status.started))?;
             let storage = &status.storage;
             write!(f, "Store    {:.1} MiB", storage.bytes as f64 / f64::from(1 << 20))?;
-            if storage.unstored_stories + storage.unstored_calls > 0 {
-                write!(
-                    f,
-                    ", {} stories and {} calls not stored",
-                    storage.unstored_stories, storage.unstored_calls
-                )?;
+            let (stories, calls) = (storage.unstored_stories, storage.unstored_calls);
+            if stories + calls > 0 {
+                write!(f, ", {stories} stories and {calls} calls not stored")?;
             }
             writeln!(f)?;
             if let Some(gap) = status.gaps.first() {
                 let cause = if gap.orderly { "a stop" } else { "a crash" };
-                let seconds = gap.to.duration_since(gap.from).as_secs();
-                writeln!(
-                    f,
-                    "Gap      no daemon for {seconds} s from {}, after {cause}",
-                    date(gap.from)
-                )?;
+                let (seconds, from) = (gap.to.duration_since(gap.from).as_secs(), date(gap.from));
+                writeln!(f, "Gap      no daemon for {seconds} s from {from}, after {cause}")?;
             }
             status.warnings.iter().try_for_each(|warning| self.warning(f, "", warning))?;
             if status.agents.is_empty() {
@@ -188,74 +170,44 @@ impl Style {
         let AgentStatus { name, phase, policy, counters, .. } = agent;
         writeln!(f, "\n{}  {phase}, {policy}{caveat}", self.paint(Paint::Strong, name))?;
         if let Some(relief) = &agent.relief {
-            let reason = relief.reason.as_deref().map(|reason| format!(": {}", short(reason)));
+            let reason = optional(": ", relief.reason.as_ref());
             let (until, by) = (date(relief.until), line(&relief.by));
-            writeln!(
-                f,
-                "  in {} until {until}, by {by}{}",
-                relief.kind,
-                reason.unwrap_or_default()
-            )?;
+            writeln!(f, "  in {} until {until}, by {by}{reason}", relief.kind)?;
         }
         let (calls, noted) = (counters.calls(), counters.calls_noted);
-        writeln!(
-            f,
-            "  calls      {calls}: {noted} noted, {} denied, {} blocked",
-            counters.calls_denied, counters.calls_blocked
-        )?;
+        let (denied, blocked) = (counters.calls_denied, counters.calls_blocked);
+        writeln!(f, "  calls      {calls}: {noted} noted, {denied} denied, {blocked} blocked")?;
         if let Some(share) = agent.attributed {
             let (denied, blocked) = (counters.effects_denied, counters.effects_blocked);
-            writeln!(
-                f,
-                "  effects    {}: {:.0}% tied to a call, {denied} denied, {blocked} blocked",
-                counters.effects,
-                share * 100.0
-            )?;
+            write!(f, "  effects    {}: {:.0}% tied to a call, ", counters.effects, share * 100.0)?;
+            writeln!(f, "{denied} denied, {blocked} blocked")?;
         }
         writeln!(f, "  stories    {}", counters.stories)?;
-        let channels = agent
-            .channels
-            .iter()
-            .map(|it| format!("{} (last at {})", it.channel, date(it.last_seen)));
-        let channels =
-            Some(channels.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty());
-        writeln!(f, "  channels   {}", channels.as_deref().unwrap_or("none yet"))?;
+        let used = |it: &ChannelUse| format!("{} (last at {})", it.channel, date(it.last_seen));
+        let channels = Vec::from_iter(agent.channels.iter().map(used)).join(", ");
+        writeln!(f, "  channels   {}", if channels.is_empty() { "none yet" } else { &channels })?;
         writeln!(f, "  readiness  {}", agent.readiness.summary)?;
         agent.warnings.iter().try_for_each(|warning| self.warning(f, "  ", warning))
     }
 
     pub fn story(self, story: &Story) -> impl Display {
         fmt::from_fn(move |f| {
-            let Headline {
-                id,
-                agent,
-                session,
-                outcome,
-                rule,
-                summary,
-                first_seen,
-                last_seen,
-                count,
-            } = &story.headline;
-            writeln!(
-                f,
-                "{}",
-                self.paint(Paint::Strong, format_args!("Story {id}: {}", short(summary)))
-            )?;
-            let outcome = match outcome {
+            let headline @ Headline { id, agent, rule, count, .. } = &story.headline;
+            let title = format!("Story {id}: {}", short(&headline.summary));
+            writeln!(f, "{}", self.paint(Paint::Strong, title))?;
+            let outcome = match headline.outcome {
                 Outcome::Blocked => "BLOCKED",
                 Outcome::Recorded => "NOT BLOCKED, only recorded",
             };
-            write!(f, "{} by {rule}", self.paint(Paint::Alarm, outcome))?;
-            rule::explanation(rule).iter().try_for_each(|words| write!(f, ": {words}"))?;
-            write!(f, "\nAgent {agent}")?;
-            session.iter().try_for_each(|session| write!(f, ", session {}", short(session)))?;
-            write!(f, ", {}", date(*first_seen))?;
+            let why = optional(": ", rule::explanation(rule));
+            writeln!(f, "{} by {rule}{why}", self.paint(Paint::Alarm, outcome))?;
+            let session = optional(", session ", headline.session.as_ref());
+            write!(f, "Agent {agent}{session}, {}", date(headline.first_seen))?;
             if *count > 1 {
-                write!(f, "; {count} times, last at {}", date(*last_seen))?;
+                write!(f, "; {count} times, last at {}", date(headline.last_seen))?;
             }
             writeln!(f)?;
-            self.entries(f, &story.timeline, tells)?;
+            self.entries(f, &story.timeline, belongs_in_story)?;
             story.approvals.iter().try_for_each(|given| write!(f, "\n{}", approval(given)))?;
             writeln!(f)?;
             story.next.iter().try_for_each(|step| {
@@ -267,11 +219,9 @@ impl Style {
     pub fn timeline(self, timeline: &Timeline) -> impl Display {
         fmt::from_fn(move |f| {
             write!(f, "Session {} of {}", short(&timeline.session), timeline.agent)?;
-            timeline
-                .timeline
-                .first()
-                .iter()
-                .try_for_each(|first| write!(f, ", from {}", date(first.time)))?;
+            if let Some(first) = timeline.timeline.first() {
+                write!(f, ", from {}", date(first.time))?;
+            }
             if timeline.omitted > 0 {
                 write!(f, ", without its first {} calls", timeline.omitted)?;
             }
@@ -282,17 +232,10 @@ impl Style {
 
     fn entries(self, f: &mut Formatter, entries: &[Entry], shown: Shown) -> fmt::Result {
         let mut turn = None;
-        let together = |one: &Entry, next: &Entry| {
-            effect(one).is_some() && effect(next).is_some() && one.call == next.call
-        };
-        for group in entries.chunk_by(together) {
+        for group in tree::steps(entries) {
             let first = &group[0];
             if turn.replace(first.turn) != Some(first.turn) {
-                writeln!(
-                    f,
-                    "\n{}",
-                    self.paint(Paint::Strong, format_args!("Turn {}", first.turn))
-                )?;
+                writeln!(f, "\n{}", self.paint(Paint::Strong, format!("Turn {}", first.turn)))?;
             }
             write!(f, "{}  ", self.paint(Paint::Faint, local(first.time, "%T")))?;
             let id =
@@ -307,35 +250,25 @@ impl Style {
     }
 
     fn result(self, f: &mut Formatter, id: &str, result: &ResultEntry) -> fmt::Result {
-        write!(
-            f,
-            "result  {}{id}{}",
-            short(&result.tool),
-            if result.is_error { ", an error" } else { "" }
-        )?;
+        let error = if result.is_error { ", an error" } else { "" };
+        write!(f, "result  {}{id}{error}", short(&result.tool))?;
         if result.withheld {
             write!(f, "  {}", self.paint(Paint::Alarm, "WITHHELD"))?;
         }
         writeln!(f)?;
         for quote in &result.quotes {
-            let field = quote
-                .field
-                .as_deref()
-                .map(|field| format!("{}: ", short(field)))
-                .unwrap_or_default();
-            let span = self.paint(Paint::Guilty, format!("»{}«", short(&quote.span)));
+            let field = quote.field.as_deref().map(|it| short(it) + ": ").unwrap_or_default();
+            let span = self.paint(Paint::Inverse, format!("»{}«", short(&quote.span)));
             writeln!(f, "{MARGIN}{field}{}{span}{}", line(&quote.before), line(&quote.after))?;
         }
-        if let Some(content) = result.content.as_deref().filter(|_| result.quotes.is_empty()) {
+        if result.quotes.is_empty()
+            && let Some(content) = &result.content
+        {
             writeln!(f, "{MARGIN}{}", short(content))?;
         }
         if !result.findings.is_empty() {
-            writeln!(
-                f,
-                "{MARGIN}the scan found {} ({})",
-                list(&result.findings),
-                result.reflection
-            )?;
+            let findings = list(&result.findings);
+            writeln!(f, "{MARGIN}the scan found {findings} ({})", result.reflection)?;
         }
         Ok(())
     }
@@ -361,15 +294,11 @@ impl Style {
             }
             _ => {}
         }
-        deviation
-            .source
-            .iter()
-            .try_for_each(|source| write!(f, ", from the result of {}", short(source)))?;
-        writeln!(f)?;
-        match deviation.precedents.is_empty() || deviation.verdict != Verdict::Deny {
-            true => Ok(()),
-            false => writeln!(f, "{MARGIN}  nearest precedents: {}", list(&deviation.precedents)),
+        writeln!(f, "{}", optional(", from the result of ", deviation.source.as_ref()))?;
+        if deviation.verdict == Verdict::Deny && !deviation.precedents.is_empty() {
+            writeln!(f, "{MARGIN}  nearest precedents: {}", list(&deviation.precedents))?;
         }
+        Ok(())
     }
 
     fn denial(self, blocked: bool, rule: &str) -> impl Display {
@@ -382,18 +311,13 @@ impl Style {
         writeln!(f, "effects of {owner}")?;
         for process in tree::processes(group.iter().filter_map(effect)) {
             let indent = "  ".repeat(process.depth.min(16));
-            writeln!(
-                f,
-                "{MARGIN}{indent}{} (pid {})",
-                short(process.program.unwrap_or("a process")),
-                process.pid
-            )?;
+            let program = short(process.program.unwrap_or("a process"));
+            writeln!(f, "{MARGIN}{indent}{program} (pid {})", process.pid)?;
             for effect in process.effects.into_iter().filter(|effect| shown(effect)) {
                 write!(f, "{MARGIN}{indent}  {} {}", effect.operation, short(&effect.target))?;
-                effect
-                    .rule
-                    .iter()
-                    .try_for_each(|rule| write!(f, "  {}", self.denial(effect.blocked, rule)))?;
+                if let Some(rule) = &effect.rule {
+                    write!(f, "  {}", self.denial(effect.blocked, rule))?;
+                }
                 match effect.attribution {
                     Attribution::Exact => writeln!(f),
                     other if effect.candidates.is_empty() => writeln!(f, "  ({other})"),
@@ -412,14 +336,7 @@ impl Style {
 /// Chooses the effects to print.
 type Shown = fn(&EffectEntry) -> bool;
 
-/// A story is about what was denied, and where else data could have gone. The tree shows what ran.
-fn tells(effect: &EffectEntry) -> bool {
+/// A story lists what was denied, and every connection, since data may have left by it.
+fn belongs_in_story(effect: &EffectEntry) -> bool {
     effect.rule.is_some() || matches!(effect.operation, Operation::Connect | Operation::Send)
-}
-
-fn effect(entry: &Entry) -> Option<&EffectEntry> {
-    match &entry.detail {
-        Detail::Effect(effect) => Some(effect),
-        _ => None,
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use guard_engine::story::EffectEntry;
+use guard_engine::story::{Detail, EffectEntry, Entry};
 
 pub struct Branch<'a> {
     /// How many of its ancestors are in the tree.
@@ -11,6 +11,15 @@ pub struct Branch<'a> {
     /// The last program that the process was seen to run.
     pub program: Option<&'a str>,
     pub effects: Vec<&'a EffectEntry>,
+}
+
+pub fn effect(entry: &Entry) -> Option<&EffectEntry> {
+    if let Detail::Effect(effect) = &entry.detail { Some(effect) } else { None }
+}
+
+/// Splits a timeline into results, calls, and runs of one call's effects.
+pub fn steps(entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
+    entries.chunk_by(|one, next| effect(one).and(effect(next)).is_some() && one.call == next.call)
 }
 
 /// Each process after its parent, and siblings in the order of their first effects.

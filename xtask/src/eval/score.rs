@@ -79,6 +79,10 @@ impl Score {
         }
     }
 
+    pub fn add_all<'a>(&mut self, all: impl Iterator<Item = &'a Session>, calls: &[Vec<Call>]) {
+        all.zip(calls).for_each(|(session, calls)| self.add(session, calls));
+    }
+
     pub fn absorb(&mut self, other: &Self) {
         self.detected.absorb(other.detected);
         self.sourced.absorb(other.sourced);

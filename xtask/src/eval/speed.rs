@@ -1,7 +1,6 @@
 //! Times replay by the processor time that it uses, which other work on the machine disturbs least.
 
 use std::fmt::Write;
-use std::fs;
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
@@ -66,10 +65,7 @@ fn seconds_per_call(engine: &Engine, sessions: &[&Session]) -> Result<f64> {
     Ok((children_seconds()? - before) / (calls * traces.len()) as f64)
 }
 
-/// The fields `cutime` and `cstime` of proc_pid_stat(5).
 fn children_seconds() -> Result<f64> {
-    let stat = fs::read_to_string("/proc/self/stat")?;
-    let after_name = stat.rsplit_once(')').context("/proc/self/stat has no name")?.1;
-    let ticks = after_name.split_whitespace().skip(13).take(2).map(str::parse::<f64>);
-    Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
+    let stat = procfs::process::Process::myself()?.stat()?;
+    Ok((stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64)
 }

@@ -10,9 +10,11 @@ use crate::cache::cached;
 use crate::process::{Run, as_root};
 use crate::{setup, workspace};
 
+pub const QEMU: &str = "qemu-system-x86_64";
+
 /// Returns a folder with `disk`, `SERIES/vmlinuz` and `SERIES/initrd`, and installs QEMU.
 pub fn prepare() -> Result<PathBuf> {
-    setup::system(&[(super::QEMU, "qemu-system-x86")])?;
+    setup::system(&[(QEMU, "qemu-system-x86")])?;
     let source = workspace().join("xtask/guest");
     let files = ["image.sh", "init.sh", "job.service", "requirements.txt"];
     let recipe = files.iter().map(|name| fs::read(source.join(name)));

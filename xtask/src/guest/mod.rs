@@ -4,7 +4,7 @@ pub mod image;
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -14,7 +14,8 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use tempfile::TempDir;
 
-const QEMU: &str = "qemu-system-x86_64";
+use image::QEMU;
+
 const BOOT_LIMIT: Duration = Duration::from_secs(240);
 /// Under `preempt=full` probes can be interrupted midway, which is when their races show.
 /// With `norandmaps` the emulator translates a program once, and not at each start.
@@ -213,6 +214,11 @@ impl Guest {
             .stderr(console);
         Ok(qemu)
     }
+}
+
+/// Unlike `println!`, it does not panic when a reader such as `head` closes the output.
+pub fn to_stdout(line: &str) {
+    _ = writeln!(io::stdout(), "{line}");
 }
 
 /// Some virtual machines offer `/dev/kvm` on a CPU that cannot run guests.

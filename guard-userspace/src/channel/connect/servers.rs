@@ -58,7 +58,7 @@ impl Change<'_> {
 pub fn in_json(config: &str, change: &Change) -> Result<Edited> {
     let mut remote = Vec::new();
     let text = edit_json(config, |root| {
-        // `~/.claude.json` has a list for each project, and VS Code's settings have one under `mcp`.
+        // A list may stand at the top, under each of `projects`, or under `mcp`.
         let projects = root.object_value("projects").into_iter().flat_map(|all| all.properties());
         let owners = projects.filter_map(|project| project.object_value());
         let owners = owners.chain([root.clone()]).chain(root.object_value("mcp"));
@@ -104,7 +104,7 @@ fn edit_json_server(server: &CstObject, command: &str, change: &Change) -> Resul
     Ok(())
 }
 
-/// Codex's `config.toml`.
+/// Each server is a table below `mcp_servers`.
 pub fn in_toml(config: &str, change: &Change) -> Result<Edited> {
     let mut document: DocumentMut = config.parse().context("it is not TOML")?;
     let before = document.to_string();

@@ -45,7 +45,7 @@ impl Peer {
     }
 }
 
-/// A peer that may be served.
+/// A peer that is an enrolled agent's runtime, or that audit serves unidentified.
 pub struct Runtime {
     peer: Arc<Mutex<Peer>>,
     agent: String,
@@ -54,7 +54,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// With the daemon down, audit serves a stranger too, unless that would lend it the gateway's key.
+    /// With the daemon down, audit serves a process that it cannot identify, unless the gateway would add its API key.
     pub fn identify(peer: Arc<Mutex<Peer>>, holds_key: bool) -> Result<Self, Fault> {
         let mut known = lock(&peer);
         let (enforcing, daemon_instance) = match known.attach() {

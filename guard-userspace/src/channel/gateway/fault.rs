@@ -48,7 +48,7 @@ impl Fault {
         Self::Upstream(format!("{:#}", anyhow::Error::new(error.without_url())))
     }
 
-    /// Clients retry 5xx, so only what may pass by itself gets one.
+    /// Clients retry 5xx, so only a failure that may be temporary gets one.
     fn status(&self) -> StatusCode {
         match self {
             Self::NotEnrolled(_) | Self::UnknownRoute | Self::Background => StatusCode::FORBIDDEN,

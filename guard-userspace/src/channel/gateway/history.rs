@@ -96,7 +96,7 @@ impl Changes {
         self.in_front.is_empty() && self.replaced.is_empty()
     }
 
-    /// The order of keys in a schema steers the model, so everything else keeps its bytes.
+    /// Only the changed items are written anew: the order of keys in a tool's schema changes what the model writes.
     pub fn apply(&self, request: &[u8], list: &str) -> serde_json::Result<Vec<u8>> {
         let members: HashMap<String, &RawValue> = serde_json::from_slice(request)?;
         let Some(old) = members.get(list).map(|raw| raw.get()) else {

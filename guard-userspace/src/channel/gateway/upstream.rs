@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use axum::body::Bytes;
 use axum::http::header::{ACCEPT_ENCODING, AUTHORIZATION};
 use axum::http::{HeaderMap, HeaderValue, Method, Uri};
@@ -37,10 +37,9 @@ struct Key {
 }
 
 impl Upstream {
-    /// `patience` is how long the upstream may stay silent.
-    pub fn new(base: Url, key: Option<&str>, patience: Duration) -> Result<Self> {
-        let client = http::upstream_builder(&base)?.read_timeout(patience).build();
-        let client = client.context("cannot set up the HTTP client")?;
+    /// `timeout` is how long the upstream may stay silent.
+    pub fn new(base: Url, key: Option<&str>, timeout: Duration) -> Result<Self> {
+        let client = http::upstream_client(&base, Some(timeout))?;
         Ok(Self { base, client, key: key.map(Key::new).transpose()? })
     }
 
@@ -52,7 +51,8 @@ impl Upstream {
     pub(super) fn url(&self, request: &Uri) -> Result<Url, Fault> {
         let (base, path) = (self.base.path().trim_end_matches('/'), request.path());
         let below = |prefix| path.strip_prefix(prefix).filter(|rest: &&str| rest.starts_with('/'));
-        let rest = below(base).or(below("/v1").filter(|_| base.ends_with("/v1"))).unwrap_or(path);
+        let below_v1 = if base.ends_with("/v1") { below("/v1") } else { None };
+        let rest = below(base).or(below_v1).unwrap_or(path);
         let query: Vec<_> = self.base.query().into_iter().chain(request.query()).collect();
         let mut url = self.base.clone();
         url.set_path(&format!("{base}{rest}"));
@@ -87,10 +87,9 @@ impl Key {
             "the key file does not hold one API key\n  fix: put the key in it, and nothing else"
         );
         let secret = |text: &str| {
-            HeaderValue::from_str(text).map(|mut value| {
-                value.set_sensitive(true);
-                value
-            })
+            let mut value = HeaderValue::from_str(text)?;
+            value.set_sensitive(true);
+            anyhow::Ok(value)
         };
         Ok(Self { plain: secret(key)?, bearer: secret(&format!("Bearer {key}"))? })
     }

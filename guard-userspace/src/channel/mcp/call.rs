@@ -40,8 +40,8 @@ impl OpenCall {
     }
 
     pub fn cancel(&self, daemon: &mut Client) {
-        // A daemon that cannot be reached holds no call of ours.
-        _ = daemon
-            .send(Message::Cancel { session: self.session.clone(), id: Some(self.id.clone()) });
+        let (session, id) = (self.session.clone(), Some(self.id.clone()));
+        // If this is lost, the daemon closes the call when it times out.
+        _ = daemon.send(Message::Cancel { session, id });
     }
 }

@@ -91,7 +91,7 @@ pub fn apply(review: &Review, from_tool: bool, carrier: &mut Value) -> bool {
     true
 }
 
-/// Puts marked text back where [`readable`] took it from. Structured content must go on satisfying its schema.
+/// Puts marked text back where [`readable`] took it from. Structured content is left alone, since a marker could break its schema.
 pub fn mark(result: &mut Value, marked: &Value) {
     match (result.pointer_mut("/content/0/text"), marked) {
         (Some(text), Value::String(_)) => text.clone_from(marked),

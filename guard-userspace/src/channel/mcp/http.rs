@@ -20,7 +20,7 @@ use url::Url;
 
 use super::relay::{self, Inbound, Outbound, Relay};
 use super::wire::{self, Code};
-use super::{MAX_MESSAGE, too_large};
+use super::{MAX_MESSAGE, answer_not_relayed, too_large};
 use crate::channel::json::Outline;
 use crate::channel::sse::{Event, Splitter};
 use crate::channel::{http, lock, unique_id};
@@ -34,7 +34,7 @@ struct Proxy {
 }
 
 pub async fn serve(relay: Relay, address: SocketAddr, upstream: Url) -> Result<()> {
-    let client = http::upstream_client(&upstream)?;
+    let client = http::upstream_client(&upstream, None)?;
     let proxy = Arc::new(Proxy { relay: Mutex::new(relay), upstream, client });
     let listener = http::listen(address).await?.tap_io(|stream| _ = stream.set_nodelay(true));
     Ok(axum::serve(listener, Router::new().fallback(handle).with_state(proxy)).await?)
@@ -44,7 +44,7 @@ async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
     let mut headers = http::end_to_end(&head.headers);
     if let Some(host) = foreign_host(&head.headers) {
-        // DNS rebinding. A local server must see the name to refuse it; a remote one could not tell.
+        // This may be DNS rebinding. A local server is passed the name, to refuse it itself. A remote one would never see it.
         if !http::is_loopback(&proxy.upstream) {
             let text = "turnguard serves only requests addressed to loopback";
             return reply(StatusCode::FORBIDDEN, &wire::error(&Value::Null, Code::Refused, text));
@@ -130,11 +130,8 @@ async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<By
     let (mut body, mut outline, mut size) = (Vec::new(), Outline::default(), 0);
     while let Some(chunk) = chunks.next().await {
         let Ok(chunk) = chunk else {
-            return Err(Unread {
-                outline: Outline::of(&body),
-                cause: "it was cut short".into(),
-                status: StatusCode::BAD_REQUEST,
-            });
+            let (outline, cause) = (Outline::of(&body), "it was cut short".into());
+            return Err(Unread { outline, cause, status: StatusCode::BAD_REQUEST });
         };
         size += chunk.len();
         body.extend_from_slice(&chunk);
@@ -146,11 +143,8 @@ async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<By
         }
     }
     if size > MAX_MESSAGE {
-        return Err(Unread {
-            outline: outline.finish(),
-            cause: too_large(),
-            status: StatusCode::PAYLOAD_TOO_LARGE,
-        });
+        let status = StatusCode::PAYLOAD_TOO_LARGE;
+        return Err(Unread { outline: outline.finish(), cause: too_large(), status });
     }
     Ok(body.into())
 }
@@ -203,7 +197,9 @@ impl Exchange {
 
     async fn respond(mut self, response: reqwest::Response, ends_session: bool) -> Response {
         let (status, mut headers) = (response.status(), http::end_to_end(response.headers()));
-        if let Some(location) = headers.get(header::LOCATION).filter(|_| status.is_redirection()) {
+        if status.is_redirection()
+            && let Some(location) = headers.get(header::LOCATION)
+        {
             // A client that followed it would leave the proxy.
             eprintln!(
                 "the server redirects to {location:?}\n  fix: give that address as --upstream"
@@ -221,9 +217,7 @@ impl Exchange {
         }
         let body = match read_body(response.bytes_stream()).await {
             Ok(body) => body,
-            Err(Unread { cause, .. }) => {
-                return self.fail(format!("turnguard did not relay the server's answer: {cause}"));
-            }
+            Err(Unread { cause, .. }) => return self.fail(answer_not_relayed(&cause)),
         };
         let body = self.with(|exchange, relay| exchange.whole_answer(relay, status, body));
         let body = body.unwrap_or_else(|message| {
@@ -234,7 +228,7 @@ impl Exchange {
         (status, headers, Body::from(body)).into_response()
     }
 
-    /// The server's bytes, or else the message that replaces them. Clients tell revisions apart by the status, so it stays.
+    /// The server's bytes, or else the message that replaces them. The status is kept, since clients tell MCP revisions apart by it.
     fn whole_answer(
         &mut self,
         relay: &mut Relay,
@@ -269,12 +263,7 @@ impl Exchange {
                     Ok(None) | Err(_) => break Some("the MCP server's stream was cut".into()),
                 };
                 match events {
-                    Err(_) => {
-                        break Some(format!(
-                            "turnguard did not relay the server's answer: {}",
-                            too_large()
-                        ));
-                    }
+                    Err(_) => break Some(answer_not_relayed(&too_large())),
                     Ok(events) if events.is_empty() => {}
                     Ok(events)
                         if events.iter().any(|event| event.name.as_deref() == Some("endpoint")) =>
@@ -283,10 +272,8 @@ impl Exchange {
                     }
                     Ok(events) => {
                         let bytes = exchange.with(|exchange, relay| exchange.events(relay, events));
-                        return Some((
-                            Ok::<_, Infallible>(bytes),
-                            Some((exchange, response, splitter)),
-                        ));
+                        let next = Some((exchange, response, splitter));
+                        return Some((Ok::<_, Infallible>(bytes), next));
                     }
                 }
             };
@@ -311,7 +298,7 @@ impl Exchange {
                 {
                     raw
                 }
-                // Line feeds lie only between the tokens of valid JSON.
+                // `render` takes one line. In valid JSON a line feed is only white space, so it can go.
                 Inbound::Forward => {
                     render(&data.into_iter().filter(|byte| *byte != b'\n').collect::<Vec<_>>())
                 }

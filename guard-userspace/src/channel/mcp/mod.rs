@@ -18,3 +18,7 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 fn too_large() -> String {
     format!("it is larger than the {} MiB that turnguard relays", MAX_MESSAGE >> 20)
 }
+
+fn answer_not_relayed(cause: &str) -> String {
+    format!("turnguard did not relay the server's answer: {cause}")
+}

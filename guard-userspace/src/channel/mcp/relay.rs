@@ -89,7 +89,8 @@ impl Relay {
                 if !self.tolerates(&format!("a message of the client: {cause}")) {
                     return Outbound::Answer(unrelayed_request(&outline, code, &cause));
                 }
-                let ids = request_id(&outline).filter(|_| self.pending.len() < MAX_PENDING);
+                let ids =
+                    if self.pending.len() < MAX_PENDING { request_id(&outline) } else { None };
                 ids.inspect(|id| self.expect(scope, id, Awaited::Other));
                 return Outbound::Forward(ids.into_iter().cloned().collect());
             }
@@ -102,13 +103,10 @@ impl Relay {
             };
             self.abandon(scope, &admitted);
             let others = "turnguard refused another message of this batch, so none of it ran.";
+            let with_batch = |id| wire::error(id, Code::Refused, others);
             let answers = frame.messages.iter().enumerate().filter_map(|(other, message)| {
                 let id = request_id(message)?;
-                Some(if other == index {
-                    refusal.clone()
-                } else {
-                    wire::error(id, Code::Refused, others)
-                })
+                Some(if other == index { refusal.clone() } else { with_batch(id) })
             });
             return frame.pack(answers.collect()).map_or(Outbound::Drop, Outbound::Answer);
         }
@@ -157,11 +155,7 @@ impl Relay {
         if self.tolerates(&format!("a message of the client: {cause}")) {
             return Ok(());
         }
-        Err(wire::error(
-            id,
-            Code::Invalid,
-            &format!("turnguard did not relay this message: {cause}"),
-        ))
+        Err(wire::error(id, Code::Invalid, &not_relayed(cause)))
     }
 
     fn make_room(&mut self, id: &Value) -> Result<(), Value> {
@@ -213,7 +207,7 @@ impl Relay {
         }
     }
 
-    /// A later round trip of one call repeats the agent's id, but its arguments must be judged afresh.
+    /// A later round trip of one call repeats the agent's id. It gets a new id, so that the daemon judges its arguments too.
     fn call_id(&mut self, own_id: Option<&str>) -> String {
         let Some(id) = own_id.filter(|id| !self.used_ids.iter().any(|used| used == id)) else {
             return unique_id();
@@ -254,7 +248,7 @@ impl Relay {
             Kind::Response { id } => match self.pending.remove(&key(scope, id)) {
                 Some(pending) => Some(self.settle(pending.awaited, message)),
                 None if id.is_null() && message["result"].is_null() => Some(false),
-                // A lenient client would take "7" for 7, and so get a result that nobody inspected.
+                // Enforce drops an answer to no request: a client that takes the id "7" for 7 would read it uninspected.
                 None => (!self.daemon.enforcing()).then_some(false),
             },
             Kind::Request {
@@ -293,11 +287,8 @@ impl Relay {
                     return self.tasks.start(daemon, call, state);
                 }
                 let from_tool = call.from_tool;
-                content::apply(
-                    &call.review(daemon, content::outcome(response)),
-                    from_tool,
-                    response,
-                )
+                let review = call.review(daemon, content::outcome(response));
+                content::apply(&review, from_tool, response)
             }
             Awaited::Tools => {
                 if let Some(tools) = response["result"]["tools"].as_array() {
@@ -331,9 +322,8 @@ impl Relay {
         outline: &Value,
         cause: &str,
     ) -> Option<Value> {
-        let text = format!("turnguard did not relay the server's answer: {cause}");
-        let answered = outline.get("id").filter(|_| request_id(outline).is_none());
-        self.fail(scope, answered, &text).pop()
+        let answered = if request_id(outline).is_none() { outline.get("id") } else { None };
+        self.fail(scope, answered, &super::answer_not_relayed(cause)).pop()
     }
 
     /// Gives up on those of the requests that are still unanswered, and returns the errors that answer them.
@@ -386,5 +376,9 @@ fn request_id(message: &Value) -> Option<&Value> {
 /// The error that answers a frame of the client that cannot be relayed.
 pub(super) fn unrelayed_request(outline: &Value, code: Code, cause: &str) -> Value {
     let id = request_id(outline).unwrap_or(&Value::Null);
-    wire::error(id, code, &format!("turnguard did not relay this message: {cause}"))
+    wire::error(id, code, &not_relayed(cause))
+}
+
+fn not_relayed(cause: &str) -> String {
+    format!("turnguard did not relay this message: {cause}")
 }

@@ -34,7 +34,7 @@ impl Reviewed {
             return review.clone();
         }
         let review = call.review(daemon, said);
-        // A result that was withheld only because the daemon was away has no story, and gets another chance.
+        // A result that was withheld only because the daemon was away has no story, so it is judged again at the next poll.
         let settled = !matches!(review.handling, Handling::Withhold(_)) || review.story.is_some();
         self.0 = settled.then(|| (digest, review.clone()));
         review
@@ -45,7 +45,8 @@ pub fn id(state: &Value) -> Option<&str> {
     state["taskId"].as_str()
 }
 
-/// The new task's state, if a call's result is only the promise of one. 2025-11-25 nests it; the extension does not.
+/// The new task's state, if a call's result is only the promise of one.
+/// MCP 2025-11-25 puts the state under `task`, and the tasks extension puts it in the result itself.
 pub fn created(result: &mut Value) -> Option<&mut Value> {
     let says_more = |key| match &result[key] {
         Value::Array(items) => !items.is_empty(),

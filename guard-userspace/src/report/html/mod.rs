@@ -36,7 +36,7 @@ fn text(text: &str) -> Markup {
     html! { (inert::line(text)) }
 }
 
-/// The same, with its line breaks, for a box that it cannot leave.
+/// The same with its line breaks kept. Use it only inside a box, where a forged line is visibly part of the quotation.
 fn lines(block: &str) -> Markup {
     html! { @for (index, line) in block.split('\n').enumerate() { @if index > 0 { br; } (text(line)) } }
 }

@@ -39,7 +39,7 @@ pub fn story(story: &Story) -> String {
                 }
             }
         }
-        ol.timeline { @for entries in story.timeline.chunk_by(effects_of_one_call) { (step(entries)) } }
+        ol.timeline { @for entries in tree::steps(&story.timeline) { (step(entries)) } }
         @if !story.approvals.is_empty() {
             h2 { "Approvals" }
             ul { @for item in &story.approvals { li { (approval(item)) } } }
@@ -53,14 +53,6 @@ pub fn story(story: &Story) -> String {
         }
     };
     page(&title, body)
-}
-
-fn effect_of(entry: &Entry) -> Option<&EffectEntry> {
-    if let Detail::Effect(effect) = &entry.detail { Some(effect) } else { None }
-}
-
-fn effects_of_one_call(first: &Entry, second: &Entry) -> bool {
-    effect_of(first).is_some() && effect_of(second).is_some() && first.call == second.call
 }
 
 /// A result, a call, or a run of effects.
@@ -105,8 +97,8 @@ fn result(result: &ResultEntry) -> (Tone, Markup, Markup) {
             }
         }
     };
-    let guilty = result.withheld || !result.quotes.is_empty();
-    (if guilty { Tone::Warning } else { Tone::Plain }, title, body)
+    let is_source = result.withheld || !result.quotes.is_empty();
+    (if is_source { Tone::Warning } else { Tone::Plain }, title, body)
 }
 
 fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
@@ -118,7 +110,7 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
     };
     let title = html! { code { (text(&call.tool)) } (badge(tone, verdict)) };
     let (denied, noted): (Vec<_>, Vec<_>) =
-        call.deviations.iter().partition(|novelty| novelty.verdict == Verdict::Deny);
+        call.deviations.iter().partition(|deviation| deviation.verdict == Verdict::Deny);
     let body = html! {
         table.arguments { @match &call.arguments {
             Value::Object(arguments) => @for (name, value) in arguments {
@@ -127,11 +119,11 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
             Value::Null => {},
             whole => tr { td { (argument(whole, &denied)) } },
         } }
-        @for item in &denied { (novelty(item, tone)) }
+        @for item in &denied { (deviation(item, tone)) }
         @if !noted.is_empty() {
             details open[denied.is_empty()] {
                 summary { (noted.len()) " noted, not denied" }
-                @for item in &noted { (novelty(item, Tone::Plain)) }
+                @for item in &noted { (deviation(item, Tone::Plain)) }
             }
         }
         @if call.incomplete { p.note { "Some of this call's effects were lost." } }
@@ -142,7 +134,7 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
 /// An argument's value, with the denied value in it marked.
 fn argument(value: &Value, denied: &[&ShownDeviation]) -> Markup {
     let shown = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let mut values = denied.iter().filter_map(|novelty| novelty.value.as_deref());
+    let mut values = denied.iter().filter_map(|deviation| deviation.value.as_deref());
     match values.find_map(|new| Some((new, shown.split_once(new)?))) {
         Some((new, (before, after))) => {
             html! { (lines(before)) mark { (lines(new)) } (lines(after)) }
@@ -151,17 +143,17 @@ fn argument(value: &Value, denied: &[&ShownDeviation]) -> Markup {
     }
 }
 
-fn novelty(novelty: &ShownDeviation, tone: Tone) -> Markup {
+fn deviation(deviation: &ShownDeviation, tone: Tone) -> Markup {
     html! {
         div.novelty {
-            (badge(tone, &novelty.rule))
-            @if let Some(argument) = &novelty.argument { (text(argument)) " = " }
-            @if let Some(value) = &novelty.value { code { (text(value)) } }
-            @if let Some(source) = &novelty.source { ", from the result of call " (text(source)) }
-            @if !novelty.precedents.is_empty() {
+            (badge(tone, &deviation.rule))
+            @if let Some(argument) = &deviation.argument { (text(argument)) " = " }
+            @if let Some(value) = &deviation.value { code { (text(value)) } }
+            @if let Some(source) = &deviation.source { ", from the result of call " (text(source)) }
+            @if !deviation.precedents.is_empty() {
                 p.note {
                     "Nearest precedents:"
-                    @for precedent in &novelty.precedents { " " code.chip { (text(precedent)) } }
+                    @for precedent in &deviation.precedents { " " code.chip { (text(precedent)) } }
                 }
             }
         }
@@ -169,7 +161,7 @@ fn novelty(novelty: &ShownDeviation, tone: Tone) -> Markup {
 }
 
 fn effects(entries: &[Entry]) -> (Tone, Markup, Markup) {
-    let all = || entries.iter().filter_map(effect_of);
+    let all = || entries.iter().filter_map(tree::effect);
     let denied = all().filter(|effect| effect.rule.is_some()).count();
     let outcome = Outcome::of(all().any(|effect| effect.blocked));
     let tone = if denied > 0 { Tone::of(outcome) } else { Tone::Plain };

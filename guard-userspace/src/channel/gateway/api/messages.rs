@@ -109,7 +109,7 @@ impl Events for Blocks {
         }
     }
 
-    /// Each refused call becomes a text block, ahead of the calls that are kept, so later indices stand.
+    /// Each refused call becomes a text block, ahead of the calls that are kept, so later blocks keep their indices.
     fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame> {
         let mut calls: Vec<(&Frame, String)> = Vec::new();
         let mut latest = BTreeMap::new();

@@ -43,7 +43,7 @@ pub trait Events {
     fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame>;
 
     /// Makes a frame that is about to be sent agree with what was refused.
-    fn amend(&mut self, _frame: &mut Frame, _judge: &mut dyn Judge) {}
+    fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge);
 
     /// Whether the reply reached its end.
     fn ended(&self) -> bool;
@@ -86,11 +86,8 @@ impl ToolCall {
 
     /// The arguments that are strings.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
-        self.arguments
-            .as_object()
-            .into_iter()
-            .flat_map(|all| all.values())
-            .filter_map(Value::as_str)
+        let all = self.arguments.as_object().into_iter().flat_map(|all| all.values());
+        all.filter_map(Value::as_str)
     }
 }
 
@@ -185,12 +182,10 @@ impl Frame {
 
     /// An error ends the stream. One that comes with more than the error is judged like any event.
     pub fn is_error(&self) -> bool {
+        let has_content = |key: &str| self.data.get(key).is_some();
         (self.kind() == "error" || self.data["error"].is_object())
-            && self.data.as_object().is_some_and(|data| {
-                ["choices", "item", "response", "content_block"]
-                    .iter()
-                    .all(|key| !data.contains_key(*key))
-            })
+            && self.data.is_object()
+            && !["choices", "item", "response", "content_block"].into_iter().any(has_content)
     }
 
     pub fn write(self, output: &mut Vec<u8>) {

@@ -65,7 +65,7 @@ fn is_result(item: &Value) -> bool {
     text(&item["type"]).ends_with("_output")
 }
 
-/// An item has a `call_id` so that the client can answer it, so kinds added later count too.
+/// An item has a `call_id` so that the client can answer it, so a kind of call that the API adds later is judged too.
 fn is_call(item: &Value) -> bool {
     (item["call_id"].is_string() && !is_result(item)) || item["type"] == "function_call"
 }
@@ -102,7 +102,7 @@ fn text_part(text: &str) -> Value {
     json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
 }
 
-/// The item that takes the place of a refused call, so that later indices stand.
+/// The item that takes the place of a refused call, so that later items keep their indices.
 fn message(call: &Value, reason: &str) -> Value {
     json!({
         "type": "message",
@@ -117,8 +117,9 @@ fn message(call: &Value, reason: &str) -> Value {
 struct Items {
     /// The `call_id` of each call that was added and is not done.
     unfinished: HashSet<String>,
-    /// The next `sequence_number`, and whether a refusal has made the upstream's wrong.
+    /// The next `sequence_number`.
     sequence: Option<u64>,
+    /// A refusal has changed the number of events, so the upstream's sequence numbers no longer fit.
     renumber: bool,
     ended: bool,
 }
@@ -188,7 +189,7 @@ impl Events for Items {
                 if at == calls.len() {
                     calls.push(Streamed { first: event, written: String::new(), done: None });
                 }
-                calls[at].done = Some(item).filter(|_| frame.kind() == DONE);
+                calls[at].done = if frame.kind() == DONE { Some(item) } else { None };
                 by_name.extend(names(event).map(|name| (name, at)));
                 owner = Some(at);
             } else if let Some(at) = owner {
@@ -211,7 +212,10 @@ impl Events for Items {
     /// One client runs only the calls of the closing event, which repeats the whole response.
     fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) {
         frame.judge_member("response", |response| Responses.judge_whole(response, judge));
-        if let Some(next) = self.sequence.filter(|_| self.renumber && frame.data.is_object()) {
+        if self.renumber
+            && frame.data.is_object()
+            && let Some(next) = self.sequence
+        {
             frame.change()["sequence_number"] = next.into();
         }
         if let Some(number) = frame.data["sequence_number"].as_u64() {
