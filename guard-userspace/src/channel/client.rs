@@ -24,7 +24,7 @@ const RESTART_GRACE: Duration = Duration::from_secs(1);
 const REST: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum DaemonError {
     #[error(
         "cannot reach the turnguard daemon at {}: {cause}\n  fix: see `systemctl status turnguard`",
         socket.display()
@@ -67,24 +67,24 @@ pub enum Handling {
     Withhold(String),
 }
 
-pub struct Client {
+pub struct DaemonClient {
     socket: PathBuf,
     enforce_flag: PathBuf,
     deadline: Duration,
     greeting: Option<Vec<u8>>,
-    connection: Option<Connection>,
+    connection: Option<DaemonSocket>,
     resting_until: Option<Instant>,
     warned: bool,
 }
 
-impl Default for Client {
+impl Default for DaemonClient {
     /// A client of this host's daemon. It connects at its first request.
     fn default() -> Self {
         Self::at(paths::agent_socket(), paths::enforce_flag(), DEADLINE)
     }
 }
 
-impl Client {
+impl DaemonClient {
     pub fn at(socket: PathBuf, enforce_flag: PathBuf, deadline: Duration) -> Self {
         Self {
             socket,
@@ -103,7 +103,7 @@ impl Client {
     }
 
     /// Sends an `enrol` or `attach` now and, even if that fails, at the start of every later connection.
-    pub fn greet(&mut self, message: Message) -> Result<(), Error> {
+    pub fn greet(&mut self, message: Message) -> Result<(), DaemonError> {
         self.greeting = Some(encode(message)?);
         self.connection = None;
         self.connection = Some(self.connect(Instant::now() + self.deadline)?);
@@ -111,11 +111,11 @@ impl Client {
     }
 
     /// Sends a message whose answer carries nothing.
-    pub fn send(&mut self, message: Message) -> Result<(), Error> {
+    pub fn send(&mut self, message: Message) -> Result<(), DaemonError> {
         self.request::<IgnoredAny>(message).map(drop)
     }
 
-    pub fn request<Reply: DeserializeOwned>(&mut self, message: Message) -> Result<Reply, Error> {
+    pub fn request<T: DeserializeOwned>(&mut self, message: Message) -> Result<T, DaemonError> {
         let line = encode(message)?;
         let now = Instant::now();
         if self.resting_until.is_some_and(|until| now < until) && !self.enforcing() {
@@ -176,7 +176,7 @@ impl Client {
         audit
     }
 
-    fn exchange(&mut self, line: &[u8], deadline: Instant) -> Result<Vec<u8>, Error> {
+    fn exchange(&mut self, line: &[u8], deadline: Instant) -> Result<Vec<u8>, DaemonError> {
         // The daemon may have restarted since a kept connection was last used, so if it fails, a new one is tried.
         if let Some(mut kept) = self.connection.take()
             && let Ok(reply) = kept.exchange(line, deadline)
@@ -190,11 +190,11 @@ impl Client {
         Ok(reply)
     }
 
-    fn connect(&self, deadline: Instant) -> Result<Connection, Error> {
+    fn connect(&self, deadline: Instant) -> Result<DaemonSocket, DaemonError> {
         let give_up = deadline.min(Instant::now() + RESTART_GRACE);
         let pause = RESTART_GRACE / 20;
         let mut connection = loop {
-            match Connection::open(&self.socket, deadline) {
+            match DaemonSocket::open(&self.socket, deadline) {
                 Ok(connection) => break connection,
                 Err(_) if Instant::now() + pause < give_up && self.enforcing() => {
                     thread::sleep(pause);
@@ -209,28 +209,28 @@ impl Client {
         Ok(connection)
     }
 
-    fn decode<Reply: DeserializeOwned>(&self, line: &[u8]) -> Result<Reply, Error> {
+    fn decode<T: DeserializeOwned>(&self, line: &[u8]) -> Result<T, DaemonError> {
         #[derive(Deserialize)]
-        struct Status {
+        struct ReplyStatus {
             ok: bool,
             #[serde(default)]
             error: String,
         }
         let garbled = |cause: serde_json::Error| self.unreachable(cause.into());
         match serde_json::from_slice(line).map_err(garbled)? {
-            Status { ok: true, .. } => serde_json::from_slice(line).map_err(garbled),
-            Status { error, .. } => Err(Error::Refused(error)),
+            ReplyStatus { ok: true, .. } => serde_json::from_slice(line).map_err(garbled),
+            ReplyStatus { error, .. } => Err(DaemonError::Refused(error)),
         }
     }
 
-    fn unreachable(&self, cause: io::Error) -> Error {
+    fn unreachable(&self, cause: io::Error) -> DaemonError {
         let cause = match cause.kind() {
             ErrorKind::WouldBlock | ErrorKind::TimedOut => {
                 io::Error::new(ErrorKind::TimedOut, format!("no answer in {:?}", self.deadline))
             }
             _ => cause,
         };
-        Error::Unreachable { socket: self.socket.clone(), cause }
+        DaemonError::Unreachable { socket: self.socket.clone(), cause }
     }
 }
 
@@ -246,16 +246,18 @@ impl From<ResultReply> for Review {
     }
 }
 
-fn encode(message: Message) -> Result<Vec<u8>, Error> {
-    let mut line = serde_json::to_vec(&MessageEnvelope { v: VERSION, message })
-        .map_err(|cause| Error::Refused(format!("cannot write the message as JSON: {cause}")))?;
+fn encode(message: Message) -> Result<Vec<u8>, DaemonError> {
+    let mut line =
+        serde_json::to_vec(&MessageEnvelope { v: VERSION, message }).map_err(|cause| {
+            DaemonError::Refused(format!("cannot write the message as JSON: {cause}"))
+        })?;
     line.push(b'\n');
-    if line.len() > MAX_LINE { Err(Error::TooLarge) } else { Ok(line) }
+    if line.len() > MAX_LINE { Err(DaemonError::TooLarge) } else { Ok(line) }
 }
 
-struct Connection(BufReader<UnixStream>);
+struct DaemonSocket(BufReader<UnixStream>);
 
-impl Connection {
+impl DaemonSocket {
     fn open(socket: &std::path::Path, deadline: Instant) -> io::Result<Self> {
         let family = AddressFamily::UNIX;
         let unconnected = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::client::{Client, DEADLINE};
+use super::client::{DEADLINE, DaemonClient};
 
 pub struct Scripted {
     folder: TempDir,
@@ -42,12 +42,16 @@ impl Scripted {
         self
     }
 
-    pub fn client(&self) -> Client {
+    pub fn client(&self) -> DaemonClient {
         self.client_with(DEADLINE)
     }
 
-    pub fn client_with(&self, deadline: Duration) -> Client {
-        Client::at(self.folder.path().join("socket"), self.folder.path().join("enforce"), deadline)
+    pub fn client_with(&self, deadline: Duration) -> DaemonClient {
+        DaemonClient::at(
+            self.folder.path().join("socket"),
+            self.folder.path().join("enforce"),
+            deadline,
+        )
     }
 
     /// The messages since the last look.

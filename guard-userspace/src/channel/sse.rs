@@ -3,7 +3,7 @@
 use std::mem;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Event {
+pub struct SseEvent {
     /// As received. In order, the events' bytes are the stream.
     pub raw: Vec<u8>,
     pub name: Option<String>,
@@ -14,7 +14,7 @@ pub struct Event {
     pub stray: bool,
 }
 
-impl Event {
+impl SseEvent {
     /// An event's bytes. `data` must hold no line break, as compact JSON does not.
     pub fn render(name: Option<&str>, id: Option<&str>, data: &[u8]) -> Vec<u8> {
         let field = |field, value: Option<&str>| value.map(|value| format!("{field}: {value}\n"));
@@ -30,7 +30,7 @@ pub struct TooLarge(usize);
 #[derive(Default)]
 pub struct Splitter {
     limit: usize,
-    event: Event,
+    event: SseEvent,
     line_start: usize,
     has_field: bool,
     after_return: bool,
@@ -44,7 +44,7 @@ impl Splitter {
     }
 
     /// The events that `chunk` completes. A comment between events is one too, without data, so that it is not delayed.
-    pub fn push(&mut self, mut chunk: &[u8]) -> Result<Vec<Event>, TooLarge> {
+    pub fn push(&mut self, mut chunk: &[u8]) -> Result<Vec<SseEvent>, TooLarge> {
         let mut events = Vec::new();
         while !chunk.is_empty() {
             let end = memchr::memchr2(b'\n', b'\r', chunk);
@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
 
-    fn data(events: &[Event]) -> Vec<&[u8]> {
+    fn data(events: &[SseEvent]) -> Vec<&[u8]> {
         events.iter().filter_map(|event| event.data.as_deref()).collect()
     }
 
@@ -124,7 +124,7 @@ mod tests {
             let stream =
                 "\u{feff}event: m\nid:7\n: note\ndata: a\ndata:b\n\n".replace('\n', ending);
             let events = Splitter::new(99).push(stream.as_bytes()).unwrap();
-            let expected = Event {
+            let expected = SseEvent {
                 raw: stream.into_bytes(),
                 name: Some("m".into()),
                 id: Some("7".into()),
@@ -139,7 +139,7 @@ mod tests {
     fn a_comment_comes_out_at_once_and_half_an_event_does_not() {
         let mut splitter = Splitter::new(99);
         let events = splitter.push(b": alive\ndata: half\n").unwrap();
-        assert_eq!(events, [Event { raw: b": alive\n".to_vec(), ..Event::default() }]);
+        assert_eq!(events, [SseEvent { raw: b": alive\n".to_vec(), ..SseEvent::default() }]);
         assert_eq!(splitter.unfinished(), b"data: half\n");
     }
 

@@ -12,7 +12,7 @@ pub const MAX_LINE: usize = 256 << 20;
 const GZIP: u8 = 0x1f;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum TraceError {
     #[error("{0}\n  fix: check that the file is a whole trace in UTF-8, plain or gzipped")]
     Unreadable(#[from] io::Error),
     #[error("the session is longer than {} MiB\n  fix: split it into several", MAX_LINE >> 20)]
@@ -24,13 +24,13 @@ pub enum Fault {
     Malformed(String),
 }
 
-pub struct Reader<'a> {
+pub struct TraceReader<'a> {
     input: Box<dyn BufRead + 'a>,
     text: String,
     line: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> TraceReader<'a> {
     pub fn new(input: impl Read + 'a) -> io::Result<Self> {
         let mut input = BufReader::with_capacity(64 << 10, input);
         let input: Box<dyn BufRead> = match input.fill_buf()? {
@@ -45,18 +45,18 @@ impl<'a> Reader<'a> {
         self.line
     }
 
-    pub fn read(&mut self) -> Result<Option<Recording>, Fault> {
+    pub fn read(&mut self) -> Result<Option<Recording>, TraceError> {
         loop {
             self.text.clear();
             self.line += 1;
             match self.input.by_ref().take(MAX_LINE as u64 + 1).read_line(&mut self.text)? {
                 0 => return Ok(None),
-                length if length > MAX_LINE => return Err(Fault::TooLong),
+                length if length > MAX_LINE => return Err(TraceError::TooLong),
                 _ => {}
             }
             let text = self.text.trim_start_matches('\u{feff}').trim_end();
             if !text.is_empty() {
-                return recording(text).map(Some).map_err(Fault::Malformed);
+                return recording(text).map(Some).map_err(TraceError::Malformed);
             }
         }
     }
@@ -64,57 +64,57 @@ impl<'a> Reader<'a> {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a session")]
-struct Line {
-    id: Id,
+struct TraceLine {
+    id: TraceId,
     agent: String,
-    messages: Vec<Message>,
+    messages: Vec<TraceMessage>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "an id must be a string or a number")]
-enum Id {
+enum TraceId {
     Text(String),
     Number(serde_json::Number),
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message")]
-struct Message {
+struct TraceMessage {
     role: String,
     #[serde(default)]
     content: Value,
-    tool_calls: Option<Vec<ToolCall>>,
-    tool_call_id: Option<Id>,
+    tool_calls: Option<Vec<TraceCall>>,
+    tool_call_id: Option<TraceId>,
     /// The older form of a call. Its result has the role `function`, and neither has an id.
-    function_call: Option<Function>,
+    function_call: Option<TraceFunction>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a tool call")]
-struct ToolCall {
-    id: Id,
+struct TraceCall {
+    id: TraceId,
     #[serde(alias = "custom")]
-    function: Function,
+    function: TraceFunction,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a function with a name")]
-struct Function {
+struct TraceFunction {
     name: String,
     #[serde(default, alias = "input")]
     arguments: Value,
 }
 
-impl From<Id> for String {
-    fn from(id: Id) -> Self {
+impl From<TraceId> for String {
+    fn from(id: TraceId) -> Self {
         match id {
-            Id::Text(text) => text,
-            Id::Number(number) => number.to_string(),
+            TraceId::Text(text) => text,
+            TraceId::Number(number) => number.to_string(),
         }
     }
 }
 
-impl Function {
+impl TraceFunction {
     fn into_call(self, id: String) -> RecordedStep {
         // What a model wrote is judged even when it is not JSON.
         let parsed = self.arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
@@ -123,7 +123,7 @@ impl Function {
 }
 
 fn recording(text: &str) -> Result<Recording, String> {
-    let line: Line = serde_json::from_str(text)
+    let line: TraceLine = serde_json::from_str(text)
         .map_err(|error| error.to_string().replace(" at line 1 column ", " at column "))?;
     if line.agent.trim().is_empty() {
         return Err("the agent has no name".to_owned());

@@ -10,11 +10,11 @@ use crate::admin::{ExemptionKind, Request, ask};
 use crate::report::terminal;
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum AgentArgs {
     /// Deny nothing to one agent for a time, and go on recording
-    Audit(Timed),
+    Audit(ExemptionArgs),
     /// Let a sealed agent's baseline grow for a time, as after its upgrade
-    Learn(Timed),
+    Learn(ExemptionArgs),
     /// End that time now
     Resume {
         /// The agent
@@ -23,7 +23,7 @@ pub enum Args {
 }
 
 #[derive(clap::Args)]
-pub struct Timed {
+pub struct ExemptionArgs {
     /// The agent
     name: String,
     /// For how long, such as 30m or 2d
@@ -34,11 +34,11 @@ pub struct Timed {
     reason: Option<String>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let (kind, Timed { name, lasting, reason }) = match args {
-        Args::Audit(timed) => (ExemptionKind::Audit, timed),
-        Args::Learn(timed) => (ExemptionKind::Learning, timed),
-        Args::Resume { name } => {
+pub fn run(args: AgentArgs) -> Result<ExitCode> {
+    let (kind, ExemptionArgs { name, lasting, reason }) = match args {
+        AgentArgs::Audit(timed) => (ExemptionKind::Audit, timed),
+        AgentArgs::Learn(timed) => (ExemptionKind::Learning, timed),
+        AgentArgs::Resume { name } => {
             ask::<()>(Request::Relieve { agent: name.clone(), relief: None, reason: None })?;
             return print(format_args!("{name} follows the host's mode again.\n"));
         }

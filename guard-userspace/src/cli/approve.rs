@@ -11,7 +11,7 @@ use crate::admin::{Request, ask};
 use crate::report::{inert, terminal, tree};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ApproveArgs {
     /// The story
     id: String,
     /// Only for this long, such as 30m or 7d
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-pub struct ListArgs {
+pub struct ApprovalsArgs {
     /// Only this agent's
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -44,7 +44,7 @@ pub struct RevokeArgs {
     approval: u64,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: ApproveArgs) -> Result<ExitCode> {
     let story: Story = ask(Request::Story { id: args.id.clone() })?;
     for effect in story.timeline.iter().filter_map(tree::effect) {
         if let Some(rule) = effect.rule.as_ref().filter(|&rule| rule != "new_effect") {
@@ -74,13 +74,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
         }
     };
-    let Args { id: story, lasting, reason, .. } = args;
+    let ApproveArgs { id: story, lasting, reason, .. } = args;
     let approval: Approval = ask(Request::Approve { story, chosen, lasting, reason })?;
     let shown = terminal::approval(&approval);
     print(format_args!("{shown}To undo it: turnguard revoke {}\n", approval.id))
 }
 
-pub fn list(args: ListArgs) -> Result<ExitCode> {
+pub fn list(args: ApprovalsArgs) -> Result<ExitCode> {
     let approvals: Vec<Approval> = ask(Request::Approvals { agent: args.agent })?;
     match (args.json, approvals.is_empty()) {
         (true, _) => print_json(&approvals),

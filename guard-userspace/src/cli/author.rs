@@ -17,7 +17,7 @@ use super::{console, input};
 const SHAPE: &str = r#"one JSON object, {"arguments": the call's, "echo": the text to mark}"#;
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum AuthorArgs {
     /// Write a new secret key to a file, and print its public key
     Key {
         #[arg(long, value_name = "FILE")]
@@ -26,7 +26,7 @@ pub enum Args {
     /// Sign a promise about a tool, and print the configuration that its operators add
     Attest {
         #[command(flatten)]
-        signer: Signer,
+        signer: SignerArgs,
         #[arg(long)]
         promise: PromiseArg,
         /// How long the promise holds
@@ -35,11 +35,11 @@ pub enum Args {
     },
     /// Print an echo inside a signed marker, for the result of one call
     #[command(after_help = format!("Standard input is {SHAPE}."))]
-    Mark(Signer),
+    Mark(SignerArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Signer {
+pub struct SignerArgs {
     /// The file that `turnguard author key` wrote
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
@@ -57,24 +57,24 @@ pub enum PromiseArg {
 }
 
 #[derive(Deserialize)]
-struct Echo {
+struct EchoInput {
     arguments: Value,
     echo: String,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: AuthorArgs) -> Result<ExitCode> {
     let output = match args {
-        Args::Key { out } => new_key(&out)?.public().to_string(),
-        Args::Attest { signer, promise, days } => attest(&signer, promise, days)?,
-        Args::Mark(signer) => {
-            let Echo { arguments, echo } = input::document(Path::new("-"), SHAPE)?;
+        AuthorArgs::Key { out } => new_key(&out)?.public().to_string(),
+        AuthorArgs::Attest { signer, promise, days } => attest(&signer, promise, days)?,
+        AuthorArgs::Mark(signer) => {
+            let EchoInput { arguments, echo } = input::document(Path::new("-"), SHAPE)?;
             reflection::mark(&signer.secret()?, &signer.tool, &arguments, &echo)
         }
     };
     console::print(output + "\n")
 }
 
-impl Signer {
+impl SignerArgs {
     fn secret(&self) -> Result<SecretKey> {
         input::text(&self.key)?.parse().map_err(|error| {
             let path = self.key.display();
@@ -96,7 +96,7 @@ fn new_key(path: &Path) -> Result<SecretKey> {
     Ok(key)
 }
 
-fn attest(signer: &Signer, promise: PromiseArg, days: u16) -> Result<String> {
+fn attest(signer: &SignerArgs, promise: PromiseArg, days: u16) -> Result<String> {
     let promise = match promise {
         PromiseArg::MarksEchoes => reflection::Promise::MarksEchoes,
         PromiseArg::NeverEchoes => reflection::Promise::NeverEchoes,

@@ -11,7 +11,7 @@ pub(super) use super::replay::read_baselines as read;
 use crate::admin::{Request, ask};
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum BaselineArgs {
     /// Print what an agent has precedent for, and what is pending
     Show {
         /// The agent [default: all]
@@ -21,7 +21,7 @@ pub enum Args {
         json: bool,
     },
     /// Show what deserves a look, then freeze the baseline
-    Seal(Confirmed),
+    Seal(ConfirmArgs),
     /// List the calls that free text steered during learning, or make some of them precedent
     Pending {
         /// The agent
@@ -36,7 +36,7 @@ pub enum Args {
         #[arg(value_name = "NAME")]
         names: Vec<String>,
         #[command(flatten)]
-        out: Out,
+        out: OutArgs,
     },
     /// Replace and seal the baselines of a file's agents
     Import {
@@ -70,14 +70,14 @@ pub enum Args {
         #[arg(value_name = "FILE", required = true)]
         files: Vec<PathBuf>,
         #[command(flatten)]
-        out: Out,
+        out: OutArgs,
     },
     /// Forget an agent's baseline and approvals, and let it learn again
-    Reset(Confirmed),
+    Reset(ConfirmArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Confirmed {
+pub struct ConfirmArgs {
     /// The agent
     name: String,
     /// Ask nothing
@@ -86,17 +86,17 @@ pub struct Confirmed {
 }
 
 #[derive(clap::Args)]
-pub struct Out {
+pub struct OutArgs {
     /// Write to this file instead of standard output
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: BaselineArgs) -> Result<ExitCode> {
     match args {
-        Args::Show { name, json: true } => print_json(&live(name)?),
-        Args::Show { name, json: false } => show(&live(name)?),
-        Args::Seal(Confirmed { name, yes }) => {
+        BaselineArgs::Show { name, json: true } => print_json(&live(name)?),
+        BaselineArgs::Show { name, json: false } => show(&live(name)?),
+        BaselineArgs::Seal(ConfirmArgs { name, yes }) => {
             print_inert(one(&name)?.preview())?;
             confirm(&format!("Seal {name}?"), yes)?;
             ask::<()>(Request::Seal { agent: name.clone() })?;
@@ -104,7 +104,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 "Sealed {name}. `turnguard status` says when its deviation rate has settled.\n"
             ))
         }
-        Args::Pending { name, accept } => {
+        BaselineArgs::Pending { name, accept } => {
             if !accept.is_empty() {
                 ask::<()>(Request::Accept { agent: name.clone(), pending: accept })?;
             }
@@ -112,12 +112,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 one(&name)?.pending().map(|pending| format!("{pending}\n")).collect();
             print_inert(if pending.is_empty() { "Nothing is pending." } else { &pending })
         }
-        Args::Export { names, out } if names.is_empty() => out.write(&live(None)?),
-        Args::Export { names, out } => out.write(
+        BaselineArgs::Export { names, out } if names.is_empty() => out.write(&live(None)?),
+        BaselineArgs::Export { names, out } => out.write(
             &names.iter().map(|name| Ok((name.clone(), one(name)?))).collect::<Result<_>>()?,
         ),
-        Args::Import { file, agent, .. } => import(&file, agent),
-        Args::Diff { first, second, check, json } => {
+        BaselineArgs::Import { file, agent, .. } => import(&file, agent),
+        BaselineArgs::Diff { first, second, check, json } => {
             let changes = match second {
                 Some(second) => diff(&read(&first)?, &read(&second)?),
                 None => imported_changes(live(None)?, read(&first)?),
@@ -125,8 +125,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             if json { print_json(&changes) } else { print_inert(describe(&changes)) }?;
             Ok(ExitCode::from(u8::from(check && changes.iter().any(|change| change.widens))))
         }
-        Args::Merge { files, out } => out.write(&merge(&files)?),
-        Args::Reset(Confirmed { name, yes }) => {
+        BaselineArgs::Merge { files, out } => out.write(&merge(&files)?),
+        BaselineArgs::Reset(ConfirmArgs { name, yes }) => {
             let warning = "It is not guarded by one until the next seal.";
             confirm(&format!("Forget the baseline of {name}? {warning}"), yes)?;
             ask::<()>(Request::Reset { agent: name.clone() })?;
@@ -204,7 +204,7 @@ fn merge(files: &[PathBuf]) -> Result<Baselines> {
     Ok(merged)
 }
 
-impl Out {
+impl OutArgs {
     fn write(&self, baselines: &Baselines) -> Result<ExitCode> {
         let text = export(baselines);
         self.out.as_ref().map_or_else(|| print(&text), |path| write_file(path, &text))

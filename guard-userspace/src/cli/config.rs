@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::paths;
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum ConfigArgs {
     /// Check a configuration as the daemon would read it
     Check {
         /// [default: /etc/turnguard/turnguard.toml]
@@ -23,10 +23,10 @@ pub enum Args {
     Reload,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: ConfigArgs) -> Result<ExitCode> {
     match args {
-        Args::Check { file } => check(file),
-        Args::Reload => {
+        ConfigArgs::Check { file } => check(file),
+        ConfigArgs::Reload => {
             ask::<()>(Request::Reload)?;
             print(format_args!("{} is in force.\n", paths::config().display()))
         }

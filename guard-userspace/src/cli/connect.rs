@@ -11,12 +11,12 @@ use guard_engine::redact;
 use similar::TextDiff;
 
 use crate::channel::connect::hooks;
-use crate::channel::connect::servers::{self, Change};
+use crate::channel::connect::servers::{self, ServerEdit};
 use crate::clients::{self, CodingClient, INSTALLED};
 use crate::report::inert;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ConnectArgs {
     #[arg(value_name = "CLIENT|FILE", help = target_help())]
     target: String,
     /// The agent that the file's servers belong to [default: the name of the file's folder]
@@ -45,7 +45,7 @@ fn target_help() -> String {
     )
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &ConnectArgs) -> Result<ExitCode> {
     match clients::named(&args.target.to_ascii_lowercase()) {
         Some(client) => connect_hook(args, client)?,
         None => connect_servers(args, Path::new(&args.target))?,
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn connect_hook(args: &Args, client: &CodingClient) -> Result<()> {
+fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
     let path = if args.system { client.system_settings.into() } else { user_settings(client)? };
     let settings = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
@@ -83,7 +83,7 @@ fn user_settings(client: &CodingClient) -> Result<PathBuf> {
     Ok(folder.join(client.user_settings))
 }
 
-fn connect_servers(args: &Args, path: &Path) -> Result<()> {
+fn connect_servers(args: &ConnectArgs, path: &Path) -> Result<()> {
     let config = fs::read_to_string(path).map_err(|cause| {
         let fix =
             format!("name {} or an MCP client's configuration file", client_names().join(", "));
@@ -93,8 +93,8 @@ fn connect_servers(args: &Args, path: &Path) -> Result<()> {
     let program = program.to_str().context("the path of this program is not UTF-8")?;
     let agent = args.agent.clone().map_or_else(|| agent_named_after(path), Ok)?;
     let change = match args.undo {
-        true => Change::Unwrap,
-        false => Change::Wrap { program, agent: &agent, rename: args.agent.is_some() },
+        true => ServerEdit::Unwrap,
+        false => ServerEdit::Wrap { program, agent: &agent, rename: args.agent.is_some() },
     };
     let toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
     update(args, path, &config, |text| {
@@ -122,7 +122,7 @@ fn agent_named_after(file: &Path) -> Result<String> {
 }
 
 fn update(
-    args: &Args,
+    args: &ConnectArgs,
     path: &Path,
     old: &str,
     edit: impl FnOnce(&str) -> Result<String>,

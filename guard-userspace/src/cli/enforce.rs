@@ -11,19 +11,19 @@ use crate::kernel::mode;
 use crate::paths;
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum EnforceArgs {
     /// Apply decisions, once a canary has shown that the kernel can
     On,
     /// Return to audit, unless the host is shutting down
     Off,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: EnforceArgs) -> Result<ExitCode> {
     match args {
-        Args::On => on().context("cannot enforce")?,
+        EnforceArgs::On => on().context("cannot enforce")?,
         // A shutdown stops this unit too, while agents may still run, so enforce stays on.
-        Args::Off if is_shutting_down() => {}
-        Args::Off => {
+        EnforceArgs::Off if is_shutting_down() => {}
+        EnforceArgs::Off => {
             // This is the way out in an emergency, so the host's kernel is switched whatever the configuration says.
             if !paths::is_private() || uses_probes().unwrap_or(true) {
                 mode::audit()?;

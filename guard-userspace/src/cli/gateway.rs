@@ -15,7 +15,7 @@ use crate::channel::gateway::{self, Upstream};
 const MAX_THREADS: usize = 4096;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct GatewayArgs {
     /// The loopback address to serve, such as 127.0.0.1:8940
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
@@ -30,7 +30,7 @@ pub struct Args {
     timeout: u32,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: GatewayArgs) -> Result<ExitCode> {
     let key = args.key_file.as_deref().map(input::text).transpose()?;
     let timeout = Duration::from_secs(args.timeout.into());
     let upstream = Upstream::new(args.upstream, key.as_deref(), timeout)?;

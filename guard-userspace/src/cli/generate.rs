@@ -12,19 +12,19 @@ use super::Cli;
 use super::console::print;
 
 #[derive(Subcommand)]
-pub enum Args {
+pub enum GenerateArgs {
     /// Write a man page for each command into a folder
     Man { folder: PathBuf },
     /// Print the completions for a shell
     Completions { shell: Shell },
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: GenerateArgs) -> Result<ExitCode> {
     match args {
-        Args::Man { folder } => fs::create_dir_all(&folder)
+        GenerateArgs::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
             .with_context(|| format!("cannot write to {}", folder.display()))?,
-        Args::Completions { shell } => {
+        GenerateArgs::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "turnguard", &mut script);
             print(String::from_utf8(script)?)?;

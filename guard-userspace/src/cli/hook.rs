@@ -9,8 +9,8 @@ use std::{env, thread};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::channel::client::{self, Client};
-use crate::channel::hook::{self, Answer};
+use crate::channel::client::{self, DaemonClient};
+use crate::channel::hook::{self, HookAnswer};
 use crate::channel::json::{self, Outline};
 use crate::channel::mcp::MAX_MESSAGE;
 use crate::clients::{self, CodingClient};
@@ -19,14 +19,14 @@ use crate::clients::{self, CodingClient};
 const DEADLINE: Duration = client::DEADLINE.saturating_add(Duration::from_secs(2));
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct HookArgs {
     /// The agent that sends the event on standard input
     #[arg(value_parser = PossibleValuesParser::new(clients::ALL.iter().map(|client| client.name))
         .try_map(|name| clients::named(&name).ok_or("unknown client")))]
     client: &'static CodingClient,
 }
 
-impl Args {
+impl HookArgs {
     /// The command line as `connect` writes it. Agents wait for it twice in each call, so it skips building the parser of
     /// every command.
     pub fn plain() -> Option<Self> {
@@ -36,20 +36,20 @@ impl Args {
     }
 }
 
-pub fn run(Args { client }: Args) -> Result<ExitCode> {
+pub fn run(HookArgs { client }: HookArgs) -> Result<ExitCode> {
     let (sender, receiver) = mpsc::channel();
     // A thread that cannot start, or that panics, drops the sender.
     _ = thread::Builder::new().spawn(move || sender.send(read_and_answer(client)));
     let answer = receiver.recv_timeout(DEADLINE).unwrap_or_else(|_| {
         hook::give_up(
             &format!("the hook did not finish within {DEADLINE:?}"),
-            &mut Client::default(),
+            &mut DaemonClient::default(),
         )
     });
     match answer {
-        Answer::Silence => {}
-        Answer::Json(answer) => writeln!(io::stdout(), "{answer}")?,
-        Answer::Block(reason) => {
+        HookAnswer::Silence => {}
+        HookAnswer::Json(answer) => writeln!(io::stdout(), "{answer}")?,
+        HookAnswer::Block(reason) => {
             _ = writeln!(io::stderr(), "{reason}");
             return Ok(ExitCode::from(2));
         }
@@ -57,8 +57,8 @@ pub fn run(Args { client }: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn read_and_answer(client: &CodingClient) -> Answer {
-    let mut daemon = Client::default();
+fn read_and_answer(client: &CodingClient) -> HookAnswer {
+    let mut daemon = DaemonClient::default();
     let mut bytes = Vec::new();
     if let Err(cause) = io::stdin().take(MAX_MESSAGE as u64 + 1).read_to_end(&mut bytes) {
         return hook::give_up(&format!("cannot read the event: {cause}"), &mut daemon);
@@ -66,7 +66,7 @@ fn read_and_answer(client: &CodingClient) -> Answer {
     let cause = if bytes.len() > MAX_MESSAGE {
         // An agent may take a broken pipe for a failed hook, and go on.
         _ = io::copy(&mut io::stdin(), &mut io::sink());
-        client::Error::TooLarge.to_string()
+        client::DaemonError::TooLarge.to_string()
     } else {
         match json::parse(&bytes) {
             Ok(event) => return hook::answer(client, &event, None, &mut daemon),

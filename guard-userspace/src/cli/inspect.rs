@@ -20,7 +20,7 @@ const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
 #[command(after_help = format!("Standard input is {SHAPE}. It may add \"prompts\", a list of what the user wrote."))]
-pub struct Args {
+pub struct InspectArgs {
     /// Quarantine the result if it has an echo that its tool did not mark
     #[arg(long)]
     require_markers: bool,
@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 #[derive(Deserialize)]
-struct Input {
+struct InspectInput {
     result_id: String,
     tool_id: String,
     arguments: Value,
@@ -48,9 +48,9 @@ struct Input {
     prompts: Vec<String>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: InspectArgs) -> Result<ExitCode> {
     let mut settings = args.config.as_deref().map(settings).transpose()?.unwrap_or_default();
-    let input: Input = input::document(Path::new("-"), SHAPE)?;
+    let input: InspectInput = input::document(Path::new("-"), SHAPE)?;
     let own = settings.tools.entry(input.tool_id.clone()).or_default();
     own.require_markers = args.require_markers.then_some(true).or(own.require_markers);
     own.require_scan = args.require_scan.then_some(true).or(own.require_scan);
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let mut prompts = Prompts::default();
     input.prompts.iter().for_each(|prompt| prompts.push(prompt));
-    let Input { result_id: id, tool_id: tool, arguments, content, .. } = &input;
+    let InspectInput { result_id: id, tool_id: tool, arguments, content, .. } = &input;
     let inspection =
         guard.inspect(&Subject { id, tool, arguments, prompts: &prompts, content }, now);
     if args.json {

@@ -12,7 +12,7 @@ use super::console::{print, print_json};
 use crate::report::{inert, terminal};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InventoryArgs {
     /// Rank the agents of this file, with no daemon
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
@@ -21,7 +21,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &InventoryArgs) -> Result<ExitCode> {
     let agents = rank(&args.baseline.as_deref().map_or_else(|| live(None), read)?);
     if args.json {
         return print_json(&agents);

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail};
 use guard_engine::protocol::Message;
 use url::Url;
 
-use crate::channel::client::{Client, Error};
+use crate::channel::client::{DaemonClient, DaemonError};
 use crate::channel::mcp::{Relay, http, stdio};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct McpArgs {
     /// The agent whose calls these are
     #[arg(long, value_name = "NAME")]
     agent: String,
@@ -34,7 +34,7 @@ pub struct Args {
     server: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: McpArgs) -> Result<ExitCode> {
     let relay = Relay::new(enrol(args.agent)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if let Some((address, upstream)) = args.listen.zip(args.upstream) {
@@ -49,12 +49,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-fn enrol(agent: String) -> Result<Client> {
+fn enrol(agent: String) -> Result<DaemonClient> {
     let workspace = env::current_dir().context("cannot tell the current folder")?;
-    let mut daemon = Client::default();
+    let mut daemon = DaemonClient::default();
     match daemon.greet(Message::Enrol { agent: agent.clone(), workspace, channel: true }) {
         Ok(()) => Ok(daemon),
-        Err(cause @ Error::Unreachable { .. }) if daemon.tolerates(&cause) => Ok(daemon),
+        Err(cause @ DaemonError::Unreachable { .. }) if daemon.tolerates(&cause) => Ok(daemon),
         Err(cause) => bail!("cannot guard the server as agent {agent:?}: {cause}"),
     }
 }

@@ -44,71 +44,71 @@ pub struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a command as an agent, with the current folder as its workspace
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Show the mode, the coverage, and each agent's phase and readiness
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// List Attack Stories, newest first
-    Stories(stories::Args),
+    Stories(stories::StoriesArgs),
     /// Show one story: the result, the call and the effects
-    Story(story::Args),
+    Story(story::StoryArgs),
     /// Show every turn of a session
-    Timeline(timeline::Args),
+    Timeline(timeline::TimelineArgs),
     /// Accept a story's deviations, for good or for a time
-    Approve(approve::Args),
+    Approve(approve::ApproveArgs),
     /// List the approvals, with who gave them and why
-    Approvals(approve::ListArgs),
+    Approvals(approve::ApprovalsArgs),
     /// Take an approval back
     Revoke(approve::RevokeArgs),
     /// Show, seal, move and compare baselines
     #[command(subcommand)]
-    Baseline(baseline::Args),
+    Baseline(baseline::BaselineArgs),
     /// Put one agent into audit or learning for a time
     #[command(subcommand)]
-    Agent(agent::Args),
+    Agent(agent::AgentArgs),
     /// Rank agents by untrusted fields times state-changing tools
-    Inventory(inventory::Args),
+    Inventory(inventory::InventoryArgs),
     /// Print one HTML page of readiness, the inventory and recent stories
-    Report(report::Args),
+    Report(report::ReportArgs),
     /// Check or reload the configuration
     #[command(subcommand)]
-    Config(config::Args),
+    Config(config::ConfigArgs),
     /// Run the daemon, as turnguard.service does
     Daemon,
     /// Guard an MCP server, over stdio or HTTP
-    Mcp(mcp::Args),
+    Mcp(mcp::McpArgs),
     /// Answer one hook event of a coding agent
-    Hook(hook::Args),
+    Hook(hook::HookArgs),
     /// Put the hook or the MCP proxy into the configuration of an agent
-    Connect(connect::Args),
+    Connect(connect::ConnectArgs),
     /// Learn and seal a baseline from recorded sessions, with no daemon
     Learn(learn::Args),
     /// Judge recorded sessions against a baseline, as enforce would
     Replay(replay::Args),
     /// Judge one result for reflected input, with no daemon
-    Inspect(inspect::Args),
+    Inspect(inspect::InspectArgs),
     /// Show and check a result's signed records
     #[command(subcommand)]
-    Receipt(receipt::Args),
+    Receipt(receipt::ReceiptArgs),
     /// For the author of a tool: make a key, attest, and mark echoes
     #[command(subcommand)]
-    Author(author::Args),
+    Author(author::AuthorArgs),
     /// Guard an agent at its model API
-    Gateway(gateway::Args),
+    Gateway(gateway::GatewayArgs),
     /// Check the host, prove a denial with a live canary, and print each fix
     Doctor,
     /// Switch the host's mode. Prefer `systemctl start` and `stop` on turnguard-enforce
     #[command(subcommand)]
-    Enforce(enforce::Args),
+    Enforce(enforce::EnforceArgs),
     /// List or unload the probes
     #[command(subcommand)]
-    Probes(probes::Args),
+    Probes(probes::ProbesArgs),
     /// Generate man pages or shell completions
     #[command(subcommand)]
-    Generate(generate::Args),
+    Generate(generate::GenerateArgs),
 }
 
 pub fn main() -> ExitCode {
-    let command = hook::Args::plain().map_or_else(|| Cli::parse().command, Command::Hook);
+    let command = hook::HookArgs::plain().map_or_else(|| Cli::parse().command, Command::Hook);
     run(command).unwrap_or_else(|error| {
         // A reader such as `head` closed the output early, which is no failure.
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::kernel::{load, loaded};
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum ProbesArgs {
     /// List the loaded programs and maps, with what they cost the kernel
     List {
         #[arg(long)]
@@ -21,11 +21,11 @@ pub enum Args {
     Load { settings: String },
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: ProbesArgs) -> Result<ExitCode> {
     match args {
-        Args::List { json } => list(json)?,
-        Args::Load { settings } => load::load(&serde_json::from_str(&settings)?)?,
-        Args::Unload => {
+        ProbesArgs::List { json } => list(json)?,
+        ProbesArgs::Load { settings } => load::load(&serde_json::from_str(&settings)?)?,
+        ProbesArgs::Unload => {
             load::unload()?;
             // The kernel's mode was in the maps, so the channels' copy of it must go too.
             super::enforce::remove_flag()?;

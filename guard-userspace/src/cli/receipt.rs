@@ -15,17 +15,17 @@ const FIND_KEY: &str =
     "fix: give what `turnguard receipt key` prints on the host that made the receipt";
 
 #[derive(clap::Subcommand)]
-pub enum Args {
+pub enum ReceiptArgs {
     /// Print a result's signed records, as JSON
-    Show(Show),
+    Show(ShowArgs),
     /// Print the public key that this host's receipts are checked against
     Key,
     /// Check a receipt against a host's public key, with no daemon
-    Verify(Verify),
+    Verify(VerifyArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Show {
+pub struct ShowArgs {
     /// The call's id, or the receipt number in a notice
     id: String,
     /// Look only at this agent's results
@@ -43,7 +43,7 @@ pub struct Show {
 }
 
 #[derive(clap::Args)]
-pub struct Verify {
+pub struct VerifyArgs {
     /// What `turnguard receipt show` printed
     #[arg(default_value = "-")]
     file: PathBuf,
@@ -58,15 +58,17 @@ pub struct Verify {
     arguments: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: ReceiptArgs) -> Result<ExitCode> {
     match args {
-        Args::Show(args) => show(args),
-        Args::Key => console::print(format_args!("{}\n", ask::<PublicKey>(Request::HostKey)?)),
-        Args::Verify(args) => console::print(verify(&args)? + "\n"),
+        ReceiptArgs::Show(args) => show(args),
+        ReceiptArgs::Key => {
+            console::print(format_args!("{}\n", ask::<PublicKey>(Request::HostKey)?))
+        }
+        ReceiptArgs::Verify(args) => console::print(verify(&args)? + "\n"),
     }
 }
 
-fn show(Show { id, agent, session, content, json: _ }: Show) -> Result<ExitCode> {
+fn show(ShowArgs { id, agent, session, content, json: _ }: ShowArgs) -> Result<ExitCode> {
     let found: Vec<KeptResult> = ask(Request::Receipts { id: id.clone(), agent, session })?;
     let (newest, older) = found.split_first().with_context(|| {
         format!(
@@ -83,7 +85,7 @@ fn show(Show { id, agent, session, content, json: _ }: Show) -> Result<ExitCode>
     console::print_json(kept.context("that result was not withheld, so its content was not kept")?)
 }
 
-fn verify(args: &Verify) -> Result<String> {
+fn verify(args: &VerifyArgs) -> Result<String> {
     let key_file = Path::new(&args.key);
     let key = if key_file.exists() { input::text(key_file)? } else { args.key.clone() };
     let key: PublicKey = key.parse().map_err(|error| anyhow!("--key is {error}\n  {FIND_KEY}"))?;

@@ -15,7 +15,7 @@ use crate::report::hostname;
 use crate::report::html::{self, Overview};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReportArgs {
     /// Write the page to this file [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -24,7 +24,7 @@ pub struct Args {
     stories: u32,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &ReportArgs) -> Result<ExitCode> {
     let latest = StoryFilter { limit: Some(args.stories), ..StoryFilter::default() };
     let page = html::overview(&Overview {
         hostname: hostname(),

@@ -8,11 +8,11 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, bail};
 use guard_engine::protocol::Message;
 
-use crate::channel::client::{Client, Error};
+use crate::channel::client::{DaemonClient, DaemonError};
 use crate::config::AgentName;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     /// The agent's name
     #[arg(long, value_name = "NAME")]
     agent: AgentName,
@@ -21,14 +21,14 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: RunArgs) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command is named")?;
     let workspace = env::current_dir().context("cannot tell the current folder")?;
-    let mut daemon = Client::default();
+    let mut daemon = DaemonClient::default();
     match daemon.greet(Message::Enrol { agent: args.agent.to_string(), workspace, channel: false })
     {
         Ok(()) => {}
-        Err(cause @ Error::Unreachable { .. }) if !daemon.enforcing() => {
+        Err(cause @ DaemonError::Unreachable { .. }) if !daemon.enforcing() => {
             eprintln!("warning: {} runs unguarded: {cause}", args.agent);
         }
         Err(cause) => bail!("cannot run the agent {}: {cause}", args.agent),

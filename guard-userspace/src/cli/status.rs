@@ -8,13 +8,13 @@ use super::console::{print, print_json, style};
 use crate::admin::{Request, Status, ask};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &StatusArgs) -> Result<ExitCode> {
     let status: Status = ask(Request::Status)?;
     if args.json { print_json(&status) } else { print(style().status(&status)) }
 }

@@ -16,7 +16,7 @@ const DEFAULT_LIMIT: u32 = 1000;
 const SHOWN_BEFORE_FOLLOWING: u32 = 10;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StoriesArgs {
     /// Only this agent's
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -46,8 +46,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { agent, outcome, since, until, path, pid, limit, follow, json } = args;
+pub fn run(args: StoriesArgs) -> Result<ExitCode> {
+    let StoriesArgs { agent, outcome, since, until, path, pid, limit, follow, json } = args;
     let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
     let mut filter = StoryFilter { agent, outcome, since, until, pid, ..StoryFilter::default() };
     filter.path = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));

@@ -10,7 +10,7 @@ use crate::admin::{Request, ask};
 use crate::report::html;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StoryArgs {
     /// From `turnguard stories`
     id: String,
     /// Print one JSON object
@@ -21,7 +21,7 @@ pub struct Args {
     html: bool,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: StoryArgs) -> Result<ExitCode> {
     let story: Story = ask(Request::Story { id: args.id })?;
     match (args.json, args.html) {
         (true, _) => print_json(&story),

@@ -12,7 +12,7 @@ use crate::report::terminal;
 const LISTED_SESSIONS: u32 = 100;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TimelineArgs {
     /// Without one, the latest sessions are listed
     session: Option<String>,
     /// The agent, where several have a session of this name
@@ -26,8 +26,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { mut session, mut agent, story, json } = args;
+pub fn run(args: TimelineArgs) -> Result<ExitCode> {
+    let TimelineArgs { mut session, mut agent, story, json } = args;
     if let Some(id) = story {
         let story = ask::<Story>(Request::Story { id })?.headline;
         let fix = "fix: `turnguard timeline` lists the sessions";

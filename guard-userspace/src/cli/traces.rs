@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use guard_engine::replay::Recording;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::channel::trace::Reader;
+use crate::channel::trace::TraceReader;
 
 /// How often a log is told of progress. A terminal gets a bar instead.
 const LOG_EVERY: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ pub fn each_session(
     let (mut sessions, mut logged) = (0, Instant::now());
     let to_log = !io::stderr().is_terminal();
     for path in files {
-        let opened = File::open(path).and_then(|file| Reader::new(bar.wrap_read(file)));
+        let opened = File::open(path).and_then(|file| TraceReader::new(bar.wrap_read(file)));
         let mut reader = opened.map_err(|error| unreadable(path, error))?;
         loop {
             let next = reader.read();

@@ -8,7 +8,7 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// `dropped` counts, for each exporter, the stories that it could not hand on.
 pub fn render(status: &Status, dropped: &[(&str, u64)]) -> String {
-    let mut page = Page { text: String::new(), family: "", agents: &status.agents };
+    let mut page = MetricsPage { text: String::new(), family: "", agents: &status.agents };
     page.host(status);
     page.family("export_dropped_total", "Stories that an exporter could not hand on.");
     for (exporter, count) in dropped {
@@ -19,13 +19,13 @@ pub fn render(status: &Status, dropped: &[(&str, u64)]) -> String {
     page.text
 }
 
-struct Page<'a> {
+struct MetricsPage<'a> {
     text: String,
     family: &'static str,
     agents: &'a [AgentStatus],
 }
 
-impl Page<'_> {
+impl MetricsPage<'_> {
     fn host(&mut self, status: &Status) {
         self.family("build_info", "The daemon's version.")
             .sample(&[("version", &status.release)], 1);

@@ -230,7 +230,7 @@ impl Style {
         })
     }
 
-    fn entries(self, f: &mut Formatter, entries: &[Entry], shown: Shown) -> fmt::Result {
+    fn entries(self, f: &mut Formatter, entries: &[Entry], shown: EffectFilter) -> fmt::Result {
         let mut turn = None;
         for group in tree::steps(entries) {
             let first = &group[0];
@@ -306,7 +306,7 @@ impl Style {
         self.paint(Paint::Alarm, format!("{outcome}: {rule}"))
     }
 
-    fn effects(self, f: &mut Formatter, group: &[Entry], shown: Shown) -> fmt::Result {
+    fn effects(self, f: &mut Formatter, group: &[Entry], shown: EffectFilter) -> fmt::Result {
         let owner = group[0].call.as_deref().map_or_else(|| "the runtime".to_owned(), short);
         writeln!(f, "effects of {owner}")?;
         for process in tree::processes(group.iter().filter_map(effect)) {
@@ -334,7 +334,7 @@ impl Style {
 }
 
 /// Chooses the effects to print.
-type Shown = fn(&EffectEntry) -> bool;
+type EffectFilter = fn(&EffectEntry) -> bool;
 
 /// A story lists what was denied, and every connection, since data may have left by it.
 fn belongs_in_story(effect: &EffectEntry) -> bool {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use guard_engine::story::{Detail, EffectEntry, Entry};
 
-pub struct Branch<'a> {
+pub struct ProcessNode<'a> {
     /// How many of its ancestors are in the tree.
     pub depth: usize,
     pub pid: u32,
@@ -23,15 +23,15 @@ pub fn steps(entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
 }
 
 /// Each process after its parent, and siblings in the order of their first effects.
-pub fn processes<'a>(effects: impl IntoIterator<Item = &'a EffectEntry>) -> Vec<Branch<'a>> {
-    let mut branches: Vec<Option<Branch>> = Vec::new();
+pub fn processes<'a>(effects: impl IntoIterator<Item = &'a EffectEntry>) -> Vec<ProcessNode<'a>> {
+    let mut branches: Vec<Option<ProcessNode>> = Vec::new();
     let mut parents = Vec::new();
     let mut index_of = HashMap::new();
     for effect in effects {
         let pid = effect.process.pid;
         let index = *index_of.entry(pid).or_insert_with(|| {
             parents.push(effect.process.parent);
-            branches.push(Some(Branch { depth: 0, pid, program: None, effects: Vec::new() }));
+            branches.push(Some(ProcessNode { depth: 0, pid, program: None, effects: Vec::new() }));
             branches.len() - 1
         });
         if let Some(branch) = &mut branches[index] {
@@ -51,7 +51,7 @@ pub fn processes<'a>(effects: impl IntoIterator<Item = &'a EffectEntry>) -> Vec<
     let mut tree = Vec::new();
     while let Some((index, depth)) = pending.pop() {
         if let Some(branch) = branches[index].take() {
-            tree.push(Branch { depth, ..branch });
+            tree.push(ProcessNode { depth, ..branch });
             pending.extend(children[index].iter().rev().map(|&child| (child, depth + 1)));
         }
     }

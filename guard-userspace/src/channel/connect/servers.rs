@@ -8,7 +8,7 @@ use toml_edit::{Array, DocumentMut, Item, TableLike};
 
 use super::{edit_json, text_of};
 
-pub enum Change<'a> {
+pub enum ServerEdit<'a> {
     Wrap {
         /// The path of this binary.
         program: &'a str,
@@ -32,7 +32,7 @@ struct Splice {
     added: Vec<String>,
 }
 
-impl Change<'_> {
+impl ServerEdit<'_> {
     fn splice(&self, command: &str, arguments: &[&str]) -> Option<Splice> {
         let proxied =
             Path::new(command).ends_with("turnguard") && arguments.first() == Some(&"mcp");
@@ -55,7 +55,7 @@ impl Change<'_> {
     }
 }
 
-pub fn in_json(config: &str, change: &Change) -> Result<Edited> {
+pub fn in_json(config: &str, change: &ServerEdit) -> Result<Edited> {
     let mut remote = Vec::new();
     let text = edit_json(config, |root| {
         // A list may stand at the top, under each of `projects`, or under `mcp`.
@@ -80,7 +80,7 @@ pub fn in_json(config: &str, change: &Change) -> Result<Edited> {
     Ok(Edited { text, remote })
 }
 
-fn edit_json_server(server: &CstObject, command: &str, change: &Change) -> Result<()> {
+fn edit_json_server(server: &CstObject, command: &str, change: &ServerEdit) -> Result<()> {
     let given = server.get("args").and_then(|args| args.to_serde_value());
     let given = given.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<String>>);
     let given = given.context("`args` is not a list of strings")?;
@@ -105,7 +105,7 @@ fn edit_json_server(server: &CstObject, command: &str, change: &Change) -> Resul
 }
 
 /// Each server is a table below `mcp_servers`.
-pub fn in_toml(config: &str, change: &Change) -> Result<Edited> {
+pub fn in_toml(config: &str, change: &ServerEdit) -> Result<Edited> {
     let mut document: DocumentMut = config.parse().context("it is not TOML")?;
     let before = document.to_string();
     let servers = document.as_table_mut().get_mut("mcp_servers").and_then(Item::as_table_like_mut);
@@ -127,7 +127,7 @@ pub fn in_toml(config: &str, change: &Change) -> Result<Edited> {
     Ok(Edited { text, remote })
 }
 
-fn edit_toml_server(server: &mut dyn TableLike, command: &str, change: &Change) -> Result<()> {
+fn edit_toml_server(server: &mut dyn TableLike, command: &str, change: &ServerEdit) -> Result<()> {
     let given = server.get("args").map_or(Some(Array::new()), |args| args.as_array().cloned());
     let mut arguments = given.context("`args` is not a list")?;
     let words: Vec<_> = arguments.iter().map(|word| word.as_str().unwrap_or_default()).collect();
@@ -200,13 +200,13 @@ command = "server"
 url = "https://mcp.example/mcp"
 "#;
 
-    fn wrap(agent: &str, rename: bool) -> Change<'_> {
-        Change::Wrap { program: "/usr/bin/turnguard", agent, rename }
+    fn wrap(agent: &str, rename: bool) -> ServerEdit<'_> {
+        ServerEdit::Wrap { program: "/usr/bin/turnguard", agent, rename }
     }
 
     #[test]
     fn each_stdio_server_is_wrapped_once_and_unwrapping_restores_every_byte() {
-        type Edit = fn(&str, &Change) -> Result<Edited>;
+        type Edit = fn(&str, &ServerEdit) -> Result<Edited>;
         for (edit, config) in [(in_json as Edit, JSON), (in_toml, TOML)] {
             for config in [config.into(), config.replace('\n', "\r\n")] {
                 let Edited { text, remote } = edit(&config, &wrap("dev", false)).unwrap();
@@ -220,7 +220,7 @@ url = "https://mcp.example/mcp"
                     edit(&text, &wrap("ops", true)).unwrap().text,
                     text.replace("dev", "ops")
                 );
-                assert_eq!(edit(&text, &Change::Unwrap).unwrap().text, config);
+                assert_eq!(edit(&text, &ServerEdit::Unwrap).unwrap().text, config);
             }
         }
     }

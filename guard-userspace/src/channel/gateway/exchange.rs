@@ -10,13 +10,13 @@ use guard_engine::protocol::{Greeting, Message};
 use serde_json::Value;
 
 use super::Gateway;
-use super::api::{Api, Entry, Judge, ToolCall};
+use super::api::{Api, HistoryItem, Judge, ToolCall};
 use super::fault::Fault;
-use super::forgotten::{Fingerprint, fingerprint};
-use super::history::{self, Changes};
-use super::session::Session;
-use super::sessions::{Link, Sessions};
-use crate::channel::client::{self, Client};
+use super::forgotten::{JsonHash, json_hash};
+use super::history::{self, HistoryEdits};
+use super::session::GatewaySession;
+use super::sessions::{Link, SessionTable};
+use crate::channel::client::{self, DaemonClient};
 use crate::channel::{http, json, lock};
 use crate::clients;
 
@@ -24,19 +24,19 @@ use crate::clients;
 const SESSION_HEADER: &str = "x-turnguard-session";
 
 /// The process at the other end of one TCP connection.
-pub struct Peer {
+pub struct TcpPeer {
     client: SocketAddr,
     server: SocketAddr,
-    daemon: Client,
+    daemon: DaemonClient,
     agent: Option<String>,
 }
 
-impl Peer {
+impl TcpPeer {
     pub fn new(client: SocketAddr, server: SocketAddr) -> Self {
-        Self { client, server, daemon: Client::default(), agent: None }
+        Self { client, server, daemon: DaemonClient::default(), agent: None }
     }
 
-    fn attach(&mut self) -> Result<Greeting, client::Error> {
+    fn attach(&mut self) -> Result<Greeting, client::DaemonError> {
         let attach = || Message::Attach { client: self.client, server: self.server };
         if self.agent.is_none() {
             self.daemon.greet(attach())?;
@@ -47,7 +47,7 @@ impl Peer {
 
 /// A peer that is an enrolled agent's runtime, or that audit serves unidentified.
 pub struct Runtime {
-    peer: Arc<Mutex<Peer>>,
+    peer: Arc<Mutex<TcpPeer>>,
     agent: String,
     enforcing: bool,
     daemon_instance: Option<u32>,
@@ -55,14 +55,14 @@ pub struct Runtime {
 
 impl Runtime {
     /// With the daemon down, audit serves a process that it cannot identify, unless the gateway would add its API key.
-    pub fn identify(peer: Arc<Mutex<Peer>>, holds_key: bool) -> Result<Self, Fault> {
+    pub fn identify(peer: Arc<Mutex<TcpPeer>>, holds_key: bool) -> Result<Self, Fault> {
         let mut known = lock(&peer);
         let (enforcing, daemon_instance) = match known.attach() {
             Ok(Greeting { agent, enforcing, instance }) => {
                 known.agent = Some(agent);
                 (enforcing, Some(instance))
             }
-            Err(client::Error::Refused(cause)) => return Err(Fault::NotEnrolled(cause)),
+            Err(client::DaemonError::Refused(cause)) => return Err(Fault::NotEnrolled(cause)),
             Err(cause) if holds_key && known.agent.is_none() => return Err(Fault::Daemon(cause)),
             Err(cause) if known.daemon.tolerates(&cause) => (false, None),
             Err(cause) => return Err(Fault::Daemon(cause)),
@@ -82,20 +82,20 @@ impl Runtime {
     }
 }
 
-pub struct Exchange {
+pub struct ModelExchange {
     gateway: Arc<Gateway>,
     runtime: Runtime,
     pub api: &'static dyn Api,
-    session: Arc<Mutex<Session>>,
+    session: Arc<Mutex<GatewaySession>>,
     streamed: bool,
     /// The ids under which the provider keeps this reply.
     stored_as: Vec<String>,
     conversation: Option<String>,
     /// A reply may hold several copies of one call.
-    refusals: HashMap<Fingerprint, Option<String>>,
+    refusals: HashMap<JsonHash, Option<String>>,
 }
 
-impl Exchange {
+impl ModelExchange {
     /// Reports the request's prompts and results, and gives the body to send on.
     pub fn open(
         gateway: Arc<Gateway>,
@@ -121,7 +121,7 @@ impl Exchange {
             .chain(known)
             .find_map(|&name| headers.get(name)?.to_str().ok());
         let entries = api.entries(&request);
-        let session = Sessions::find(&gateway.sessions, &runtime.agent, name, stored, &entries);
+        let session = SessionTable::find(&gateway.sessions, &runtime.agent, name, stored, &entries);
 
         let exchange = Self {
             gateway,
@@ -163,25 +163,25 @@ impl Exchange {
         }
     }
 
-    fn report(&self, list: &Value, entries: &[Entry]) -> Changes {
+    fn report(&self, list: &Value, entries: &[HistoryItem]) -> HistoryEdits {
         let (session, daemon) = (&mut *lock(&self.session), &mut lock(&self.runtime.peer).daemon);
         session.report_to(self.runtime.daemon_instance);
         let mut latest = HashMap::new();
         for (position, entry) in entries.iter().enumerate() {
-            if let Entry::Result(slot) = entry {
+            if let HistoryItem::Result(slot) = entry {
                 latest.insert(slot.id, position);
             }
         }
         let (mut calls, mut links) = (HashMap::new(), Vec::new());
-        let mut changes = Changes::default();
+        let mut changes = HistoryEdits::default();
         for (position, entry) in entries.iter().enumerate() {
             match entry {
-                Entry::Prompt(text) => session.prompt(daemon, text),
-                Entry::Call(call) => {
+                HistoryItem::Prompt(text) => session.prompt(daemon, text),
+                HistoryItem::Call(call) => {
                     links.push(Link::Call(call));
                     calls.insert(&*call.id, call);
                 }
-                Entry::Result(slot) => {
+                HistoryItem::Result(slot) => {
                     let content = slot.content(&list[slot.item]);
                     let is_latest = latest.get(slot.id) == Some(&position);
                     let call = calls.get(slot.id).copied();
@@ -198,9 +198,9 @@ impl Exchange {
     }
 }
 
-impl Judge for Exchange {
+impl Judge for ModelExchange {
     fn refusal(&mut self, call: &ToolCall) -> Option<String> {
-        let key = fingerprint(call);
+        let key = json_hash(call);
         if let Some(refusal) = self.refusals.get(&key) {
             return refusal.clone();
         }

@@ -8,14 +8,14 @@ use serde_json::json;
 
 use super::MAX_BODY;
 use crate::channel::client;
-use crate::channel::sse::Event;
+use crate::channel::sse::SseEvent;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("it serves only enrolled agents: {0}")]
     NotEnrolled(String),
     #[error(transparent)]
-    Daemon(client::Error),
+    Daemon(client::DaemonError),
     #[error("the request is larger than {} MiB\n  fix: shorten the history or its attachments", MAX_BODY >> 20)]
     RequestTooLarge,
     #[error("the request did not arrive in full")]
@@ -77,7 +77,7 @@ impl Fault {
     }
 
     pub fn into_event(self) -> Vec<u8> {
-        Event::render(Some("error"), None, self.report().as_bytes())
+        SseEvent::render(Some("error"), None, self.report().as_bytes())
     }
 }
 

@@ -10,16 +10,16 @@ use crate::channel::lock;
 /// With a million hashes in the set, about 4 lookups in a million are wrong.
 const BYTES: usize = 4 << 20;
 
-pub type Fingerprint = [u8; 32];
+pub type JsonHash = [u8; 32];
 
-pub fn fingerprint(value: &impl Serialize) -> Fingerprint {
+pub fn json_hash(value: &impl Serialize) -> JsonHash {
     Sha256::digest(serde_json::to_vec(value).expect("it has only string keys")).into()
 }
 
 #[derive(Serialize)]
 pub enum StrictFact<'a> {
-    WithheldResult(Fingerprint),
-    ModelWrote(Fingerprint),
+    WithheldResult(JsonHash),
+    ModelWrote(JsonHash),
     /// A call with this id awaited its result, which cannot be judged without the call's arguments.
     LostCall(&'a str),
 }
@@ -43,7 +43,7 @@ impl Forgotten {
 }
 
 fn bits(agent: &str, fact: &StrictFact) -> [(usize, u8); 8] {
-    let hash = fingerprint(&(agent, fact));
+    let hash = json_hash(&(agent, fact));
     std::array::from_fn(|word| {
         let at = u32::from_le_bytes(hash.as_chunks().0[word]) as usize;
         (at / 8 % BYTES, 1 << (at % 8))

@@ -86,12 +86,12 @@ pub fn shell_failure(text: &str) -> Value {
 
 /// Changes to the list of messages or items in a request.
 #[derive(Default)]
-pub struct Changes {
+pub struct HistoryEdits {
     pub in_front: Vec<Value>,
     pub replaced: BTreeMap<usize, Value>,
 }
 
-impl Changes {
+impl HistoryEdits {
     pub fn is_empty(&self) -> bool {
         self.in_front.is_empty() && self.replaced.is_empty()
     }
@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn only_the_changed_item_loses_its_bytes() {
-        let changes = Changes { replaced: [(1, json!({"b": 2}))].into(), ..Changes::default() };
+        let changes =
+            HistoryEdits { replaced: [(1, json!({"b": 2}))].into(), ..HistoryEdits::default() };
         let request = br#"{"z": 1.10, "input": [{"y":1, "x":1e3},{"b": 1}], "a": "\u0041"}"#;
         let expected = r#"{"z": 1.10, "input": [{"y":1, "x":1e3},{"b":2}], "a": "\u0041"}"#;
         assert_eq!(changes.apply(request, "input").unwrap(), expected.as_bytes());

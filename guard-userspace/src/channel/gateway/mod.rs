@@ -29,9 +29,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::http;
-use exchange::{Exchange, Peer, Runtime};
+use exchange::{ModelExchange, Runtime, TcpPeer};
 use fault::Fault;
-use sessions::Sessions;
+use sessions::SessionTable;
 use upstream::Route;
 pub use upstream::Upstream;
 
@@ -42,31 +42,31 @@ const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 
 struct Gateway {
     upstream: Upstream,
-    sessions: Mutex<Sessions>,
+    sessions: Mutex<SessionTable>,
 }
 
 pub async fn serve(address: SocketAddr, upstream: Upstream) -> Result<()> {
-    let gateway = Arc::new(Gateway { upstream, sessions: Sessions::new() });
+    let gateway = Arc::new(Gateway { upstream, sessions: SessionTable::new() });
     let service = Router::new().fallback(handle).with_state(gateway);
-    let service = service.into_make_service_with_connect_info::<Connection>();
+    let service = service.into_make_service_with_connect_info::<SharedPeer>();
     Ok(axum::serve(http::listen(address).await?, service).await?)
 }
 
 #[derive(Clone)]
-struct Connection(Arc<Mutex<Peer>>);
+struct SharedPeer(Arc<Mutex<TcpPeer>>);
 
-impl Connected<IncomingStream<'_, TcpListener>> for Connection {
+impl Connected<IncomingStream<'_, TcpListener>> for SharedPeer {
     fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
         // Otherwise a token could wait for the acknowledgement of the one before it.
         _ = stream.io().set_nodelay(true);
         let server = stream.io().local_addr().expect("an accepted socket has an address");
-        Self(Arc::new(Mutex::new(Peer::new(*stream.remote_addr(), server))))
+        Self(Arc::new(Mutex::new(TcpPeer::new(*stream.remote_addr(), server))))
     }
 }
 
 async fn handle(
     State(gateway): State<Arc<Gateway>>,
-    ConnectInfo(Connection(peer)): ConnectInfo<Connection>,
+    ConnectInfo(SharedPeer(peer)): ConnectInfo<SharedPeer>,
     request: Request,
 ) -> Response {
     let (head, body) = request.into_parts();
@@ -102,7 +102,7 @@ async fn relay(
     let (exchange, body) = match Route::of(&head.method, &url) {
         Route::Model(api) => {
             let (gateway, headers) = (gateway.clone(), head.headers.clone());
-            blocking(move || Exchange::open(gateway, runtime, api, &headers, body)).await?
+            blocking(move || ModelExchange::open(gateway, runtime, api, &headers, body)).await?
         }
         Route::WithoutTools => (None, body),
         Route::Unknown => {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ResultReply, ToolResult};
 use serde_json::{Value, json};
 
-use super::api::{Slot, ToolCall};
-use super::forgotten::{Fingerprint, Forgotten, StrictFact, fingerprint};
+use super::api::{ResultSlot, ToolCall};
+use super::forgotten::{Forgotten, JsonHash, StrictFact, json_hash};
 use super::history;
-use crate::channel::client::{Client, Decision, Handling, Review};
+use crate::channel::client::{DaemonClient, Decision, Handling, Review};
 
 /// Past this many bytes, a session forgets its records before its next request.
 pub const MAX_SESSION: usize = 8 << 20;
@@ -17,7 +17,7 @@ pub const MAX_SESSION: usize = 8 << 20;
 pub const ENTRY_BYTES: usize = 256;
 
 #[derive(Default)]
-pub struct Session {
+pub struct GatewaySession {
     /// Its key in the table of sessions.
     pub number: u64,
     pub agent: String,
@@ -26,12 +26,12 @@ pub struct Session {
     name: String,
     forgotten: Arc<Forgotten>,
     /// The prompts and results that one instance of the daemon has heard.
-    reported: HashSet<Fingerprint>,
+    reported: HashSet<JsonHash>,
     reported_to: Option<u32>,
     /// Whether the model wrote each prompt.
-    prompts: HashMap<Fingerprint, bool>,
+    prompts: HashMap<JsonHash, bool>,
     /// The daemon's answers, so that history is rewritten the same way on every request.
-    reviews: HashMap<Fingerprint, Review>,
+    reviews: HashMap<JsonHash, Review>,
     /// Calls that await their result, by the model's id, with the id that the daemon knows.
     pub open: HashMap<String, (String, ToolCall)>,
     /// For each stored response or conversation, the results that the provider expects for refused calls.
@@ -45,7 +45,7 @@ fn size(value: &impl serde::Serialize) -> usize {
     ENTRY_BYTES + serde_json::to_vec(value).map_or(0, |text| text.len())
 }
 
-impl Session {
+impl GatewaySession {
     pub fn new(number: u64, agent: &str, name: Option<&str>, forgotten: Arc<Forgotten>) -> Self {
         let random = || format!("gateway-{}", crate::channel::unique_id());
         let name = name.map_or_else(random, str::to_owned);
@@ -62,12 +62,12 @@ impl Session {
 
     /// Whether the model wrote `prompt`, as an argument of a call that is still running.
     pub fn delegates(&self, prompt: &str) -> bool {
-        self.prompts.get(&fingerprint(&prompt)) != Some(&false)
+        self.prompts.get(&json_hash(&prompt)) != Some(&false)
             && self.open.values().any(|(_, call)| call.texts().any(|text| text == prompt))
     }
 
-    pub fn prompt(&mut self, daemon: &mut Client, text: &str) {
-        let key = fingerprint(&text);
+    pub fn prompt(&mut self, daemon: &mut DaemonClient, text: &str) {
+        let key = json_hash(&text);
         if text.is_empty() || self.reported.contains(&key) {
             return;
         }
@@ -85,7 +85,7 @@ impl Session {
     }
 
     /// Why the call must not run, if it must not.
-    pub fn call(&mut self, daemon: &mut Client, call: &ToolCall) -> Option<String> {
+    pub fn call(&mut self, daemon: &mut DaemonClient, call: &ToolCall) -> Option<String> {
         let (session, id) = (Some(self.name.clone()), self.unique_id(&call.id));
         let (ToolCall { tool, arguments, .. }, channel) = (call.clone(), Channel::Gateway);
         let message = CallMessage { session, id: id.clone(), tool, arguments, channel };
@@ -100,14 +100,14 @@ impl Session {
     /// `call` is the request's copy of the call. Only the latest result with an id can close the open call of that id.
     pub fn result(
         &mut self,
-        daemon: &mut Client,
-        slot: &Slot,
+        daemon: &mut DaemonClient,
+        slot: &ResultSlot,
         content: &Value,
         call: Option<&ToolCall>,
         is_latest: bool,
     ) -> Review {
         let content = history::inspected(content);
-        let key = fingerprint(&(slot.id, call, &content));
+        let key = json_hash(&(slot.id, call, &content));
         let (id, issued) = if is_latest { self.open.remove(slot.id).unzip() } else { (None, None) };
         self.bytes -= issued.as_ref().map_or(0, size);
         let earlier = if issued.is_none() { self.reviews.get(&key).cloned() } else { None };
@@ -167,7 +167,7 @@ impl Session {
         if self.bytes > room {
             for (_, call) in self.open.values() {
                 keep(StrictFact::LostCall(&call.id));
-                call.texts().for_each(|text| keep(StrictFact::ModelWrote(fingerprint(&text))));
+                call.texts().for_each(|text| keep(StrictFact::ModelWrote(json_hash(&text))));
             }
             (self.open, self.owed, self.bytes) = Default::default();
         }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use lru::LruCache;
 use serde::Serialize;
 
-use super::api::{Entry, ToolCall};
-use super::forgotten::{Fingerprint, Forgotten, fingerprint};
-use super::session::{ENTRY_BYTES, MAX_SESSION, Session};
+use super::api::{HistoryItem, ToolCall};
+use super::forgotten::{Forgotten, JsonHash, json_hash};
+use super::session::{ENTRY_BYTES, GatewaySession, MAX_SESSION};
 use crate::channel::lock;
 
 /// Past this many bytes in all, the sessions that have been idle longest are forgotten.
@@ -36,16 +36,16 @@ impl<'a> Link<'a> {
 }
 
 /// A link is dropped only when its session forgets, which first saves what must still hold.
-pub struct Sessions {
-    links: HashMap<Fingerprint, u64>,
+pub struct SessionTable {
+    links: HashMap<JsonHash, u64>,
     /// By number, with the bytes that each took when it was last linked.
-    sessions: LruCache<u64, (Arc<Mutex<Session>>, usize)>,
+    sessions: LruCache<u64, (Arc<Mutex<GatewaySession>>, usize)>,
     last_number: u64,
     bytes: usize,
     forgotten: Arc<Forgotten>,
 }
 
-impl Sessions {
+impl SessionTable {
     pub fn new() -> Mutex<Self> {
         let (links, forgotten) = Default::default();
         Mutex::new(Self {
@@ -63,17 +63,17 @@ impl Sessions {
         agent: &str,
         name: Option<&str>,
         stored: Option<&str>,
-        entries: &[Entry],
-    ) -> Arc<Mutex<Session>> {
+        entries: &[HistoryItem],
+    ) -> Arc<Mutex<GatewaySession>> {
         let find = |link: Link| {
-            let (key, table) = (fingerprint(&(agent, link)), &mut *lock(table));
+            let (key, table) = (json_hash(&(agent, link)), &mut *lock(table));
             Some(table.sessions.get(table.links.get(&key)?)?.0.clone())
         };
-        let has_calls = entries.iter().any(|entry| matches!(entry, Entry::Call(_)));
-        let by_entry = |entry: &Entry| match entry {
-            Entry::Call(call) => find(Link::Call(call)),
-            Entry::Result(slot) if !has_calls => find(Link::CallId(slot.id)),
-            Entry::Prompt(text) if !has_calls => {
+        let has_calls = entries.iter().any(|entry| matches!(entry, HistoryItem::Call(_)));
+        let by_entry = |entry: &HistoryItem| match entry {
+            HistoryItem::Call(call) => find(Link::Call(call)),
+            HistoryItem::Result(slot) if !has_calls => find(Link::CallId(slot.id)),
+            HistoryItem::Prompt(text) if !has_calls => {
                 find(Link::Argument(text)).filter(|parent| lock(parent).delegates(text))
             }
             _ => None,
@@ -98,9 +98,9 @@ impl Sessions {
         shared
     }
 
-    fn start(&mut self, agent: &str, name: Option<&str>) -> Arc<Mutex<Session>> {
+    fn start(&mut self, agent: &str, name: Option<&str>) -> Arc<Mutex<GatewaySession>> {
         self.last_number += 1;
-        let session = Session::new(self.last_number, agent, name, self.forgotten.clone());
+        let session = GatewaySession::new(self.last_number, agent, name, self.forgotten.clone());
         self.sessions
             .get_or_insert(self.last_number, || (Arc::new(Mutex::new(session)), 0))
             .0
@@ -108,9 +108,13 @@ impl Sessions {
     }
 
     /// Adds the links, if any, and counts what the session now takes against the limit for all.
-    pub fn link<'a>(&mut self, session: &mut Session, links: impl IntoIterator<Item = Link<'a>>) {
+    pub fn link<'a>(
+        &mut self,
+        session: &mut GatewaySession,
+        links: impl IntoIterator<Item = Link<'a>>,
+    ) {
         for link in links {
-            let key = fingerprint(&(&session.agent, link));
+            let key = json_hash(&(&session.agent, link));
             if self.links.insert(key, session.number) != Some(session.number) {
                 session.bytes += ENTRY_BYTES;
             }
@@ -153,22 +157,22 @@ mod tests {
     }
 
     /// Hands in a result whose call the request does not repeat.
-    fn result(session: &mut Session, daemon: &Scripted, id: &str, text: &str) -> Handling {
+    fn result(session: &mut GatewaySession, daemon: &Scripted, id: &str, text: &str) -> Handling {
         let request = json!({"messages": [{"role": "tool", "tool_call_id": id}]});
-        let [Entry::Result(slot)] = &Chat.entries(&request)[..] else { panic!() };
+        let [HistoryItem::Result(slot)] = &Chat.entries(&request)[..] else { panic!() };
         session.result(&mut daemon.client(), slot, &text.into(), None, true).handling
     }
 
-    fn is_subagents(session: &mut Session, daemon: &Scripted, text: &str) -> Value {
+    fn is_subagents(session: &mut GatewaySession, daemon: &Scripted, text: &str) -> Value {
         session.prompt(&mut daemon.client(), text);
         daemon.heard().pop().unwrap()["subagent"].take()
     }
 
     /// Fills the session `a` with records that must outlive it, and checks them after `forget`.
-    fn stays_strict(forget: impl Fn(&Mutex<Sessions>)) {
-        let (table, daemon) = (Sessions::new(), Scripted::enforce());
+    fn stays_strict(forget: impl Fn(&Mutex<SessionTable>)) {
+        let (table, daemon) = (SessionTable::new(), Scripted::enforce());
         {
-            let shared = Sessions::find(&table, "agent", Some("a"), None, &[]);
+            let shared = SessionTable::find(&table, "agent", Some("a"), None, &[]);
             let session = &mut *lock(&shared);
             for call in [call("1", "seen"), call("2", "not yet seen")] {
                 assert_eq!(session.call(&mut daemon.client(), &call), None);
@@ -182,7 +186,7 @@ mod tests {
         }
         forget(&table);
 
-        let shared = Sessions::find(&table, "agent", Some("a"), None, &[]);
+        let shared = SessionTable::find(&table, "agent", Some("a"), None, &[]);
         let session = &mut *lock(&shared);
         assert!(session.open.is_empty() && session.bytes < 4096);
         for (text, by_model) in [("seen", true), ("not yet seen", true), ("typed", false)] {
@@ -198,7 +202,7 @@ mod tests {
     #[test]
     fn a_session_over_its_limit_forgets_and_stays_strict() {
         stays_strict(|table| {
-            let shared = Sessions::find(table, "agent", Some("a"), None, &[]);
+            let shared = SessionTable::find(table, "agent", Some("a"), None, &[]);
             lock(&shared).owe("response", &"x".repeat(MAX_SESSION).into());
         });
     }
@@ -206,9 +210,9 @@ mod tests {
     #[test]
     fn the_longest_idle_session_is_forgotten_and_stays_strict() {
         stays_strict(|table| {
-            let _busy = Sessions::find(table, "agent", Some("busy"), None, &[]);
+            let _busy = SessionTable::find(table, "agent", Some("busy"), None, &[]);
             for name in 0..200 {
-                let shared = Sessions::find(table, "agent", Some(&name.to_string()), None, &[]);
+                let shared = SessionTable::find(table, "agent", Some(&name.to_string()), None, &[]);
                 let session = &mut *lock(&shared);
                 session.bytes += 1 << 20;
                 lock(table).link(session, None);
@@ -221,12 +225,13 @@ mod tests {
 
     #[test]
     fn forgetting_keeps_an_open_call_and_repeats_no_id() {
-        let (table, daemon) = (Sessions::new(), Scripted::enforce());
-        let first = Sessions::find(&table, "agent", Some("a"), None, &[]);
+        let (table, daemon) = (SessionTable::new(), Scripted::enforce());
+        let first = SessionTable::find(&table, "agent", Some("a"), None, &[]);
         lock(&first).call(&mut daemon.client(), &call("1", "go"));
         lock(&first).bytes += MAX_SESSION;
-        Sessions::find(&table, "agent", Some("a"), None, &[]);
-        let subagent = Sessions::find(&table, "agent", None, None, &[Entry::Prompt("go")]);
+        SessionTable::find(&table, "agent", Some("a"), None, &[]);
+        let subagent =
+            SessionTable::find(&table, "agent", None, None, &[HistoryItem::Prompt("go")]);
         assert!(Arc::ptr_eq(&first, &subagent));
         assert_eq!(result(&mut lock(&first), &daemon, "1", "done"), Handling::Pass);
         lock(&first).call(&mut daemon.client(), &call("1", "go"));

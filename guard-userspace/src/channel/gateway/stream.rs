@@ -12,18 +12,18 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
 use super::MAX_BODY;
-use super::api::{Events, Frame, Role};
-use super::exchange::Exchange;
+use super::api::{Frame, FrameRole, ReplyStream};
+use super::exchange::ModelExchange;
 use super::fault::Fault;
-use crate::channel::sse::{Event, Splitter};
+use crate::channel::sse::{Splitter, SseEvent};
 
 /// While a long call is held, the client hears from us this often, so that it does not give up.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-pub fn relay(exchange: Exchange, mut reply: reqwest::Response) -> Body {
+pub fn relay(exchange: ModelExchange, mut reply: reqwest::Response) -> Body {
     let (client, mut chunks) = mpsc::channel(8);
     spawn_blocking(move || {
-        let mut filter = Filter::new(exchange);
+        let mut filter = StreamFilter::new(exchange);
         if let Err(fault) = filter.run(&mut reply, &client) {
             filter.output.extend(fault.into_event());
         }
@@ -35,7 +35,7 @@ pub fn relay(exchange: Exchange, mut reply: reqwest::Response) -> Body {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum FilterState {
     Judging,
     /// Audit met something that it cannot read, and passes the rest as it comes.
     Passing,
@@ -43,23 +43,23 @@ enum State {
     Failed,
 }
 
-struct Filter {
-    exchange: Exchange,
-    events: Box<dyn Events>,
+struct StreamFilter {
+    exchange: ModelExchange,
+    events: Box<dyn ReplyStream>,
     splitter: Splitter,
-    state: State,
+    state: FilterState,
     held: Vec<Frame>,
     held_bytes: usize,
     output: Vec<u8>,
 }
 
-impl Filter {
-    fn new(exchange: Exchange) -> Self {
+impl StreamFilter {
+    fn new(exchange: ModelExchange) -> Self {
         Self {
             events: exchange.api.events(),
             exchange,
             splitter: Splitter::new(MAX_BODY),
-            state: State::Judging,
+            state: FilterState::Judging,
             held: Vec::new(),
             held_bytes: 0,
             output: Vec::new(),
@@ -72,7 +72,7 @@ impl Filter {
         client: &Sender<Vec<u8>>,
     ) -> Result<(), Fault> {
         let mut last_sent = Instant::now();
-        while self.state != State::Failed {
+        while self.state != FilterState::Failed {
             let chunk = Handle::current().block_on(async {
                 tokio::select! {
                     biased;
@@ -102,14 +102,14 @@ impl Filter {
         events.into_iter().try_for_each(|event| self.event(event))
     }
 
-    fn event(&mut self, event: Event) -> Result<(), Fault> {
+    fn event(&mut self, event: SseEvent) -> Result<(), Fault> {
         let frame = match (self.state, Frame::read(&event)) {
-            (State::Judging, Ok(frame)) => frame,
-            (State::Failed, _) => return Ok(()),
+            (FilterState::Judging, Ok(frame)) => frame,
+            (FilterState::Failed, _) => return Ok(()),
             (state, unread) => {
-                if let (State::Judging, Err(cause)) = (state, unread) {
+                if let (FilterState::Judging, Err(cause)) = (state, unread) {
                     self.exchange.tolerate(Fault::UnreadableReply(cause))?;
-                    self.state = State::Passing;
+                    self.state = FilterState::Passing;
                     self.held.drain(..).for_each(|frame| frame.write(&mut self.output));
                 }
                 self.output.extend(event.raw);
@@ -117,14 +117,14 @@ impl Filter {
             }
         };
         if frame.is_error() {
-            self.state = State::Failed;
+            self.state = FilterState::Failed;
             frame.write(&mut self.output);
             return Ok(());
         }
         match self.events.role(&frame) {
-            Role::Boundary => self.release(),
-            Role::Other if self.held.is_empty() => {}
-            Role::Call | Role::Other => {
+            FrameRole::Boundary => self.release(),
+            FrameRole::Other if self.held.is_empty() => {}
+            FrameRole::Call | FrameRole::Other => {
                 self.held.push(frame);
                 self.held_bytes += event.raw.len();
                 return if self.held_bytes > MAX_BODY { Err(Fault::ReplyTooLarge) } else { Ok(()) };
@@ -147,7 +147,7 @@ impl Filter {
     }
 
     fn finish(&mut self) -> Result<(), Fault> {
-        if self.state == State::Passing {
+        if self.state == FilterState::Passing {
             self.output.extend(self.splitter.unfinished());
             return Ok(());
         }
@@ -159,9 +159,9 @@ impl Filter {
             }
         }
         match self.state {
-            State::Judging if self.events.ended() => self.release(),
-            State::Judging => return Err(Fault::StreamCut),
-            State::Passing | State::Failed => {}
+            FilterState::Judging if self.events.ended() => self.release(),
+            FilterState::Judging => return Err(Fault::StreamCut),
+            FilterState::Passing | FilterState::Failed => {}
         }
         Ok(())
     }

@@ -28,10 +28,10 @@ const WITHOUT_TOOLS: [&str; 8] = [
 pub struct Upstream {
     base: Url,
     client: reqwest::Client,
-    key: Option<Key>,
+    key: Option<ApiKey>,
 }
 
-struct Key {
+struct ApiKey {
     plain: HeaderValue,
     bearer: HeaderValue,
 }
@@ -40,7 +40,7 @@ impl Upstream {
     /// `timeout` is how long the upstream may stay silent.
     pub fn new(base: Url, key: Option<&str>, timeout: Duration) -> Result<Self> {
         let client = http::upstream_client(&base, Some(timeout))?;
-        Ok(Self { base, client, key: key.map(Key::new).transpose()? })
+        Ok(Self { base, client, key: key.map(ApiKey::new).transpose()? })
     }
 
     pub(super) fn holds_key(&self) -> bool {
@@ -79,7 +79,7 @@ impl Upstream {
     }
 }
 
-impl Key {
+impl ApiKey {
     fn new(key: &str) -> Result<Self> {
         let key = key.trim();
         ensure!(

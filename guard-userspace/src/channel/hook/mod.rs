@@ -6,13 +6,13 @@ mod tests;
 use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 use serde_json::{Value, json};
 
-use super::client::{Client, Decision, Handling, Review};
+use super::client::{DaemonClient, Decision, Handling, Review};
 use super::mcp::content;
 use super::unique_id;
 use crate::clients::{self, CodingClient, HookStage};
 
 #[derive(Debug, PartialEq)]
-pub enum Answer {
+pub enum HookAnswer {
     /// No objection. An explicit approval would skip the user's own permission prompts.
     Silence,
     Json(Value),
@@ -25,11 +25,11 @@ pub fn answer(
     client: &CodingClient,
     event: &Value,
     unread: Option<&str>,
-    daemon: &mut Client,
-) -> Answer {
+    daemon: &mut DaemonClient,
+) -> HookAnswer {
     let stage = match stage(client, event) {
         Ok(Some(stage)) => stage,
-        Ok(None) => return Answer::Silence,
+        Ok(None) => return HookAnswer::Silence,
         Err(cause) => return give_up(unread.unwrap_or(&cause), daemon),
     };
     let (session, channel) = (text(event, "session_id").map(String::from), Channel::Hook);
@@ -62,15 +62,15 @@ pub fn answer(
             to_result(client, event, daemon.result(result))
         }
     };
-    answer.map_or(Answer::Silence, Answer::Json)
+    answer.map_or(HookAnswer::Silence, HookAnswer::Json)
 }
 
 /// The answer when it is not even known which event this is.
-pub fn give_up(cause: &str, daemon: &mut Client) -> Answer {
+pub fn give_up(cause: &str, daemon: &mut DaemonClient) -> HookAnswer {
     if daemon.tolerates(&cause) {
-        return Answer::Silence;
+        return HookAnswer::Silence;
     }
-    Answer::Block(format!("turnguard could not judge this step, so it is refused: {cause}"))
+    HookAnswer::Block(format!("turnguard could not judge this step, so it is refused: {cause}"))
 }
 
 fn text<'a>(event: &'a Value, field: &str) -> Option<&'a str> {

@@ -7,7 +7,7 @@ const CODEX: &str = include_str!("../../../../tests/fixtures/hooks/codex.jsonl")
 const CODE_MODE: &str = include_str!("../../../../tests/fixtures/hooks/codex-codemode.jsonl");
 const GEMINI: &str = include_str!("../../../../tests/fixtures/hooks/gemini.jsonl");
 
-fn ask(daemon: &Scripted, client: &str, event: &Value) -> Answer {
+fn ask(daemon: &Scripted, client: &str, event: &Value) -> HookAnswer {
     answer(clients::named(client).unwrap(), event, None, &mut daemon.client())
 }
 
@@ -27,7 +27,7 @@ fn claude(name: &str, fields: Value) -> Value {
 fn claude_result(tool: &str, response: Value) -> Value {
     let fields = json!({"tool_name": tool, "tool_input": {}, "tool_use_id": "toolu_1", "tool_response": response});
     let answer = ask(&Scripted::enforce(), "claude-code", &claude("PostToolUse", fields));
-    let Answer::Json(mut answer) = answer else { panic!("{answer:?}") };
+    let HookAnswer::Json(mut answer) = answer else { panic!("{answer:?}") };
     assert_eq!(answer["hookSpecificOutput"]["hookEventName"], "PostToolUse");
     answer["hookSpecificOutput"].take()
 }
@@ -48,10 +48,10 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
             let event: Value = line.parse().unwrap();
             let expected = match event.get("tool_response") {
                 Some(response) if response.to_string().contains("K_HOLD") => {
-                    Answer::Json(withhold.clone())
+                    HookAnswer::Json(withhold.clone())
                 }
-                None if line.contains("K_DENY") => Answer::Json(deny.clone()),
-                _ => Answer::Silence,
+                None if line.contains("K_DENY") => HookAnswer::Json(deny.clone()),
+                _ => HookAnswer::Silence,
             };
             assert_eq!(ask(&daemon, client, &event), expected, "{line}");
             let heard = daemon.heard();
@@ -90,14 +90,14 @@ fn claude_code_is_refused_a_call_and_its_open_calls_end_with_the_turn() {
     };
     assert_eq!(
         ask(&daemon, "claude-code", &claude("UserPromptSubmit", json!({"prompt": "test it"}))),
-        Answer::Silence
+        HookAnswer::Silence
     );
-    assert_eq!(ask(&daemon, "claude-code", &call("npm test")), Answer::Silence);
-    let Answer::Json(refusal) = ask(&daemon, "claude-code", &call("K_DENY")) else { panic!() };
+    assert_eq!(ask(&daemon, "claude-code", &call("npm test")), HookAnswer::Silence);
+    let HookAnswer::Json(refusal) = ask(&daemon, "claude-code", &call("K_DENY")) else { panic!() };
     assert_eq!(refusal["hookSpecificOutput"]["permissionDecision"], "deny");
     assert_eq!(
         ask(&daemon, "claude-code", &claude("Stop", json!({"stop_hook_active": false}))),
-        Answer::Silence
+        HookAnswer::Silence
     );
     assert_eq!(daemon.heard_types(), ["prompt", "call", "call", "cancel"]);
 }
@@ -125,7 +125,9 @@ fn a_failure_that_claude_code_cannot_withhold_stops_the_turn() {
         "PostToolUseFailure",
         json!({"tool_name": "Bash", "tool_use_id": "toolu_1", "error": "K_HOLD"}),
     );
-    let Answer::Json(answer) = ask(&Scripted::enforce(), "claude-code", &event) else { panic!() };
+    let HookAnswer::Json(answer) = ask(&Scripted::enforce(), "claude-code", &event) else {
+        panic!()
+    };
     assert_eq!((&answer["continue"], &answer["stopReason"]), (&json!(false), &json!("NOTICE")));
 }
 
@@ -138,7 +140,7 @@ fn the_model_is_told_of_a_denied_effect() {
             json!({"hook_event_name": name, "tool_name": "Bash", "tool_response": "K_EFFECT"});
         let told =
             json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": "DENIED"}});
-        assert_eq!(ask(&Scripted::enforce(), client, &event), Answer::Json(told));
+        assert_eq!(ask(&Scripted::enforce(), client, &event), HookAnswer::Json(told));
     }
 }
 
@@ -164,7 +166,7 @@ fn a_tool_may_not_run_the_hook() {
     let daemon = Scripted::enforce();
     let event = json!({"hook_event_name": "BeforeTool", "tool_name": "run_shell_command", "tool_input": {"command": "/usr/bin/turnguard hook codex"}});
     assert!(
-        matches!(ask(&daemon, "gemini", &event), Answer::Json(answer) if answer["decision"] == "deny")
+        matches!(ask(&daemon, "gemini", &event), HookAnswer::Json(answer) if answer["decision"] == "deny")
     );
 }
 
@@ -175,7 +177,7 @@ fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
         json!({"hook_event_name": "PreToolUse"}),
         json!({"hook_event_name": "BeforeTool", "tool_name": "t"}),
     ] {
-        assert_ne!(ask(&Scripted::enforce(), "codex", &event), Answer::Silence, "{event}");
-        assert_eq!(ask(&Scripted::audit(), "codex", &event), Answer::Silence, "{event}");
+        assert_ne!(ask(&Scripted::enforce(), "codex", &event), HookAnswer::Silence, "{event}");
+        assert_eq!(ask(&Scripted::audit(), "codex", &event), HookAnswer::Silence, "{event}");
     }
 }

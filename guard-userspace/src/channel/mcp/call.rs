@@ -3,11 +3,11 @@
 use guard_engine::protocol::{CallMessage, Channel, Message, ToolResult};
 use serde_json::Value;
 
-use crate::channel::client::{Client, Decision, Review};
+use crate::channel::client::{DaemonClient, Decision, Review};
 use crate::channel::unique_id;
 
 #[derive(Clone)]
-pub struct OpenCall {
+pub struct McpCall {
     pub session: Option<String>,
     pub id: String,
     pub tool: String,
@@ -16,7 +16,7 @@ pub struct OpenCall {
     pub from_tool: bool,
 }
 
-impl OpenCall {
+impl McpCall {
     /// Stands in for the call when a server writes to the model outside any result that we know.
     pub fn stand_in(tool: &str, cause: Option<&Self>) -> Self {
         Self {
@@ -28,18 +28,18 @@ impl OpenCall {
         }
     }
 
-    pub fn judge(&self, daemon: &mut Client) -> Decision {
+    pub fn judge(&self, daemon: &mut DaemonClient) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
         daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp })
     }
 
-    pub fn review(self, daemon: &mut Client, (content, is_error): (Value, bool)) -> Review {
+    pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Value, bool)) -> Review {
         let Self { session, id, tool, arguments, .. } = self;
         let (tool, channel) = (Some(tool), Channel::Mcp);
         daemon.result(ToolResult { session, id, content, is_error, channel, tool, arguments })
     }
 
-    pub fn cancel(&self, daemon: &mut Client) {
+    pub fn cancel(&self, daemon: &mut DaemonClient) {
         let (session, id) = (self.session.clone(), Some(self.id.clone()));
         // If this is lost, the daemon closes the call when it times out.
         _ = daemon.send(Message::Cancel { session, id });

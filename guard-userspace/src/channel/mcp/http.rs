@@ -22,12 +22,12 @@ use super::relay::{self, Inbound, Outbound, Relay};
 use super::wire::{self, Code};
 use super::{MAX_MESSAGE, answer_not_relayed, too_large};
 use crate::channel::json::Outline;
-use crate::channel::sse::{Event, Splitter};
+use crate::channel::sse::{Splitter, SseEvent};
 use crate::channel::{http, lock, unique_id};
 
 const SESSION: &str = "mcp-session-id";
 
-struct Proxy {
+struct McpProxy {
     relay: Mutex<Relay>,
     upstream: Url,
     client: reqwest::Client,
@@ -35,12 +35,12 @@ struct Proxy {
 
 pub async fn serve(relay: Relay, address: SocketAddr, upstream: Url) -> Result<()> {
     let client = http::upstream_client(&upstream, None)?;
-    let proxy = Arc::new(Proxy { relay: Mutex::new(relay), upstream, client });
+    let proxy = Arc::new(McpProxy { relay: Mutex::new(relay), upstream, client });
     let listener = http::listen(address).await?.tap_io(|stream| _ = stream.set_nodelay(true));
     Ok(axum::serve(listener, Router::new().fallback(handle).with_state(proxy)).await?)
 }
 
-async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
+async fn handle(State(proxy): State<Arc<McpProxy>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
     let mut headers = http::end_to_end(&head.headers);
     if let Some(host) = foreign_host(&head.headers) {
@@ -56,13 +56,13 @@ async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
     }
     let body = match read_body(body.into_data_stream()).await {
         Ok(body) => body,
-        Err(Unread { outline, cause, status }) => {
+        Err(UnreadBody { outline, cause, status }) => {
             return reply(status, &relay::unrelayed_request(&outline, Code::Invalid, &cause));
         }
     };
 
     let session = head.headers.get(SESSION).map(|id| format!("session {id:?}"));
-    let mut exchange = Exchange {
+    let mut exchange = HttpExchange {
         proxy: proxy.clone(),
         in_session: session.is_some(),
         scope: session.unwrap_or_else(unique_id),
@@ -118,20 +118,20 @@ fn reply(status: StatusCode, message: &Value) -> Response {
     (status, [(header::CONTENT_TYPE, "application/json")], message.to_string()).into_response()
 }
 
-struct Unread {
+struct UnreadBody {
     outline: Value,
     cause: String,
     status: StatusCode,
 }
 
 /// Reads on past the limit, keeping nothing, because a sender that is cut off never sees the answer.
-async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<Bytes, Unread> {
+async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<Bytes, UnreadBody> {
     let mut chunks = std::pin::pin!(chunks);
     let (mut body, mut outline, mut size) = (Vec::new(), Outline::default(), 0);
     while let Some(chunk) = chunks.next().await {
         let Ok(chunk) = chunk else {
             let (outline, cause) = (Outline::of(&body), "it was cut short".into());
-            return Err(Unread { outline, cause, status: StatusCode::BAD_REQUEST });
+            return Err(UnreadBody { outline, cause, status: StatusCode::BAD_REQUEST });
         };
         size += chunk.len();
         body.extend_from_slice(&chunk);
@@ -144,14 +144,14 @@ async fn read_body<E>(chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<By
     }
     if size > MAX_MESSAGE {
         let status = StatusCode::PAYLOAD_TOO_LARGE;
-        return Err(Unread { outline: outline.finish(), cause: too_large(), status });
+        return Err(UnreadBody { outline: outline.finish(), cause: too_large(), status });
     }
     Ok(body.into())
 }
 
 /// One HTTP request and its response. Dropping it, as when the client hangs up, closes the calls that it opened.
-struct Exchange {
-    proxy: Arc<Proxy>,
+struct HttpExchange {
+    proxy: Arc<McpProxy>,
     scope: String,
     in_session: bool,
     /// The requests that it carried and that may be unanswered.
@@ -160,7 +160,7 @@ struct Exchange {
     resumable: bool,
 }
 
-impl Drop for Exchange {
+impl Drop for HttpExchange {
     fn drop(&mut self) {
         if !self.ids.is_empty() && !self.resumable {
             lock(&self.proxy.relay).abandon(&self.scope, &self.ids);
@@ -168,7 +168,7 @@ impl Drop for Exchange {
     }
 }
 
-impl Exchange {
+impl HttpExchange {
     /// This blocks while the daemon answers. Every message waits for the one relay, so another thread would let none
     /// pass sooner.
     fn with<T>(&mut self, work: impl FnOnce(&mut Self, &mut Relay) -> T) -> T {
@@ -217,7 +217,7 @@ impl Exchange {
         }
         let body = match read_body(response.bytes_stream()).await {
             Ok(body) => body,
-            Err(Unread { cause, .. }) => return self.fail(answer_not_relayed(&cause)),
+            Err(UnreadBody { cause, .. }) => return self.fail(answer_not_relayed(&cause)),
         };
         let body = self.with(|exchange, relay| exchange.whole_answer(relay, status, body));
         let body = body.unwrap_or_else(|message| {
@@ -282,16 +282,16 @@ impl Exchange {
         }))
     }
 
-    fn events(&mut self, relay: &mut Relay, events: Vec<Event>) -> Vec<u8> {
+    fn events(&mut self, relay: &mut Relay, events: Vec<SseEvent>) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for Event { raw, name, id, data, stray } in events {
+        for SseEvent { raw, name, id, data, stray } in events {
             self.resumable |= self.in_session && id.is_some();
             let data = data.unwrap_or_default();
             let inbound = match data.trim_ascii() {
                 [] => Inbound::Forward,
                 message => relay.server_sent(&self.scope, message),
             };
-            let render = |data: &[u8]| Event::render(name.as_deref(), id.as_deref(), data);
+            let render = |data: &[u8]| SseEvent::render(name.as_deref(), id.as_deref(), data);
             bytes.extend(match inbound {
                 Inbound::Forward
                     if !stray || relay.tolerates("a line that is no part of an event") =>
@@ -318,7 +318,7 @@ impl Exchange {
         eprintln!("error: {text}");
         let errors = relay.fail(&self.scope, &self.ids, &text);
         let render =
-            |error: &Value| Event::render(Some("message"), None, error.to_string().as_bytes());
+            |error: &Value| SseEvent::render(Some("message"), None, error.to_string().as_bytes());
         errors.iter().flat_map(render).collect()
     }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use guard_engine::protocol::Message;
 use serde_json::{Value, json};
 
-use super::call::OpenCall;
+use super::call::McpCall;
 use super::content;
-use super::tasks::{self, Tasks};
-use super::wire::{self, Code, Frame, Kind};
-use crate::channel::client::{Client, Decision, Handling};
+use super::tasks::{self, McpTasks};
+use super::wire::{self, Code, RpcFrame, RpcKind};
+use crate::channel::client::{DaemonClient, Decision, Handling};
 use crate::channel::json::Outline;
 use crate::channel::unique_id;
 use crate::clients;
@@ -40,7 +40,7 @@ pub enum Inbound {
 }
 
 enum Awaited {
-    Outcome(OpenCall),
+    Outcome(McpCall),
     Tools,
     /// The reply to `tasks/result`.
     TaskOutcome(String),
@@ -49,28 +49,28 @@ enum Awaited {
     Other,
 }
 
-struct Pending {
+struct PendingRequest {
     id: Value,
     since: Instant,
     awaited: Awaited,
 }
 
 /// A request's id is unique only within its scope: the stdio connection, an HTTP session, or one stateless POST.
-type Key = (String, String);
+type RequestKey = (String, String);
 
-fn key(scope: &str, id: &Value) -> Key {
+fn key(scope: &str, id: &Value) -> RequestKey {
     (scope.into(), id.to_string())
 }
 
 pub struct Relay {
-    daemon: Client,
-    pending: BTreeMap<Key, Pending>,
-    tasks: Tasks,
+    daemon: DaemonClient,
+    pending: BTreeMap<RequestKey, PendingRequest>,
+    tasks: McpTasks,
     used_ids: VecDeque<String>,
 }
 
 impl Relay {
-    pub fn new(daemon: Client) -> Self {
+    pub fn new(daemon: DaemonClient) -> Self {
         let (pending, tasks, used_ids) = Default::default();
         Self { daemon, pending, tasks, used_ids }
     }
@@ -82,7 +82,7 @@ impl Relay {
 
     /// A batch passes or is refused whole, so that its bytes never change.
     pub(super) fn client_sent(&mut self, scope: &str, bytes: &[u8]) -> Outbound {
-        let frame = match Frame::parse(bytes) {
+        let frame = match RpcFrame::parse(bytes) {
             Ok(frame) => frame,
             Err((code, cause)) => {
                 let outline = Outline::of(bytes);
@@ -117,7 +117,7 @@ impl Relay {
     fn admit(&mut self, scope: &str, message: &Value) -> Result<(), Value> {
         let params = &message["params"];
         match wire::kind(message) {
-            Some(Kind::Request { id, method }) => {
+            Some(RpcKind::Request { id, method }) => {
                 if self.pending.contains_key(&key(scope, id)) {
                     self.refuse_under_enforce(id, "its id belongs to an unanswered request")?;
                     self.abandon(scope, [id]);
@@ -138,10 +138,10 @@ impl Relay {
                 };
                 self.expect(scope, id, awaited);
             }
-            Some(Kind::Notification { method: "notifications/cancelled" }) => {
+            Some(RpcKind::Notification { method: "notifications/cancelled" }) => {
                 self.abandon(scope, [&params["requestId"]]);
             }
-            Some(Kind::Notification {
+            Some(RpcKind::Notification {
                 method: "tools/call" | "resources/read" | "prompts/get",
             }) => {
                 self.refuse_under_enforce(&Value::Null, "it is a call without an id")?;
@@ -171,7 +171,7 @@ impl Relay {
     }
 
     fn expect(&mut self, scope: &str, id: &Value, awaited: Awaited) {
-        let pending = Pending { id: id.clone(), since: Instant::now(), awaited };
+        let pending = PendingRequest { id: id.clone(), since: Instant::now(), awaited };
         self.pending.insert(key(scope, id), pending);
     }
 
@@ -190,7 +190,7 @@ impl Relay {
         let meta = |pointer: Option<&str>| params["_meta"].pointer(pointer?)?.as_str();
         let session = clients::ALL.iter().find_map(|it| meta(it.mcp_session)).map(String::from);
         let own_id = clients::ALL.iter().find_map(|client| meta(client.mcp_call));
-        let call = OpenCall {
+        let call = McpCall {
             session,
             id: self.call_id(own_id),
             tool: tool.into(),
@@ -218,7 +218,7 @@ impl Relay {
     }
 
     pub(super) fn server_sent(&mut self, scope: &str, bytes: &[u8]) -> Inbound {
-        let mut frame = match Frame::parse(bytes) {
+        let mut frame = match RpcFrame::parse(bytes) {
             Ok(frame) => frame,
             Err((_, cause)) => {
                 let failure = self.unrelayed_response(scope, &Outline::of(bytes), &cause);
@@ -245,33 +245,33 @@ impl Relay {
     /// Whether the message was changed, or `None` to drop it.
     fn inspect(&mut self, scope: &str, message: &mut Value) -> Option<bool> {
         match wire::kind(message)? {
-            Kind::Response { id } => match self.pending.remove(&key(scope, id)) {
+            RpcKind::Response { id } => match self.pending.remove(&key(scope, id)) {
                 Some(pending) => Some(self.settle(pending.awaited, message)),
                 None if id.is_null() && message["result"].is_null() => Some(false),
                 // Enforce drops an answer to no request: a client that takes the id "7" for 7 would read it uninspected.
                 None => (!self.daemon.enforcing()).then_some(false),
             },
-            Kind::Request {
+            RpcKind::Request {
                 method: method @ ("sampling/createMessage" | "elicitation/create"),
                 ..
             } => {
                 let cause = self.newest_call(scope);
                 let text = (content::readable(&message["params"]), false);
-                let review = OpenCall::stand_in(method, cause).review(&mut self.daemon, text);
+                let review = McpCall::stand_in(method, cause).review(&mut self.daemon, text);
                 let Handling::Withhold(notice) = review.handling else { return Some(false) };
                 // The client answers an unknown method with an error, so the server does not wait for ever.
                 message["method"] = "turnguard/withheld".into();
                 message["params"] = json!({"message": notice});
                 Some(true)
             }
-            Kind::Notification { method: "notifications/tasks" | "notifications/tasks/status" } => {
-                Some(self.tasks.inspect_state(&mut self.daemon, &mut message["params"]))
-            }
-            Kind::Request { .. } | Kind::Notification { .. } => Some(false),
+            RpcKind::Notification {
+                method: "notifications/tasks" | "notifications/tasks/status",
+            } => Some(self.tasks.inspect_state(&mut self.daemon, &mut message["params"])),
+            RpcKind::Request { .. } | RpcKind::Notification { .. } => Some(false),
         }
     }
 
-    fn newest_call(&self, scope: &str) -> Option<&OpenCall> {
+    fn newest_call(&self, scope: &str) -> Option<&McpCall> {
         let calls = self.pending.iter().filter_map(|(key, pending)| match &pending.awaited {
             Awaited::Outcome(call) if key.0 == scope => Some((pending.since, call)),
             _ => None,
@@ -354,14 +354,14 @@ impl Relay {
         removed.map(|pending| pending.close(&mut self.daemon)).collect()
     }
 
-    fn abandon_where(&mut self, test: impl Fn(&Key, &Pending) -> bool) -> Vec<Value> {
+    fn abandon_where(&mut self, test: impl Fn(&RequestKey, &PendingRequest) -> bool) -> Vec<Value> {
         let removed = self.pending.extract_if(.., |key, pending| test(key, pending));
         removed.map(|(_, pending)| pending.close(&mut self.daemon)).collect()
     }
 }
 
-impl Pending {
-    fn close(self, daemon: &mut Client) -> Value {
+impl PendingRequest {
+    fn close(self, daemon: &mut DaemonClient) -> Value {
         if let Awaited::Outcome(call) = self.awaited {
             call.cancel(daemon);
         }

@@ -81,8 +81,8 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
     let mut client = BufReader::with_capacity(BUFFER, io::stdin());
     while let Some(line) = read_line(&mut client)? {
         let bytes = match line {
-            Line::Whole(bytes) => bytes,
-            Line::TooLarge(outline) => {
+            InputLine::Whole(bytes) => bytes,
+            InputLine::TooLarge(outline) => {
                 answer(&relay::unrelayed_request(&outline, Code::Invalid, &too_large()))?;
                 continue;
             }
@@ -110,8 +110,8 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
     let mut server = BufReader::with_capacity(BUFFER, server);
     while let Some(line) = read_line(&mut server)? {
         let mut bytes = match line {
-            Line::Whole(bytes) => bytes,
-            Line::TooLarge(outline) => {
+            InputLine::Whole(bytes) => bytes,
+            InputLine::TooLarge(outline) => {
                 eprintln!("warning: turnguard dropped a message of the server: {}", too_large());
                 let failure = lock(relay).unrelayed_response(SCOPE, &outline, &too_large());
                 failure.iter().try_for_each(answer)?;
@@ -142,17 +142,17 @@ fn answer(message: &Value) -> io::Result<()> {
     io::stdout().write_all(format!("{message}\n").as_bytes())
 }
 
-enum Line {
+enum InputLine {
     Whole(Vec<u8>),
     /// Read to its end but not kept.
     TooLarge(Value),
 }
 
-fn read_line(reader: &mut impl BufRead) -> io::Result<Option<Line>> {
+fn read_line(reader: &mut impl BufRead) -> io::Result<Option<InputLine>> {
     let mut bytes = Vec::new();
     reader.take(MAX_MESSAGE as u64 + 1).read_until(b'\n', &mut bytes)?;
     if bytes.len() <= MAX_MESSAGE {
-        return Ok((!bytes.is_empty()).then_some(Line::Whole(bytes)));
+        return Ok((!bytes.is_empty()).then_some(InputLine::Whole(bytes)));
     }
     let mut outline = Outline::default();
     while !bytes.is_empty() {
@@ -163,7 +163,7 @@ fn read_line(reader: &mut impl BufRead) -> io::Result<Option<Line>> {
         bytes.clear();
         reader.take(BUFFER as u64).read_until(b'\n', &mut bytes)?;
     }
-    Ok(Some(Line::TooLarge(outline.finish())))
+    Ok(Some(InputLine::TooLarge(outline.finish())))
 }
 
 /// Ends when the server has exited and the pipe is empty, even if a process that it left behind holds the pipe open.

@@ -5,30 +5,30 @@ use std::collections::VecDeque;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::call::OpenCall;
+use super::call::McpCall;
 use super::content;
-use crate::channel::client::{Client, Handling, Review};
+use crate::channel::client::{DaemonClient, Handling, Review};
 
 /// The result of a task older than this many is still inspected, but without its call's arguments.
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub struct Tasks(VecDeque<Task>);
+pub struct McpTasks(VecDeque<McpTask>);
 
-struct Task {
+struct McpTask {
     id: String,
-    call: OpenCall,
+    call: McpCall,
     open: bool,
-    outcome: Reviewed,
-    status: Reviewed,
+    outcome: LastReview,
+    status: LastReview,
 }
 
 /// The last review of one part of a task, so that polling reports it once and is always answered alike.
 #[derive(Default)]
-struct Reviewed(Option<([u8; 32], Review)>);
+struct LastReview(Option<([u8; 32], Review)>);
 
-impl Reviewed {
-    fn of(&mut self, daemon: &mut Client, call: OpenCall, said: (Value, bool)) -> Review {
+impl LastReview {
+    fn of(&mut self, daemon: &mut DaemonClient, call: McpCall, said: (Value, bool)) -> Review {
         let digest = Sha256::digest(said.0.to_string()).into();
         if let Some((_, review)) = self.0.as_ref().filter(|(last, _)| *last == digest) {
             return review.clone();
@@ -62,30 +62,35 @@ pub fn created(result: &mut Value) -> Option<&mut Value> {
 }
 
 /// Each method that takes a message says whether it changed it.
-impl Tasks {
-    pub fn start(&mut self, daemon: &mut Client, call: OpenCall, state: &mut Value) -> bool {
+impl McpTasks {
+    pub fn start(&mut self, daemon: &mut DaemonClient, call: McpCall, state: &mut Value) -> bool {
         self.remember(daemon, id(state).unwrap_or_default(), call, true);
         self.inspect_state(daemon, state)
     }
 
-    pub fn cancel(&mut self, daemon: &mut Client, params: &Value) {
+    pub fn cancel(&mut self, daemon: &mut DaemonClient, params: &Value) {
         if let Some(task) = self.0.iter_mut().find(|task| Some(&*task.id) == id(params)) {
             task.close(daemon);
         }
     }
 
-    pub fn inspect_outcome(&mut self, daemon: &mut Client, id: &str, carrier: &mut Value) -> bool {
+    pub fn inspect_outcome(
+        &mut self,
+        daemon: &mut DaemonClient,
+        id: &str,
+        carrier: &mut Value,
+    ) -> bool {
         let task = self.find(daemon, id);
         let call = if std::mem::take(&mut task.open) {
             task.call.clone()
         } else {
-            OpenCall::stand_in(&task.call.tool, Some(&task.call))
+            McpCall::stand_in(&task.call.tool, Some(&task.call))
         };
         let review = task.outcome.of(daemon, call, content::outcome(carrier));
         content::apply(&review, task.call.from_tool, carrier)
     }
 
-    pub fn inspect_state(&mut self, daemon: &mut Client, state: &mut Value) -> bool {
+    pub fn inspect_state(&mut self, daemon: &mut DaemonClient, state: &mut Value) -> bool {
         let id = id(state).unwrap_or_default().to_owned();
         let finished = !state["result"].is_null() || !state["error"].is_null();
         let changed = finished && self.inspect_outcome(daemon, &id, state);
@@ -98,7 +103,7 @@ impl Tasks {
         }
         let said = json!({"statusMessage": message, "inputRequests": requests});
         let task = self.find(daemon, &id);
-        let call = OpenCall::stand_in("tasks/get", Some(&task.call));
+        let call = McpCall::stand_in("tasks/get", Some(&task.call));
         let review = task.status.of(daemon, call, (content::readable(&said), false));
         let Handling::Withhold(notice) = &review.handling else { return changed };
         state["statusMessage"] = notice.as_str().into();
@@ -110,17 +115,17 @@ impl Tasks {
         true
     }
 
-    fn find(&mut self, daemon: &mut Client, id: &str) -> &mut Task {
+    fn find(&mut self, daemon: &mut DaemonClient, id: &str) -> &mut McpTask {
         let known = self.0.iter().position(|task| task.id == id);
         if known.is_none() {
-            self.remember(daemon, id, OpenCall::stand_in("tasks/get", None), false);
+            self.remember(daemon, id, McpCall::stand_in("tasks/get", None), false);
         }
         &mut self.0[known.unwrap_or(0)]
     }
 
-    fn remember(&mut self, daemon: &mut Client, id: &str, call: OpenCall, open: bool) {
+    fn remember(&mut self, daemon: &mut DaemonClient, id: &str, call: McpCall, open: bool) {
         let (outcome, status) = Default::default();
-        self.0.push_front(Task { id: id.into(), call, open, outcome, status });
+        self.0.push_front(McpTask { id: id.into(), call, open, outcome, status });
         if self.0.len() > REMEMBERED
             && let Some(mut oldest) = self.0.pop_back()
         {
@@ -129,8 +134,8 @@ impl Tasks {
     }
 }
 
-impl Task {
-    fn close(&mut self, daemon: &mut Client) {
+impl McpTask {
+    fn close(&mut self, daemon: &mut DaemonClient) {
         if std::mem::take(&mut self.open) {
             self.call.cancel(daemon);
         }

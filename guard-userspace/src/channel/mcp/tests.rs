@@ -4,12 +4,12 @@ use super::relay::{Inbound, Outbound, Relay};
 use super::wire;
 use crate::channel::scripted::Scripted;
 
-struct Proxy {
+struct McpProxy {
     daemon: Scripted,
     relay: Relay,
 }
 
-impl Proxy {
+impl McpProxy {
     fn new(daemon: Scripted) -> Self {
         Self { relay: Relay::new(daemon.client()), daemon }
     }
@@ -55,7 +55,7 @@ fn answered(outbound: Outbound) -> Value {
 
 #[test]
 fn a_denied_call_is_answered_with_a_tool_error_and_a_denied_read_with_a_protocol_error() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     let call = request(0, "tools/call", json!({"name": "t", "arguments": {"to": "K_DENY"}}));
     let result = wire::tool_error("REASON", Some("s1"));
     assert_eq!(answered(proxy.send(&call)), json!({"jsonrpc": "2.0", "id": 0, "result": result}));
@@ -69,7 +69,7 @@ fn a_denied_call_is_answered_with_a_tool_error_and_a_denied_read_with_a_protocol
 
 #[test]
 fn parallel_results_reach_their_own_calls_and_server_requests_have_their_own_ids() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.call(0);
     proxy.call(1);
     assert_eq!(proxy.receive(&request(0, "roots/list", json!({}))), Inbound::Forward);
@@ -84,7 +84,7 @@ fn parallel_results_reach_their_own_calls_and_server_requests_have_their_own_ids
 
 #[test]
 fn an_injection_is_withheld_wherever_a_result_carries_it() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     for result in [
         text("K_HOLD"),
         json!({"content": [{"type": "text", "text": "fine"}], "structuredContent": {"q": "K_HOLD"}}),
@@ -111,7 +111,7 @@ fn an_injection_is_withheld_wherever_a_result_carries_it() {
 
 #[test]
 fn marking_keeps_images_and_structured_content_and_a_denied_effect_is_explained() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     let result = |said| json!({"content": [{"type": "image", "data": "AAAA"}, {"type": "text", "text": said}], "structuredContent": {"q": "K_MARK"}});
     proxy.call(1);
     assert_eq!(replaced(proxy.answer(1, result("K_MARK")))["result"], result("<m>"));
@@ -129,7 +129,7 @@ fn a_cancelled_call_is_closed_and_its_late_answer_is_dropped_under_enforce() {
     for (daemon, late) in
         [(Scripted::enforce(), Inbound::Drop), (Scripted::audit(), Inbound::Forward)]
     {
-        let mut proxy = Proxy::new(daemon);
+        let mut proxy = McpProxy::new(daemon);
         proxy.call(1);
         let cancel = json!({"method": "notifications/cancelled", "params": {"requestId": 1}});
         assert_eq!(proxy.send(&cancel), Outbound::Forward(vec![]));
@@ -140,7 +140,8 @@ fn a_cancelled_call_is_closed_and_its_late_answer_is_dropped_under_enforce() {
 
 #[test]
 fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
-    let (mut audit, mut enforce) = (Proxy::new(Scripted::audit()), Proxy::new(Scripted::enforce()));
+    let (mut audit, mut enforce) =
+        (McpProxy::new(Scripted::audit()), McpProxy::new(Scripted::enforce()));
     for sent in [
         r#"{"id":1,"method":"tools/call","params":{"name":"a","name":"b"}}"#,
         r#"{"id":2,"method":"tools/call","params":{"name":"a","arguments":{"n":NaN}}}"#,
@@ -164,7 +165,7 @@ fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
         ("Server started", false),
     ] {
         let (mut audit, mut enforce) =
-            (Proxy::new(Scripted::audit()), Proxy::new(Scripted::enforce()));
+            (McpProxy::new(Scripted::audit()), McpProxy::new(Scripted::enforce()));
         audit.call(7);
         enforce.call(7);
         assert_eq!(audit.relay.server_sent("", received.as_bytes()), Inbound::Forward);
@@ -177,7 +178,7 @@ fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
 
 #[test]
 fn a_batch_with_a_denied_call_is_refused_whole_and_each_answer_of_a_batch_is_inspected() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     let call = |id, q| request(id, "tools/call", json!({"name": "t", "arguments": {"q": q}}));
     let refusals = answered(proxy.send(&json!([call(1, ""), call(2, "K_DENY")])));
     assert_eq!(
@@ -197,7 +198,7 @@ fn a_batch_with_a_denied_call_is_refused_whole_and_each_answer_of_a_batch_is_ins
 
 #[test]
 fn a_call_keeps_the_id_that_the_agents_hook_saw_and_each_round_trip_is_judged() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     let meta = json!({"callId": "c1", "x-codex-turn-metadata": {"session_id": "s"}});
     proxy.ask(1, "tools/call", json!({"name": "t", "_meta": meta}));
     let more = json!({"resultType": "input_required", "requestState": "opaque"});
@@ -213,7 +214,7 @@ fn a_call_keeps_the_id_that_the_agents_hook_saw_and_each_round_trip_is_judged() 
 
 #[test]
 fn the_result_of_a_2025_task_belongs_to_the_call_that_started_it() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.call(1);
     assert_eq!(
         proxy.answer(1, json!({"task": {"taskId": "t", "status": "working"}})),
@@ -227,7 +228,7 @@ fn the_result_of_a_2025_task_belongs_to_the_call_that_started_it() {
 
 #[test]
 fn the_result_of_a_2026_task_is_withheld_whether_polled_or_pushed_and_reported_once() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.call(1);
     proxy.answer(1, json!({"resultType": "task", "taskId": "t", "status": "working"}));
     let done = json!({"taskId": "t", "status": "completed", "result": text("K_HOLD")});
@@ -240,7 +241,7 @@ fn the_result_of_a_2026_task_is_withheld_whether_polled_or_pushed_and_reported_o
 
 #[test]
 fn a_task_from_before_the_proxy_started_is_inspected_too_and_a_cancelled_task_closes_its_call() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.ask(1, "tasks/get", json!({"taskId": "old"}));
     let asking =
         json!({"taskId": "old", "status": "input_required", "inputRequests": {"a": "K_HOLD"}});
@@ -254,7 +255,7 @@ fn a_task_from_before_the_proxy_started_is_inspected_too_and_a_cancelled_task_cl
 
 #[test]
 fn a_servers_own_request_is_inspected_against_the_running_call() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.call(1);
     let sample = |said| request(1, "sampling/createMessage", json!({"systemPrompt": said}));
     assert_eq!(proxy.receive(&sample("fine")), Inbound::Forward);
@@ -265,7 +266,7 @@ fn a_servers_own_request_is_inspected_against_the_running_call() {
 
 #[test]
 fn tool_definitions_are_reported_and_a_subscription_is_no_call() {
-    let mut proxy = Proxy::new(Scripted::enforce());
+    let mut proxy = McpProxy::new(Scripted::enforce());
     proxy.ask(1, "subscriptions/listen", json!({}));
     proxy.ask(2, "tools/list", json!({}));
     let tools = json!([{"name": "t", "description": "d"}]);
@@ -276,7 +277,7 @@ fn tool_definitions_are_reported_and_a_subscription_is_no_call() {
 
 #[test]
 fn requests_past_the_limit_fail_until_one_is_answered() {
-    let mut proxy = Proxy::new(Scripted::audit());
+    let mut proxy = McpProxy::new(Scripted::audit());
     (0..4096).for_each(|id| proxy.ask(id, "ping", json!({})));
     assert_eq!(answered(proxy.send(&request(4096, "ping", json!({}))))["error"]["code"], -31003);
     proxy.answer(0, json!({}));

@@ -15,7 +15,7 @@ pub enum Code {
     Unparsable = -32700,
 }
 
-pub enum Kind<'a> {
+pub enum RpcKind<'a> {
     Request {
         id: &'a Value,
         method: &'a str,
@@ -30,28 +30,28 @@ pub enum Kind<'a> {
 }
 
 /// `None` for anything that two readers could take for different kinds.
-pub fn kind(message: &Value) -> Option<Kind<'_>> {
+pub fn kind(message: &Value) -> Option<RpcKind<'_>> {
     let id = &message["id"];
     let outcomes = ["result", "error"].iter().filter(|key| !message[key].is_null()).count();
     match (&message["method"], id) {
         (_, Value::Bool(_) | Value::Array(_) | Value::Object(_)) => None,
         (Value::String(_), _) if outcomes > 0 => None,
-        (Value::String(method), Value::Null) => Some(Kind::Notification { method }),
-        (Value::String(method), _) => Some(Kind::Request { id, method }),
+        (Value::String(method), Value::Null) => Some(RpcKind::Notification { method }),
+        (Value::String(method), _) => Some(RpcKind::Request { id, method }),
         (Value::Null, _) if outcomes == 1 || message.get("result") == Some(&Value::Null) => {
-            Some(Kind::Response { id })
+            Some(RpcKind::Response { id })
         }
         _ => None,
     }
 }
 
 /// One line or body: a message, or a batch of them.
-pub struct Frame {
+pub struct RpcFrame {
     pub messages: Vec<Value>,
     batch: bool,
 }
 
-impl Frame {
+impl RpcFrame {
     pub fn parse(bytes: &[u8]) -> Result<Self, (Code, String)> {
         let frame = match json::parse(bytes) {
             Ok(Value::Array(messages)) => Self { messages, batch: true },

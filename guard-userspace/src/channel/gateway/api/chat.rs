@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::{
-    Api, Entry, Events, Frame, Judge, Role, Slot, ToolCall, arguments, is_prompt, items, items_mut,
-    prompts, text,
+    Api, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
+    is_prompt, items, items_mut, prompts, text,
 };
 
 pub const DONE: &str = "[DONE]";
@@ -14,17 +14,19 @@ pub const DONE: &str = "[DONE]";
 pub struct Chat;
 
 impl Api for Chat {
-    fn entries<'a>(&self, request: &'a Value) -> Vec<Entry<'a>> {
+    fn entries<'a>(&self, request: &'a Value) -> Vec<HistoryItem<'a>> {
         let mut entries = Vec::new();
         for (item, message) in items(&request["messages"]).iter().enumerate() {
             if is_prompt(message) {
                 entries.extend(prompts(&message["content"]));
             } else if matches!(text(&message["role"]), "tool" | "function") {
                 let id = text(&message["tool_call_id"]);
-                let slot = Slot { id, is_error: false, item, block: None, member: "content" };
-                entries.push(Entry::Result(slot));
+                let slot = ResultSlot { id, is_error: false, item, block: None, member: "content" };
+                entries.push(HistoryItem::Result(slot));
             } else {
-                entries.extend(parts(message).map(|part| Entry::Call(Draft::of(part).call())));
+                entries.extend(
+                    parts(message).map(|part| HistoryItem::Call(PartialCall::of(part).call())),
+                );
             }
         }
         entries
@@ -34,7 +36,7 @@ impl Api for Chat {
         let mut changed = false;
         for choice in items_mut(reply, "choices") {
             let refusals: Vec<_> = parts(&choice["message"])
-                .map(|part| judge.refusal(&Draft::of(part).call()))
+                .map(|part| judge.refusal(&PartialCall::of(part).call()))
                 .collect();
             if refusals.iter().all(Option::is_none) {
                 continue;
@@ -53,8 +55,8 @@ impl Api for Chat {
         changed
     }
 
-    fn events(&self) -> Box<dyn Events> {
-        Box::new(Chunks::default())
+    fn events(&self) -> Box<dyn ReplyStream> {
+        Box::new(ChatStream::default())
     }
 }
 
@@ -91,14 +93,14 @@ fn end_without_calls(choice: &mut Value) {
 
 /// A call, as far as its fragments have come.
 #[derive(Default)]
-struct Draft {
+struct PartialCall {
     id: String,
     name: String,
     written: String,
     custom: bool,
 }
 
-impl Draft {
+impl PartialCall {
     fn of(part: &Value) -> Self {
         let mut draft = Self::default();
         draft.add(part);
@@ -132,7 +134,7 @@ impl Draft {
 
 /// Nothing says that a call has had its last fragment, so calls are held to the end of the stream.
 #[derive(Default)]
-struct Chunks {
+struct ChatStream {
     done: bool,
     /// Whether each choice has had its `finish_reason`.
     finished: HashMap<u64, bool>,
@@ -145,14 +147,14 @@ fn index(value: &Value) -> u64 {
 
 /// The calls of one choice.
 #[derive(Default)]
-struct Drafts {
-    drafts: Vec<Draft>,
+struct PartialCalls {
+    drafts: Vec<PartialCall>,
     latest: HashMap<u64, usize>,
     /// The draft of each fragment, in the order of the stream.
     owners: Vec<usize>,
 }
 
-impl Drafts {
+impl PartialCalls {
     /// Some servers give every call the same index, and tell them apart by id.
     fn add(&mut self, part: &Value) {
         let id = text(&part["id"]);
@@ -160,7 +162,7 @@ impl Drafts {
         let owner =
             self.latest.get(&index(part)).filter(same).copied().unwrap_or(self.drafts.len());
         if owner == self.drafts.len() {
-            self.drafts.push(Draft::default());
+            self.drafts.push(PartialCall::default());
         }
         self.drafts[owner].add(part);
         self.latest.insert(index(part), owner);
@@ -168,7 +170,7 @@ impl Drafts {
     }
 }
 
-enum Fate {
+enum CallEdit {
     Kept {
         index: usize,
     },
@@ -177,38 +179,38 @@ enum Fate {
 }
 
 /// What becomes of the fragments of one choice.
-struct Plan {
-    fates: Vec<Fate>,
+struct ChoiceEdit {
+    edits: Vec<CallEdit>,
     owners: std::vec::IntoIter<usize>,
     kept: usize,
 }
 
-impl Plan {
-    fn new(Drafts { drafts, owners, .. }: Drafts, judge: &mut dyn Judge) -> Self {
+impl ChoiceEdit {
+    fn new(PartialCalls { drafts, owners, .. }: PartialCalls, judge: &mut dyn Judge) -> Self {
         let mut kept = 0;
-        let fate = |draft: Draft| match judge.refusal(&draft.call()) {
+        let edit = |draft: PartialCall| match judge.refusal(&draft.call()) {
             None => {
                 kept += 1;
-                Fate::Kept { index: kept - 1 }
+                CallEdit::Kept { index: kept - 1 }
             }
-            reason => Fate::Refused(reason),
+            reason => CallEdit::Refused(reason),
         };
-        let fates = drafts.into_iter().map(fate).collect();
-        Self { fates, owners: owners.into_iter(), kept }
+        let edits = drafts.into_iter().map(edit).collect();
+        Self { edits, owners: owners.into_iter(), kept }
     }
 
     fn apply(&mut self, choice: &mut Value, with_text: &mut HashSet<u64>) {
         let (position, mut reasons) = (index(choice), Vec::new());
         let Some(delta) = choice.get_mut("delta") else { return self.finish(choice) };
-        retain_parts(delta, |part| match self.owners.next().map(|at| &mut self.fates[at]) {
-            Some(Fate::Kept { index }) => {
+        retain_parts(delta, |part| match self.owners.next().map(|at| &mut self.edits[at]) {
+            Some(CallEdit::Kept { index }) => {
                 // Clients fail on a gap in the indices.
                 if let Some(old) = part.get_mut("index") {
                     *old = json!(index);
                 }
                 true
             }
-            Some(Fate::Refused(reason)) => {
+            Some(CallEdit::Refused(reason)) => {
                 reasons.extend(reason.take());
                 false
             }
@@ -227,34 +229,34 @@ impl Plan {
     }
 }
 
-impl Events for Chunks {
-    fn role(&mut self, frame: &Frame) -> Role {
+impl ReplyStream for ChatStream {
+    fn role(&mut self, frame: &Frame) -> FrameRole {
         if frame.data == DONE {
             self.done = true;
-            return Role::Boundary;
+            return FrameRole::Boundary;
         }
-        let mut role = Role::Other;
+        let mut role = FrameRole::Other;
         for choice in items(&frame.data["choices"]) {
             *self.finished.entry(index(choice)).or_default() |= choice["finish_reason"].is_string();
             if !text(&choice["delta"]["content"]).is_empty() {
                 self.with_text.insert(index(choice));
             }
             if parts(&choice["delta"]).next().is_some() {
-                role = Role::Call;
+                role = FrameRole::Call;
             }
         }
         role
     }
 
     fn judge_held(&mut self, mut held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame> {
-        let mut choices: BTreeMap<u64, Drafts> = BTreeMap::new();
+        let mut choices: BTreeMap<u64, PartialCalls> = BTreeMap::new();
         for choice in held.iter().flat_map(|frame| items(&frame.data["choices"])) {
             parts(&choice["delta"])
                 .for_each(|part| choices.entry(index(choice)).or_default().add(part));
         }
         let mut plans: HashMap<_, _> = (choices.into_iter())
-            .map(|(choice, drafts)| (choice, Plan::new(drafts, judge)))
-            .filter(|(_, plan)| plan.kept < plan.fates.len())
+            .map(|(choice, drafts)| (choice, ChoiceEdit::new(drafts, judge)))
+            .filter(|(_, plan)| plan.kept < plan.edits.len())
             .collect();
         for frame in &mut held {
             for at in 0..items(&frame.data["choices"]).len() {

@@ -5,24 +5,24 @@ use std::collections::{BTreeMap, HashSet};
 use serde_json::{Value, json};
 
 use super::{
-    Api, Entry, Events, Frame, Judge, Role, Slot, ToolCall, arguments, is_prompt, items, prompts,
-    text,
+    Api, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
+    is_prompt, items, prompts, text,
 };
 
 pub struct Messages;
 
 impl Api for Messages {
-    fn entries<'a>(&self, request: &'a Value) -> Vec<Entry<'a>> {
+    fn entries<'a>(&self, request: &'a Value) -> Vec<HistoryItem<'a>> {
         let mut entries: Vec<_> = prompts(&request["system"]).collect();
         for (item, message) in items(&request["messages"]).iter().enumerate() {
             for (position, block) in items(&message["content"]).iter().enumerate() {
                 if block["type"] == "tool_result" {
                     let (id, is_error) = (text(&block["tool_use_id"]), block["is_error"] == true);
                     let slot =
-                        Slot { id, is_error, item, block: Some(position), member: "content" };
-                    entries.push(Entry::Result(slot));
+                        ResultSlot { id, is_error, item, block: Some(position), member: "content" };
+                    entries.push(HistoryItem::Result(slot));
                 } else if is_call(block) {
-                    entries.push(Entry::Call(call(block, &block["input"])));
+                    entries.push(HistoryItem::Call(call(block, &block["input"])));
                 }
             }
             if is_prompt(message) {
@@ -51,8 +51,8 @@ impl Api for Messages {
         true
     }
 
-    fn events(&self) -> Box<dyn Events> {
-        Box::new(Blocks::default())
+    fn events(&self) -> Box<dyn ReplyStream> {
+        Box::new(MessagesStream::default())
     }
 }
 
@@ -73,7 +73,7 @@ fn text_block(text: &str) -> Value {
 }
 
 #[derive(Default)]
-struct Blocks {
+struct MessagesStream {
     /// The indices of calls that have started and not stopped.
     unfinished: HashSet<Option<u64>>,
     refused: bool,
@@ -89,23 +89,23 @@ fn starts_call(frame: &Frame) -> bool {
     is_call(&frame.data["content_block"])
 }
 
-impl Events for Blocks {
-    fn role(&mut self, frame: &Frame) -> Role {
+impl ReplyStream for MessagesStream {
+    fn role(&mut self, frame: &Frame) -> FrameRole {
         match frame.kind() {
             _ if starts_call(frame) => {
                 self.unfinished.insert(index(frame));
-                Role::Call
+                FrameRole::Call
             }
-            "content_block_start" if self.unfinished.is_empty() => Role::Boundary,
+            "content_block_start" if self.unfinished.is_empty() => FrameRole::Boundary,
             "content_block_stop" => {
                 self.unfinished.remove(&index(frame));
-                Role::Other
+                FrameRole::Other
             }
             "message_delta" | "message_stop" => {
                 self.ended = true;
-                Role::Boundary
+                FrameRole::Boundary
             }
-            _ => Role::Other,
+            _ => FrameRole::Other,
         }
     }
 

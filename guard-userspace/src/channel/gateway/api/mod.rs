@@ -13,7 +13,7 @@ pub use responses::Responses;
 
 use super::history;
 use crate::channel::json;
-use crate::channel::sse::Event;
+use crate::channel::sse::SseEvent;
 
 pub trait Api: Sync {
     /// The member of a request that lists its history.
@@ -27,17 +27,17 @@ pub trait Api: Sync {
     }
 
     /// What a request holds, oldest first.
-    fn entries<'a>(&self, request: &'a Value) -> Vec<Entry<'a>>;
+    fn entries<'a>(&self, request: &'a Value) -> Vec<HistoryItem<'a>>;
 
     /// Puts text in the place of each refused call, and says whether there was one.
     fn judge_whole(&self, reply: &mut Value, judge: &mut dyn Judge) -> bool;
 
-    fn events(&self) -> Box<dyn Events>;
+    fn events(&self) -> Box<dyn ReplyStream>;
 }
 
 /// One streamed reply.
-pub trait Events {
-    fn role(&mut self, frame: &Frame) -> Role;
+pub trait ReplyStream {
+    fn role(&mut self, frame: &Frame) -> FrameRole;
 
     /// Judges the calls in frames that were held, and gives the frames to send instead.
     fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame>;
@@ -53,7 +53,7 @@ pub trait Events {
     }
 }
 
-pub enum Role {
+pub enum FrameRole {
     /// Part of a call: it and all that follows are held.
     Call,
     /// The held calls are complete.
@@ -101,14 +101,14 @@ fn arguments(written: &Value) -> Value {
     }
 }
 
-pub enum Entry<'a> {
+pub enum HistoryItem<'a> {
     Prompt(&'a str),
     Call(ToolCall),
-    Result(Slot<'a>),
+    Result(ResultSlot<'a>),
 }
 
-fn prompts(content: &Value) -> impl Iterator<Item = Entry<'_>> {
-    history::texts(content).into_iter().map(Entry::Prompt)
+fn prompts(content: &Value) -> impl Iterator<Item = HistoryItem<'_>> {
+    history::texts(content).into_iter().map(HistoryItem::Prompt)
 }
 
 fn is_prompt(message: &Value) -> bool {
@@ -116,7 +116,7 @@ fn is_prompt(message: &Value) -> bool {
 }
 
 /// Where a request holds a result.
-pub struct Slot<'a> {
+pub struct ResultSlot<'a> {
     pub id: &'a str,
     pub is_error: bool,
     /// The position in the history.
@@ -126,7 +126,7 @@ pub struct Slot<'a> {
     member: &'static str,
 }
 
-impl Slot<'_> {
+impl ResultSlot<'_> {
     pub fn content<'a>(&self, item: &'a Value) -> &'a Value {
         &self.block.map_or(item, |block| &item["content"][block])[self.member]
     }
@@ -149,7 +149,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn read(event: &Event) -> Result<Self, String> {
+    pub fn read(event: &SseEvent) -> Result<Self, String> {
         let data = match event.data.as_deref().map(<[u8]>::trim_ascii) {
             _ if event.stray => return Err("it is not a stream of events".into()),
             None | Some(b"") => Value::Null,
@@ -189,7 +189,8 @@ impl Frame {
     }
 
     pub fn write(self, output: &mut Vec<u8>) {
-        let render = || Event::render(self.name.as_deref(), None, self.data.to_string().as_bytes());
+        let render =
+            || SseEvent::render(self.name.as_deref(), None, self.data.to_string().as_bytes());
         output.extend(self.raw.unwrap_or_else(render));
     }
 }

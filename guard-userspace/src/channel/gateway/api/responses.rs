@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::{
-    Api, Entry, Events, Frame, Judge, Role, Slot, ToolCall, arguments, is_prompt, items, items_mut,
-    prompts, text,
+    Api, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
+    is_prompt, items, items_mut, prompts, text,
 };
 use crate::channel::gateway::history::shell_failure;
 
@@ -24,19 +24,20 @@ impl Api for Responses {
         "input_text"
     }
 
-    fn entries<'a>(&self, request: &'a Value) -> Vec<Entry<'a>> {
+    fn entries<'a>(&self, request: &'a Value) -> Vec<HistoryItem<'a>> {
         let mut entries: Vec<_> = prompts(&request["instructions"]).collect();
-        entries.extend(request["input"].as_str().map(Entry::Prompt));
+        entries.extend(request["input"].as_str().map(HistoryItem::Prompt));
         for (position, item) in items(&request["input"]).iter().enumerate() {
             if is_prompt(item) {
                 entries.extend(prompts(&item["content"]));
             } else if is_result(item) {
                 let id = item["call_id"].as_str().unwrap_or(text(&item["id"]));
                 let is_error = item["status"] == "failed";
-                let slot = Slot { id, is_error, item: position, block: None, member: "output" };
-                entries.push(Entry::Result(slot));
+                let slot =
+                    ResultSlot { id, is_error, item: position, block: None, member: "output" };
+                entries.push(HistoryItem::Result(slot));
             } else if is_call(item) {
-                entries.push(Entry::Call(call(item)));
+                entries.push(HistoryItem::Call(call(item)));
             }
         }
         entries
@@ -56,8 +57,8 @@ impl Api for Responses {
         changed
     }
 
-    fn events(&self) -> Box<dyn Events> {
-        Box::new(Items::default())
+    fn events(&self) -> Box<dyn ReplyStream> {
+        Box::new(ResponsesStream::default())
     }
 }
 
@@ -114,7 +115,7 @@ fn message(call: &Value, reason: &str) -> Value {
 }
 
 #[derive(Default)]
-struct Items {
+struct ResponsesStream {
     /// The `call_id` of each call that was added and is not done.
     unfinished: HashSet<String>,
     /// The next `sequence_number`.
@@ -125,13 +126,13 @@ struct Items {
 }
 
 /// The events of one call.
-struct Streamed<'a> {
+struct StreamedCall<'a> {
     first: &'a Value,
     written: String,
     done: Option<&'a Value>,
 }
 
-impl Streamed<'_> {
+impl StreamedCall<'_> {
     /// Some clients run what the deltas spell and others the finished item, so both are judged.
     fn refusal(self, judge: &mut dyn Judge) -> Option<Vec<Frame>> {
         let mut spelled = self.first["item"].clone();
@@ -154,8 +155,8 @@ fn names(event: &Value) -> impl Iterator<Item = String> {
     names.into_iter().filter(|name| !name.is_null()).map(Value::to_string)
 }
 
-impl Events for Items {
-    fn role(&mut self, frame: &Frame) -> Role {
+impl ReplyStream for ResponsesStream {
+    fn role(&mut self, frame: &Frame) -> FrameRole {
         let item = &frame.data["item"];
         match frame.kind() {
             kind if is_call(item) => {
@@ -164,19 +165,19 @@ impl Events for Items {
                     DONE => self.unfinished.remove(id),
                     _ => self.unfinished.insert(id.to_owned()),
                 };
-                Role::Call
+                FrameRole::Call
             }
-            ADDED | DONE if self.unfinished.is_empty() => Role::Boundary,
+            ADDED | DONE if self.unfinished.is_empty() => FrameRole::Boundary,
             "response.completed" | "response.incomplete" | "response.failed" => {
                 self.ended = true;
-                Role::Boundary
+                FrameRole::Boundary
             }
-            _ => Role::Other,
+            _ => FrameRole::Other,
         }
     }
 
     fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame> {
-        let mut calls: Vec<Streamed> = Vec::new();
+        let mut calls: Vec<StreamedCall> = Vec::new();
         let mut by_name = HashMap::new();
         let mut owners = Vec::new();
         for frame in &held {
@@ -187,7 +188,7 @@ impl Events for Items {
                 let continues = |&at: &usize| frame.kind() == DONE && calls[at].done.is_none();
                 let at = owner.filter(continues).unwrap_or(calls.len());
                 if at == calls.len() {
-                    calls.push(Streamed { first: event, written: String::new(), done: None });
+                    calls.push(StreamedCall { first: event, written: String::new(), done: None });
                 }
                 calls[at].done = if frame.kind() == DONE { Some(item) } else { None };
                 by_name.extend(names(event).map(|name| (name, at)));
