@@ -1,9 +1,11 @@
 //! What becomes of each MCP message, whatever carries it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use guard_engine::protocol::Message;
+use lru::LruCache;
 use serde_json::{Value, json};
 
 use super::call::McpCall;
@@ -20,7 +22,7 @@ const MAX_PENDING: usize = 4096;
 /// At that limit, requests older than this are given up.
 const STALE: Duration = Duration::from_secs(3600);
 /// How many of the agent's own call ids are remembered, to tell a retry from a first attempt.
-const REMEMBERED_IDS: usize = 256;
+const REMEMBERED_IDS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// What to do with the client's frame.
 #[derive(Debug, PartialEq)]
@@ -66,13 +68,13 @@ pub struct Relay {
     daemon: DaemonClient,
     pending: BTreeMap<RequestKey, PendingRequest>,
     tasks: McpTasks,
-    used_ids: VecDeque<String>,
+    used_ids: LruCache<String, ()>,
 }
 
 impl Relay {
     pub fn new(daemon: DaemonClient) -> Self {
-        let (pending, tasks, used_ids) = Default::default();
-        Self { daemon, pending, tasks, used_ids }
+        let (pending, tasks) = Default::default();
+        Self { daemon, pending, tasks, used_ids: LruCache::new(REMEMBERED_IDS) }
     }
 
     /// Whether something that cannot be judged may pass.
@@ -209,12 +211,10 @@ impl Relay {
 
     /// A later round trip of one call repeats the agent's id. It gets a new id, so that the daemon judges its arguments too.
     fn call_id(&mut self, own_id: Option<&str>) -> String {
-        let Some(id) = own_id.filter(|id| !self.used_ids.iter().any(|used| used == id)) else {
-            return unique_id();
-        };
-        self.used_ids.truncate(REMEMBERED_IDS - 1);
-        self.used_ids.push_front(id.into());
-        id.into()
+        match own_id {
+            Some(id) if self.used_ids.put(id.into(), ()).is_none() => id.into(),
+            _ => unique_id(),
+        }
     }
 
     pub(super) fn server_sent(&mut self, scope: &str, bytes: &[u8]) -> Inbound {
