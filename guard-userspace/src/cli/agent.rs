@@ -1,6 +1,5 @@
 //! `turnguard agent`: one agent's time in audit or learning.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -34,7 +33,7 @@ pub struct ExemptionArgs {
     reason: Option<String>,
 }
 
-pub fn run(args: AgentArgs) -> Result<ExitCode> {
+pub fn run(args: AgentArgs) -> Result<()> {
     let (kind, ExemptionArgs { name, lasting, reason }) = match args {
         AgentArgs::Audit(timed) => (ExemptionKind::Audit, timed),
         AgentArgs::Learn(timed) => (ExemptionKind::Learning, timed),

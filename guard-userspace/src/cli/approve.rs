@@ -1,6 +1,5 @@
 //! `turnguard approve`, `approvals` and `revoke`.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -44,7 +43,7 @@ pub struct RevokeArgs {
     approval: u64,
 }
 
-pub fn run(args: ApproveArgs) -> Result<ExitCode> {
+pub fn run(args: ApproveArgs) -> Result<()> {
     let story: Story = ask(Request::Story { id: args.id.clone() })?;
     for effect in story.timeline.iter().filter_map(tree::effect) {
         if let Some(rule) = effect.rule.as_ref().filter(|&rule| rule != "new_effect") {
@@ -80,7 +79,7 @@ pub fn run(args: ApproveArgs) -> Result<ExitCode> {
     print(format_args!("{shown}To undo it: turnguard revoke {}\n", approval.id))
 }
 
-pub fn list(args: ApprovalsArgs) -> Result<ExitCode> {
+pub fn list(args: ApprovalsArgs) -> Result<()> {
     let approvals: Vec<Approval> = ask(Request::Approvals { agent: args.agent })?;
     match (args.json, approvals.is_empty()) {
         (true, _) => print_json(&approvals),
@@ -91,6 +90,6 @@ pub fn list(args: ApprovalsArgs) -> Result<ExitCode> {
     }
 }
 
-pub fn revoke(args: &RevokeArgs) -> Result<ExitCode> {
+pub fn revoke(args: &RevokeArgs) -> Result<()> {
     print(terminal::approval(&ask(Request::Revoke { approval: args.approval })?))
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use guard_engine::reflection::{self, Attestation, SecretKey};
@@ -62,7 +61,7 @@ struct EchoInput {
     echo: String,
 }
 
-pub fn run(args: AuthorArgs) -> Result<ExitCode> {
+pub fn run(args: AuthorArgs) -> Result<()> {
     let output = match args {
         AuthorArgs::Key { out } => new_key(&out)?.public().to_string(),
         AuthorArgs::Attest { signer, promise, days } => attest(&signer, promise, days)?,

@@ -123,7 +123,7 @@ pub fn run(args: BaselineArgs) -> Result<ExitCode> {
                 None => imported_changes(live(None)?, read(&first)?),
             };
             if json { print_json(&changes) } else { print_inert(describe(&changes)) }?;
-            Ok(ExitCode::from(u8::from(check && changes.iter().any(|change| change.widens))))
+            return Ok(u8::from(check && changes.iter().any(|change| change.widens)).into());
         }
         BaselineArgs::Merge { files, out } => out.write(&merge(&files)?),
         BaselineArgs::Reset(ConfirmArgs { name, yes }) => {
@@ -132,7 +132,8 @@ pub fn run(args: BaselineArgs) -> Result<ExitCode> {
             ask::<()>(Request::Reset { agent: name.clone() })?;
             print(format_args!("{name} is learning again.\n"))
         }
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// This host's baselines.
@@ -144,7 +145,7 @@ fn one(name: &str) -> Result<Baseline> {
     live(Some(name.to_owned()))?.remove(name).context("the daemon answered for another agent")
 }
 
-fn show(baselines: &Baselines) -> Result<ExitCode> {
+fn show(baselines: &Baselines) -> Result<()> {
     let mut text = export(baselines);
     for (name, baseline) in baselines {
         if let count @ 1.. = baseline.pending().count() {
@@ -156,7 +157,7 @@ fn show(baselines: &Baselines) -> Result<ExitCode> {
     print_inert(text)
 }
 
-fn import(file: &Path, agent: Option<String>) -> Result<ExitCode> {
+fn import(file: &Path, agent: Option<String>) -> Result<()> {
     let mut baselines = read(file)?;
     baselines.retain(|name, _| agent.as_ref().is_none_or(|only| only == name));
     ensure!(
@@ -205,7 +206,7 @@ fn merge(files: &[PathBuf]) -> Result<Baselines> {
 }
 
 impl OutArgs {
-    fn write(&self, baselines: &Baselines) -> Result<ExitCode> {
+    fn write(&self, baselines: &Baselines) -> Result<()> {
         let text = export(baselines);
         self.out.as_ref().map_or_else(|| print(&text), |path| write_file(path, &text))
     }

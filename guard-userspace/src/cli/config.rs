@@ -1,7 +1,6 @@
 //! `turnguard config`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use guard_engine::reflection::Gates;
@@ -23,7 +22,7 @@ pub enum ConfigArgs {
     Reload,
 }
 
-pub fn run(args: ConfigArgs) -> Result<ExitCode> {
+pub fn run(args: ConfigArgs) -> Result<()> {
     match args {
         ConfigArgs::Check { file } => check(file),
         ConfigArgs::Reload => {
@@ -33,7 +32,7 @@ pub fn run(args: ConfigArgs) -> Result<ExitCode> {
     }
 }
 
-fn check(file: Option<PathBuf>) -> Result<ExitCode> {
+fn check(file: Option<PathBuf>) -> Result<()> {
     if let Some(file) = &file {
         ensure!(file.exists(), "there is no file {}\n  fix: check the path", file.display());
     }

@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{self as unix, MetadataExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
-use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
@@ -45,12 +44,11 @@ fn target_help() -> String {
     )
 }
 
-pub fn run(args: &ConnectArgs) -> Result<ExitCode> {
+pub fn run(args: &ConnectArgs) -> Result<()> {
     match clients::named(&args.target.to_ascii_lowercase()) {
-        Some(client) => connect_hook(args, client)?,
-        None => connect_servers(args, Path::new(&args.target))?,
+        Some(client) => connect_hook(args, client),
+        None => connect_servers(args, Path::new(&args.target)),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {

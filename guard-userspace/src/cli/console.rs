@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -20,24 +19,22 @@ pub fn style() -> Style {
     Style { colour: wanted && io::stdout().is_terminal() }
 }
 
-pub fn print(text: impl Display) -> Result<ExitCode> {
+pub fn print(text: impl Display) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     write!(out, "{text}")?;
-    out.flush()?;
-    Ok(ExitCode::SUCCESS)
+    Ok(out.flush()?)
 }
 
-pub fn write_file(path: &Path, text: &str) -> Result<ExitCode> {
-    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(ExitCode::SUCCESS)
+pub fn write_file(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// For text of several lines that quotes what an agent sent.
-pub fn print_inert(text: impl Display) -> Result<ExitCode> {
+pub fn print_inert(text: impl Display) -> Result<()> {
     print(text.to_string().lines().map(|line| inert::line(line) + "\n").collect::<String>())
 }
 
-pub fn print_json(value: &impl Serialize) -> Result<ExitCode> {
+pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(inert::json(value)? + "\n")
 }
 

@@ -1,10 +1,8 @@
 //! `turnguard daemon`.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 
-pub fn run() -> Result<ExitCode> {
+pub fn run() -> Result<()> {
     // The journal adds the time. A log that cannot be written, as on a full disk, must not stop the daemon.
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
@@ -12,5 +10,5 @@ pub fn run() -> Result<ExitCode> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    crate::daemon::run().map(|()| ExitCode::SUCCESS)
+    crate::daemon::run()
 }

@@ -1,7 +1,7 @@
 //! `turnguard enforce`, which `turnguard-enforce.service` runs. It needs no daemon.
 
 use std::io::ErrorKind;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -18,20 +18,19 @@ pub enum EnforceArgs {
     Off,
 }
 
-pub fn run(args: EnforceArgs) -> Result<ExitCode> {
+pub fn run(args: EnforceArgs) -> Result<()> {
     match args {
-        EnforceArgs::On => on().context("cannot enforce")?,
+        EnforceArgs::On => on().context("cannot enforce"),
         // A shutdown stops this unit too, while agents may still run, so enforce stays on.
-        EnforceArgs::Off if is_shutting_down() => {}
+        EnforceArgs::Off if is_shutting_down() => Ok(()),
         EnforceArgs::Off => {
             // This is the way out in an emergency, so the host's kernel is switched whatever the configuration says.
             if !paths::is_private() || uses_probes().unwrap_or(true) {
                 mode::audit()?;
             }
-            remove_flag()?;
+            Ok(remove_flag()?)
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn uses_probes() -> Result<bool> {

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -30,12 +29,11 @@ pub struct GatewayArgs {
     timeout: u32,
 }
 
-pub fn run(args: GatewayArgs) -> Result<ExitCode> {
+pub fn run(args: GatewayArgs) -> Result<()> {
     let key = args.key_file.as_deref().map(input::text).transpose()?;
     let timeout = Duration::from_secs(args.timeout.into());
     let upstream = Upstream::new(args.upstream, key.as_deref(), timeout)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(MAX_THREADS).enable_all().build()?;
-    runtime.block_on(gateway::serve(args.listen, upstream))?;
-    Ok(ExitCode::SUCCESS)
+    runtime.block_on(gateway::serve(args.listen, upstream))
 }

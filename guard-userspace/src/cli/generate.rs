@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Subcommand};
@@ -19,16 +18,15 @@ pub enum GenerateArgs {
     Completions { shell: Shell },
 }
 
-pub fn run(args: GenerateArgs) -> Result<ExitCode> {
+pub fn run(args: GenerateArgs) -> Result<()> {
     match args {
         GenerateArgs::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
-            .with_context(|| format!("cannot write to {}", folder.display()))?,
+            .with_context(|| format!("cannot write to {}", folder.display())),
         GenerateArgs::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "turnguard", &mut script);
-            print(String::from_utf8(script)?)?;
+            print(String::from_utf8(script)?)
         }
     }
-    Ok(ExitCode::SUCCESS)
 }

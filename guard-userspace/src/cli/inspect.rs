@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use guard_engine::reflection::{
@@ -48,7 +47,7 @@ struct InspectInput {
     prompts: Vec<String>,
 }
 
-pub fn run(args: InspectArgs) -> Result<ExitCode> {
+pub fn run(args: InspectArgs) -> Result<()> {
     let mut settings = args.config.as_deref().map(settings).transpose()?.unwrap_or_default();
     let input: InspectInput = input::document(Path::new("-"), SHAPE)?;
     let own = settings.tools.entry(input.tool_id.clone()).or_default();
@@ -67,8 +66,7 @@ pub fn run(args: InspectArgs) -> Result<ExitCode> {
     if args.json {
         return console::print_json(&inspection);
     }
-    describe(&mut io::stdout().lock(), &inspection)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(describe(&mut io::stdout().lock(), &inspection)?)
 }
 
 pub(super) fn settings(path: &Path) -> Result<ReflectionSettings> {

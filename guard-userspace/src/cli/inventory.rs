@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use guard_engine::baseline::{Inventory, ToolInventory, rank};
@@ -21,7 +20,7 @@ pub struct InventoryArgs {
     json: bool,
 }
 
-pub fn run(args: &InventoryArgs) -> Result<ExitCode> {
+pub fn run(args: &InventoryArgs) -> Result<()> {
     let agents = rank(&args.baseline.as_deref().map_or_else(|| live(None), read)?);
     if args.json {
         return print_json(&agents);

@@ -1,7 +1,6 @@
 //! `turnguard probes`
 
 use std::io::{Write, stdout};
-use std::process::ExitCode;
 
 use anyhow::Result;
 
@@ -21,17 +20,16 @@ pub enum ProbesArgs {
     Load { settings: String },
 }
 
-pub fn run(args: ProbesArgs) -> Result<ExitCode> {
+pub fn run(args: ProbesArgs) -> Result<()> {
     match args {
-        ProbesArgs::List { json } => list(json)?,
-        ProbesArgs::Load { settings } => load::load(&serde_json::from_str(&settings)?)?,
+        ProbesArgs::List { json } => list(json),
+        ProbesArgs::Load { settings } => load::load(&serde_json::from_str(&settings)?),
         ProbesArgs::Unload => {
             load::unload()?;
             // The kernel's mode was in the maps, so the channels' copy of it must go too.
-            super::enforce::remove_flag()?;
+            Ok(super::enforce::remove_flag()?)
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn list(json: bool) -> Result<()> {

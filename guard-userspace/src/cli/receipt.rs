@@ -1,7 +1,6 @@
 //! `turnguard receipt`: the signed records of a result.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::reflection::{PublicKey, Receipt};
@@ -58,7 +57,7 @@ pub struct VerifyArgs {
     arguments: Option<PathBuf>,
 }
 
-pub fn run(args: ReceiptArgs) -> Result<ExitCode> {
+pub fn run(args: ReceiptArgs) -> Result<()> {
     match args {
         ReceiptArgs::Show(args) => show(args),
         ReceiptArgs::Key => {
@@ -68,7 +67,7 @@ pub fn run(args: ReceiptArgs) -> Result<ExitCode> {
     }
 }
 
-fn show(ShowArgs { id, agent, session, content, json: _ }: ShowArgs) -> Result<ExitCode> {
+fn show(ShowArgs { id, agent, session, content, json: _ }: ShowArgs) -> Result<()> {
     let found: Vec<KeptResult> = ask(Request::Receipts { id: id.clone(), agent, session })?;
     let (newest, older) = found.split_first().with_context(|| {
         format!(

@@ -2,7 +2,6 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use guard_engine::baseline::rank;
@@ -24,7 +23,7 @@ pub struct ReportArgs {
     stories: u32,
 }
 
-pub fn run(args: &ReportArgs) -> Result<ExitCode> {
+pub fn run(args: &ReportArgs) -> Result<()> {
     let latest = StoryFilter { limit: Some(args.stories), ..StoryFilter::default() };
     let page = html::overview(&Overview {
         hostname: hostname(),
@@ -40,5 +39,5 @@ pub fn run(args: &ReportArgs) -> Result<ExitCode> {
     if io::stdout().is_terminal() {
         eprintln!("That was an HTML page. To keep it: turnguard report --out report.html");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

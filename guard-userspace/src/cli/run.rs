@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use guard_engine::protocol::Message;
@@ -21,7 +21,7 @@ pub struct RunArgs {
     command: Vec<OsString>,
 }
 
-pub fn run(args: RunArgs) -> Result<ExitCode> {
+pub fn run(args: RunArgs) -> Result<()> {
     let (program, arguments) = args.command.split_first().context("no command is named")?;
     let workspace = env::current_dir().context("cannot tell the current folder")?;
     let mut daemon = DaemonClient::default();

@@ -1,7 +1,5 @@
 //! `turnguard status`.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 
 use super::console::{print, print_json, style};
@@ -14,7 +12,7 @@ pub struct StatusArgs {
     json: bool,
 }
 
-pub fn run(args: &StatusArgs) -> Result<ExitCode> {
+pub fn run(args: &StatusArgs) -> Result<()> {
     let status: Status = ask(Request::Status)?;
     if args.json { print_json(&status) } else { print(style().status(&status)) }
 }

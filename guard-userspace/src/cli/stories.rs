@@ -1,6 +1,5 @@
 //! `turnguard stories`.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -46,7 +45,7 @@ pub struct StoriesArgs {
     json: bool,
 }
 
-pub fn run(args: StoriesArgs) -> Result<ExitCode> {
+pub fn run(args: StoriesArgs) -> Result<()> {
     let StoriesArgs { agent, outcome, since, until, path, pid, limit, follow, json } = args;
     let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
     let mut filter = StoryFilter { agent, outcome, since, until, pid, ..StoryFilter::default() };
@@ -73,11 +72,7 @@ pub fn run(args: StoriesArgs) -> Result<ExitCode> {
     }
 }
 
-fn keep_printing(
-    mut stories: Vec<Headline>,
-    mut filter: StoryFilter,
-    json: bool,
-) -> Result<ExitCode> {
+fn keep_printing(mut stories: Vec<Headline>, mut filter: StoryFilter, json: bool) -> Result<()> {
     (filter.after, filter.limit) = (Some(0), None);
     let mut reachable = true;
     loop {

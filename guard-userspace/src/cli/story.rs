@@ -1,7 +1,5 @@
 //! `turnguard story`.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 use guard_engine::story::Story;
 
@@ -21,7 +19,7 @@ pub struct StoryArgs {
     html: bool,
 }
 
-pub fn run(args: StoryArgs) -> Result<ExitCode> {
+pub fn run(args: StoryArgs) -> Result<()> {
     let story: Story = ask(Request::Story { id: args.id })?;
     match (args.json, args.html) {
         (true, _) => print_json(&story),

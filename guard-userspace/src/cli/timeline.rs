@@ -1,7 +1,5 @@
 //! `turnguard timeline`.
 
-use std::process::ExitCode;
-
 use anyhow::{Context, Result};
 use guard_engine::story::Story;
 
@@ -26,7 +24,7 @@ pub struct TimelineArgs {
     json: bool,
 }
 
-pub fn run(args: TimelineArgs) -> Result<ExitCode> {
+pub fn run(args: TimelineArgs) -> Result<()> {
     let TimelineArgs { mut session, mut agent, story, json } = args;
     if let Some(id) = story {
         let story = ask::<Story>(Request::Story { id })?.headline;
