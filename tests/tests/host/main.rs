@@ -15,4 +15,5 @@ mod released;
 mod replay;
 mod socket;
 mod stories;
+mod structure;
 mod support;
