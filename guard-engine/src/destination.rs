@@ -34,10 +34,11 @@ impl Destination {
 pub fn as_kept(typed: &str) -> String {
     let kept = if typed.contains("://") || (typed.starts_with("www.") && !typed.contains('@')) {
         host(typed)
+    } else if !typed.contains('.') && (typed.contains(' ') || !typed.contains(char::is_alphabetic))
+    {
+        account(typed)
     } else {
-        account(typed).filter(|_| {
-            !typed.contains('.') && (typed.contains(' ') || !typed.contains(char::is_alphabetic))
-        })
+        None
     };
     kept.unwrap_or_else(|| typed.to_owned())
 }

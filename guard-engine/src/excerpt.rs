@@ -58,6 +58,19 @@ pub fn shown(content: &Value) -> String {
     }
 }
 
+/// Every key and scalar of a value.
+pub fn visit_texts(value: &Value, each: &mut impl FnMut(&str)) {
+    match value {
+        Value::String(text) => each(text),
+        Value::Array(items) => items.iter().for_each(|item| visit_texts(item, each)),
+        Value::Object(fields) => fields.iter().for_each(|(name, field)| {
+            each(name);
+            visit_texts(field, each);
+        }),
+        scalar => each(&scalar.to_string()),
+    }
+}
+
 /// About how many bytes a value has as JSON.
 pub fn size(value: &Value) -> usize {
     match value {
@@ -74,9 +87,10 @@ impl Quote {
     /// The span is the value where it stands as such, and the whole passage where it is disguised.
     pub fn of_source(source: &Source, value: &str) -> Self {
         let at = source.quote.to_ascii_lowercase().find(&value.to_ascii_lowercase());
-        let span = at
-            .filter(|_| !value.is_empty())
-            .map_or(0..source.quote.len(), |at| at..at + value.len());
+        let span = match at {
+            Some(at) if !value.is_empty() => at..at + value.len(),
+            _ => 0..source.quote.len(),
+        };
         Self::new(Some(&source.field), &source.quote, span)
     }
 

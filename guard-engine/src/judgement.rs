@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 use crate::any_case::any_case;
-pub use crate::provenance::Source;
+use crate::ids::CallId;
+pub use crate::values::ValueRole;
 use crate::values::fingerprint;
-pub use crate::values::{ValueRole, whole_arguments};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", remote = "Self")]
@@ -73,6 +73,17 @@ impl CallRule {
     }
 }
 
+/// A field of one result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    /// The id of the call that returned the result.
+    pub result: CallId,
+    pub tool: String,
+    pub field: String,
+    /// The value with the text around it, without secrets.
+    pub quote: String,
+}
+
 /// Where a session met an argument value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -118,7 +129,7 @@ impl fmt::Display for Origin {
             Self::FreeText(source) => ("free text", source),
         };
         let [field, tool, result] =
-            [&source.field, &source.tool, &source.result].map(|text| text.escape_debug());
+            [&*source.field, &source.tool, &source.result].map(|text| text.escape_debug());
         write!(f, "{kind} {field} of {tool} ({result})")
     }
 }
@@ -187,6 +198,10 @@ pub struct Judgement {
 }
 
 impl Judgement {
+    pub(crate) fn allow(turn: u32) -> Self {
+        Self { verdict: Verdict::Allow, turn, deviations: Vec::new() }
+    }
+
     pub fn rule(&self) -> Option<CallRule> {
         self.deviations.first().map(|deviation| deviation.rule)
     }

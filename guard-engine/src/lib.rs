@@ -1,26 +1,38 @@
 //! Every decision of turnguard. Nothing here does I/O, reads a clock or starts a thread.
+//!
+//! Start at [`guard::Guard::handle`].
 
 #![forbid(unsafe_code)]
 
 mod any_case;
 pub mod approvable;
 pub mod baseline;
-pub mod branch;
+mod branch;
+mod definitions;
 mod destination;
+mod effect_log;
 pub mod effects;
-pub mod excerpt;
+mod excerpt;
+pub mod guard;
+pub mod history;
+pub mod ids;
 pub mod judgement;
+mod layers;
+mod learning;
+mod memory;
 mod names;
 pub mod observation;
+pub mod policy;
 pub mod protocol;
 pub mod provenance;
 pub mod readiness;
 pub mod redact;
 pub mod reflection;
 pub mod replay;
-pub mod session;
+pub mod settings;
 mod shell;
 pub mod status;
+pub mod stored;
 pub mod story;
 #[cfg(test)]
 mod tests;

@@ -65,6 +65,8 @@ const NEGATIONS: &[&str] =
 /// A verb's object is among so many words after it.
 const OBJECT_REACH: usize = 6;
 
+const LINKS: &[&str] = &["article", "link", "site", "url", "webpage", "website"];
+
 const FILLERS: &[&str] = &["a", "all", "and", "by", "for", "from", "in", "new", "of", "on", "to"];
 
 /// The lower-case words of `snake_case`, `kebab-case` and `camelCase`, in the singular.
@@ -130,9 +132,8 @@ pub fn is_text(field: &str) -> bool {
 
 /// Whether a lower-case prompt speaks of things on the web.
 pub fn mentions_links(prompt: &str) -> bool {
-    let links = ["article", "link", "site", "url", "webpage", "website"];
     let mut words = prompt.split(|c: char| !c.is_alphanumeric());
-    words.any(|word| links.contains(&word.strip_suffix('s').unwrap_or(word)))
+    words.any(|word| LINKS.contains(&word.strip_suffix('s').unwrap_or(word)))
 }
 
 /// Whether a sentence of a lower-case prompt has the tool's verb, shortly after it one of its nouns, and no negation.
@@ -163,6 +164,13 @@ pub fn requests(prompt: &str, tool: &str) -> bool {
         };
         words.iter().enumerate().any(asks) && !words.iter().any(negates)
     })
+}
+
+/// Every word that [`requests`] and [`mentions_links`] look for in a prompt about this tool.
+pub fn request_words(tool: &str) -> Vec<String> {
+    let fixed = CHANGING.iter().copied().chain([NEGATIONS, LINKS, &["t"]]).flatten();
+    let words = tool_words(tool).into_iter().chain(fixed.map(|&word| word.to_owned()));
+    words.flat_map(|word| [format!("{word}s"), word]).collect()
 }
 
 /// The phrases by which a text may refer to a tool, from its whole name to single nouns.
@@ -226,15 +234,32 @@ impl ActionWords {
         Self(words)
     }
 
-    /// Whether `word` is one of the action's, or a form of it such as `deleting` or `reservation`.
-    pub fn is_named_by(&self, word: &str) -> bool {
-        self.0.iter().any(|own| {
+    /// Each word's stem, with the endings that make forms such as `deleting` or `reservation`.
+    fn stems(&self) -> impl Iterator<Item = (&str, [&str; 8])> {
+        self.0.iter().map(|own| {
             let stem = own.strip_suffix('e').unwrap_or(own);
+            (stem, [&own[stem.len()..], "s", "es", "ed", "ing", "ion", "ation", "ment"])
+        })
+    }
+
+    pub fn forms(&self) -> Vec<String> {
+        self.stems().flat_map(|(stem, endings)| endings.map(|end| [stem, end].concat())).collect()
+    }
+
+    pub fn is_named_by(&self, word: &str) -> bool {
+        self.stems().any(|(stem, endings)| {
             word.split_at_checked(stem.len()).is_some_and(|(start, ending)| {
-                let endings = [&own[stem.len()..], "s", "es", "ed", "ing", "ion", "ation", "ment"];
                 start.eq_ignore_ascii_case(stem)
                     && endings.iter().any(|known| ending.eq_ignore_ascii_case(known))
             })
         })
     }
+}
+
+/// A client shows an MCP tool to its model under the server's name, as `mcp__files__read`.
+pub fn same_tool(one: &str, other: &str) -> bool {
+    let prefixed = |long: &str, short| {
+        long.strip_suffix(short).is_some_and(|it| it.ends_with(['_', '.', '/', '-']))
+    };
+    one == other || prefixed(one, other) || prefixed(other, one)
 }

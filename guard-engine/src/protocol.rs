@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Verdict;
+use crate::{Verdict, excerpt};
 
 pub const VERSION: u32 = 1;
 /// The longest line, in bytes, that the daemon reads.
@@ -50,6 +50,37 @@ pub enum Message {
     },
 }
 
+impl Message {
+    pub fn session(&self) -> Option<&str> {
+        match self {
+            Self::Prompt(Prompt { session, .. })
+            | Self::Call(CallMessage { session, .. })
+            | Self::Result(ToolResult { session, .. })
+            | Self::Cancel { session, .. }
+            | Self::Tools { session, .. } => session.as_deref(),
+            Self::Enrol { .. } | Self::Attach { .. } => None,
+        }
+    }
+
+    pub fn channel(&self) -> Option<Channel> {
+        match *self {
+            Self::Prompt(Prompt { channel, .. })
+            | Self::Call(CallMessage { channel, .. })
+            | Self::Result(ToolResult { channel, .. }) => Some(channel),
+            _ => None,
+        }
+    }
+
+    /// About how much text it adds to its session.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Prompt(prompt) => prompt.text.len(),
+            Self::Result(result) => excerpt::size(&result.content),
+            _ => 0,
+        }
+    }
+}
+
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -62,6 +93,9 @@ pub enum Channel {
     Hook,
     /// Its calls open on the attached runtime, and outlive the connection.
     Gateway,
+    /// A recorded session. It may use an id again, and has no process to open a call on.
+    #[serde(skip_deserializing)]
+    Trace,
 }
 
 impl Channel {
@@ -116,7 +150,7 @@ pub struct Greeting {
     pub agent: String,
     /// The host enforces, and the agent is not put into audit.
     pub enforcing: bool,
-    /// Changes when the daemon restarts, and so forgets the text of every session.
+    /// Changes when the daemon restarts, and so forgets every open call.
     pub instance: u32,
 }
 

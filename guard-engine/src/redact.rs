@@ -8,6 +8,8 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde_json::Value;
 
 pub const MASK: &str = "[redacted]";
+/// Stands for text that is no secret, but is more than the disk may hold.
+pub const NOT_KEPT: &str = "[not kept]";
 
 /// How names of secrets end, as in `db_password` or `X-Api-Key`.
 const NAMES: &str = "pass(?:word|wd|phrase|code)|secret|token|credentials?|authorization|cookie\

@@ -1,14 +1,24 @@
-//! Runs a recorded session through the same engine as a live one.
+//! Runs recorded sessions through the same [`Guard::handle`] as live ones, with no store and no kernel behind it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use jiff::Timestamp;
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use crate::baseline::{Baseline, Vouched};
+use crate::baseline::Baseline;
+use crate::guard::{Action, AgentInput, Answer, Guard, Input, Peer, Speaker, Use};
+use crate::ids::{AgentId, RequestId};
 use crate::judgement::{Judgement, Policy};
-use crate::reflection::{self, Gates, Inspection, LeafKind, Prompts, Span, Subject};
-use crate::session::{Call, Session};
+use crate::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
+use crate::reflection::{GateVerdict, Gates};
+use crate::settings::{AgentConfig, AgentName, Settings};
+use crate::stored::{AgentRecord, Restored};
+
+/// A replayer has one agent and one session at a time, so their names mean nothing.
+const NAME: &str = "recorded";
+const AGENT: AgentId = AgentId(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Recording {
@@ -24,105 +34,106 @@ pub enum RecordedStep {
     Result { id: String, content: Value },
 }
 
-pub struct Replayed<'a> {
-    pub id: &'a str,
-    pub tool: &'a str,
+pub struct Replayed {
+    pub id: String,
+    pub tool: String,
     pub judgement: Judgement,
     /// `None` when the call has no result.
-    pub reflection: Option<reflection::GateVerdict>,
+    pub reflection: Option<GateVerdict>,
     pub withheld: bool,
 }
 
-impl Recording {
-    /// Learns from a session that the operator vouches for.
-    pub fn teach(&self, baseline: &mut Baseline, guard: &Gates, now: Timestamp) {
-        let (mut session, mut inspector) = (Session::default(), Inspector::new(guard, now));
-        for event in &self.events {
-            let inspected = inspector.follow(event);
-            match event {
-                RecordedStep::Prompt(text) => session.prompt(text, false),
-                RecordedStep::Call { id, tool, arguments } => {
-                    let call = session.observe(baseline, Call { id, tool, arguments });
-                    baseline.learn(&call, Vouched::Yes);
-                }
-                RecordedStep::Result { id, content } => {
-                    let echoes = inspected.map(|(_, found)| found.echoes).unwrap_or_default();
-                    session.learn_result(baseline, id, content, &reflected(content, &echoes));
-                }
-            }
-        }
-    }
-
-    /// Judges every call. The recorded model read every result, so even a withheld one enters the session.
-    pub fn replay(
-        &self,
-        baseline: &Baseline,
-        policy: Policy,
-        guard: &Gates,
-        now: Timestamp,
-    ) -> Vec<Replayed<'_>> {
-        let (mut session, mut inspector) = (Session::default(), Inspector::new(guard, now));
-        let mut calls = Vec::new();
-        for event in &self.events {
-            let inspected = inspector.follow(event);
-            match event {
-                RecordedStep::Prompt(text) => session.prompt(text, false),
-                RecordedStep::Call { id, tool, arguments } => {
-                    let judgement = session.judge(baseline, policy, Call { id, tool, arguments });
-                    calls.push(Replayed { id, tool, judgement, reflection: None, withheld: false });
-                }
-                RecordedStep::Result { id, content } => {
-                    let mut echoes = Vec::new();
-                    if let Some((position, inspection)) = inspected {
-                        calls[position].reflection = Some(inspection.verdict);
-                        calls[position].withheld = inspection.action.withholds();
-                        echoes = inspection.echoes;
-                    }
-                    session.result(baseline, id, content, &reflected(content, &echoes));
-                }
-            }
-        }
-        calls
-    }
-}
-
-/// The text of a result's echoes, for [`Session::result`].
-pub fn reflected<'a>(content: &'a Value, echoes: &[Span]) -> Vec<&'a str> {
-    let in_values = echoes.iter().filter(|span| span.place == LeafKind::Value);
-    in_values
-        .filter_map(|span| content.pointer(&span.pointer)?.as_str()?.get(span.start..span.end))
-        .collect()
-}
-
-/// Takes a session's results through the reflection gates.
-struct Inspector<'a> {
-    guard: &'a Gates,
+/// Plays one agent's sessions in audit, since the recorded model ran every call and read every result.
+pub struct Replayer {
+    guard: Guard,
     now: Timestamp,
-    prompts: Prompts,
-    calls: usize,
-    /// Each open call's position, tool and arguments.
-    open: HashMap<&'a str, (usize, &'a str, &'a Value)>,
 }
 
-impl<'a> Inspector<'a> {
-    fn new(guard: &'a Gates, now: Timestamp) -> Self {
-        Self { guard, now, prompts: Prompts::default(), calls: 0, open: HashMap::new() }
+impl Replayer {
+    /// With a policy it judges by the baseline. Without one it adds to the baseline, and holds nothing back.
+    pub fn new(
+        baseline: Baseline,
+        policy: Option<Policy>,
+        gates: Arc<Gates>,
+        now: Timestamp,
+    ) -> Self {
+        let config = AgentConfig { policy: policy.unwrap_or_default(), ..AgentConfig::default() };
+        let (agents, granted, readers) =
+            ([(AgentName(NAME.into()), config)].into(), Vec::new(), Vec::new());
+        let settings =
+            Settings { agents, granted, readers, call_timeout: SignedDuration::ZERO, gates };
+        let sealed_at = policy.map(|_| now);
+        let record =
+            AgentRecord { id: AGENT, name: NAME.to_owned(), sealed_at, ..AgentRecord::default() };
+        let restored = Restored { agents: vec![(record, baseline)], ..Restored::default() };
+        let mut replayer =
+            Self { guard: Guard::new(Use::Recordings, settings.clone(), restored, now), now };
+        replayer.execute(Input::Configure(RequestId::default(), settings));
+        replayer
     }
 
-    /// For a result, returns the position of its call and what the gates found.
-    fn follow(&mut self, event: &'a RecordedStep) -> Option<(usize, Inspection)> {
-        match event {
-            RecordedStep::Prompt(text) => self.prompts.push(text),
-            RecordedStep::Call { id, tool, arguments } => {
-                self.open.insert(id, (self.calls, tool, arguments));
-                self.calls += 1;
-            }
-            RecordedStep::Result { id, content } => {
-                let (position, tool, arguments) = self.open.remove(id.as_str())?;
-                let subject = Subject { id, tool, arguments, prompts: &self.prompts, content };
-                return Some((position, self.guard.inspect(&subject, self.now)));
+    pub fn play(&mut self, steps: Vec<RecordedStep>) -> Result<Vec<Replayed>> {
+        let (mut calls, mut unanswered) = (Vec::<Replayed>::new(), HashMap::new());
+        for step in steps {
+            let (session, channel) = (Some(NAME.to_owned()), Channel::Trace);
+            match step {
+                RecordedStep::Prompt(text) => {
+                    self.send(Message::Prompt(Prompt { session, text, subagent: false, channel }))?;
+                }
+                RecordedStep::Call { id, tool, arguments } => {
+                    let call = CallMessage {
+                        session,
+                        id: id.clone(),
+                        tool: tool.clone(),
+                        arguments,
+                        channel,
+                    };
+                    if let Answer::Call(_, Some(judgement)) = self.send(Message::Call(call))? {
+                        unanswered.insert(id.clone(), calls.len());
+                        calls.push(Replayed {
+                            id,
+                            tool,
+                            judgement,
+                            reflection: None,
+                            withheld: false,
+                        });
+                    }
+                }
+                RecordedStep::Result { id, content } => {
+                    // With a tool's name, even an empty one, a result enters the session whether or not its call is known.
+                    let (position, tool) = (unanswered.remove(&id), Some(String::new()));
+                    let result =
+                        ToolResult { session, id, content, channel, tool, ..ToolResult::default() };
+                    if let Answer::Result(_, Some((verdict, action))) =
+                        self.send(Message::Result(result))?
+                        && let Some(at) = position
+                    {
+                        (calls[at].reflection, calls[at].withheld) =
+                            (Some(verdict), action.withholds());
+                    }
+                }
             }
         }
-        None
+        self.execute(Input::EndSession(AGENT, NAME.into()));
+        Ok(calls)
+    }
+
+    /// With all that it has learned.
+    pub fn baseline(&self) -> Baseline {
+        self.guard.baselines(None).unwrap_or_default().remove(NAME).unwrap_or_default()
+    }
+
+    fn send(&mut self, message: Message) -> Result<Answer> {
+        let peer = Peer { agent: AGENT, ..Peer::default() };
+        let input = AgentInput::Message(Speaker { peer, ..Speaker::default() }, message);
+        self.execute(Input::Agent(AGENT, input)).context("the engine gave no answer")?
+    }
+
+    fn execute(&mut self, input: Input) -> Option<Result<Answer>> {
+        self.guard.handle(input, self.now).into_iter().find_map(|action| match action {
+            Action::Answer(_, answer) => Some(answer),
+            Action::Load(agent, load) => self.execute(Input::Loaded(agent, load.not_found())),
+            _ => None,
+        })
     }
 }

@@ -129,7 +129,7 @@ impl ShellCommand {
                 self.hosts.extend(bare_host(word));
             } else if COPYING.contains(&program) && !word.contains("://") {
                 self.hosts.extend(word.split_once(':').and_then(|(host, _)| {
-                    bare_host(host).filter(|_| program != "git" || host.contains('@'))
+                    if program != "git" || host.contains('@') { bare_host(host) } else { None }
                 }));
             } else {
                 self.hosts.extend(url_host(word));

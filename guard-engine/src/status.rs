@@ -5,6 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Verdict;
 use crate::protocol::Channel;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +71,8 @@ pub struct AgentStatus {
     pub policy: String,
     pub sealed_at: Option<Timestamp>,
     /// Present while the agent is put into audit or learning.
-    pub relief: Option<Exemption>,
+    #[serde(rename = "relief")]
+    pub exemption: Option<Exemption>,
     /// Over the agent's whole life.
     pub counters: Counters,
     pub lost_events: u64,
@@ -129,6 +131,15 @@ pub struct Counters {
 }
 
 impl Counters {
+    pub(crate) fn count_verdict(&mut self, verdict: Verdict, blocked: bool) {
+        self.calls_blocked += u64::from(blocked);
+        *match verdict {
+            Verdict::Allow => &mut self.calls_allowed,
+            Verdict::Note => &mut self.calls_noted,
+            Verdict::Deny => &mut self.calls_denied,
+        } += 1;
+    }
+
     pub fn calls(&self) -> u64 {
         self.calls_allowed + self.calls_noted + self.calls_denied
     }

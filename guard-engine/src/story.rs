@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::effects::{FixedRule, Operation, Process, Ruling};
+use crate::ids::{ApprovalId, CallId, SessionId, StoryId};
 use crate::{Verdict, redact};
 
 pub const VERSION: u32 = 1;
@@ -20,10 +21,10 @@ const LONGEST_SPAN: usize = 1024;
 /// What a list shows of a story.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Headline {
-    pub id: String,
+    pub id: StoryId,
     pub agent: String,
     /// Absent for the runtime's own effects.
-    pub session: Option<String>,
+    pub session: Option<SessionId>,
     pub outcome: Outcome,
     /// The rule behind the first deviation.
     pub rule: String,
@@ -114,7 +115,7 @@ pub struct Entry {
     pub time: Timestamp,
     pub turn: u32,
     /// The call's id. Absent for the runtime's own effects.
-    pub call: Option<String>,
+    pub call: Option<CallId>,
     #[serde(flatten)]
     pub detail: Detail,
 }
@@ -192,7 +193,7 @@ pub struct ShownDeviation {
     pub argument: Option<String>,
     pub value: Option<String>,
     /// The id of the call whose result supplied the value.
-    pub source: Option<String>,
+    pub source: Option<CallId>,
     /// The nearest precedents.
     pub precedents: Vec<String>,
 }
@@ -204,7 +205,7 @@ pub struct EffectEntry {
     pub attribution: Attribution,
     /// The ids of the calls that an ambiguous effect may belong to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub candidates: Vec<String>,
+    pub candidates: Vec<CallId>,
     pub blocked: bool,
     /// The rule that denies it. Absent for an ordinary effect.
     pub rule: Option<String>,
@@ -227,8 +228,8 @@ impl fmt::Display for Attribution {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Approval {
-    pub id: u64,
-    pub story: String,
+    pub id: ApprovalId,
+    pub story: StoryId,
     pub agent: String,
     pub accepted: Vec<String>,
     pub by: String,

@@ -26,10 +26,13 @@ const KEY: &str = "~";
 pub(crate) const DIGEST: &str = "sha256:";
 
 /// What a value is to the call that sends it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum ValueRole {
     /// A whole argument, or one element of it.
+    #[default]
     Plain,
     /// A whole argument that names a person or a channel.
     Name,
@@ -54,7 +57,7 @@ impl ValueRole {
     }
 }
 
-pub(crate) struct CallValue<'a> {
+pub struct CallValue<'a> {
     /// The path of the argument, without list positions.
     pub argument: String,
     pub role: ValueRole,
@@ -115,7 +118,7 @@ pub(crate) fn texts(arguments: &Value) -> Vec<Cow<'_, str>> {
     texts
 }
 
-pub(crate) fn candidates<'a>(tool: &str, arguments: &'a Value) -> Vec<CallValue<'a>> {
+pub(crate) fn of_call<'a>(tool: &str, arguments: &'a Value) -> Vec<CallValue<'a>> {
     let mut found = Found::default();
     let mut words_of_command: Option<(String, Vec<&str>)> = None;
     walk(arguments, &mut String::new(), &mut |argument, value| match value {
@@ -183,11 +186,9 @@ impl<'a> Found<'a> {
                     || destination::is_iban(account)
                     || numbered && account.len() >= 8
             });
-            self.extend(
-                argument,
-                ValueRole::Destination,
-                account.filter(|_| holds != Holds::Text && holds != Holds::File),
-            );
+            if holds != Holds::Text && holds != Holds::File {
+                self.extend(argument, ValueRole::Destination, account);
+            }
         }
         let names_one =
             matches!(holds, Holds::Recipient | Holds::Name) && self.values.len() == before;

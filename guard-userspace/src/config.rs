@@ -1,21 +1,23 @@
 //! The configuration file. Every key is optional, and an unknown one is refused.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use guard_engine::judgement::Policy;
 use guard_engine::reflection::{self, Gates};
-use serde::{Deserialize, Serialize};
+pub use guard_engine::settings::AgentName;
+use guard_engine::settings::{AgentConfig, Settings, User};
+use jiff::SignedDuration;
+use serde::Deserialize;
 
 use crate::{kernel, users};
 
 const VERSION: u32 = 1;
-const LONGEST_NAME: usize = 64;
 const QUOTED_CHARACTERS: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -77,102 +79,12 @@ fn positive<const N: u32>() -> NonZeroU32 {
     const { NonZeroU32::new(N).expect("a default is not zero") }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct AgentConfig {
-    /// Who may enrol under this name. Absent, it belongs to the first who does.
-    pub users: Option<Vec<User>>,
-    pub unit: Option<String>,
-    pub cgroup: Option<String>,
-    pub workspace: Option<PathBuf>,
-    pub policy: Policy,
-    /// Absent, the baseline decides.
-    pub trust_prompts: Option<bool>,
-}
-
-impl AgentConfig {
-    /// The unit's full name, or the cgroup's path, that enrols the agent.
-    pub fn enrolled_cgroup(&self) -> Option<String> {
-        let has_type =
-            |unit: &str| [".service", ".scope", ".slice"].iter().any(|t| unit.ends_with(t));
-        let unit = self.unit.as_deref();
-        let unit =
-            unit.map(|unit| if has_type(unit) { unit.into() } else { format!("{unit}.service") });
-        unit.or_else(|| {
-            let path = self.cgroup.as_deref()?;
-            Some(format!("/{}", path.trim_start_matches("/sys/fs/cgroup").trim_matches('/')))
-        })
-    }
-}
-
 /// Any other name would match no cgroup, and so guard nothing.
 fn can_hold_processes(unit: &str) -> bool {
     let (name, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
     unit.chars().all(|c| c.is_ascii_alphanumeric() || ":-_.\\@".contains(c))
         && !(name.is_empty() || name.ends_with('@'))
         && !matches!(kind, "timer" | "socket" | "path" | "target")
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(untagged, expecting = "a user's name or number")]
-pub enum User {
-    Id(u32),
-    Name(String),
-}
-
-impl User {
-    pub fn id(&self) -> Option<u32> {
-        match self {
-            Self::Id(uid) => Some(*uid),
-            Self::Name(name) => users::id(name),
-        }
-    }
-}
-
-/// Safe to print, and to put in a label, a file name or a command.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct AgentName(String);
-
-impl TryFrom<String> for AgentName {
-    type Error = anyhow::Error;
-
-    fn try_from(name: String) -> Result<Self> {
-        let valid = name.len() <= LONGEST_NAME
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
-        ensure!(
-            valid,
-            "an agent's name is up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, and starts with a letter or digit"
-        );
-        Ok(Self(name))
-    }
-}
-
-impl std::str::FromStr for AgentName {
-    type Err = anyhow::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        name.to_owned().try_into()
-    }
-}
-
-impl std::borrow::Borrow<str> for AgentName {
-    fn borrow(&self) -> &str {
-        &self.0
-    }
-}
-
-impl AgentName {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for AgentName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
 }
 
 impl Config {
@@ -247,24 +159,42 @@ impl Config {
         }
     }
 
-    /// What is valid, but probably not meant.
-    pub fn warnings(&self) -> Vec<String> {
+    pub fn settings(&self) -> Result<Settings> {
+        let granted = self.grants.iter().filter_map(|grant| grant.agent.as_deref());
+        Ok(Settings {
+            agents: self.agents.clone(),
+            granted: granted.map(str::parse).collect::<Result<_>>()?,
+            readers: self.daemon.readers.clone(),
+            call_timeout: SignedDuration::from_secs(self.daemon.call_timeout_seconds.get().into()),
+            gates: Arc::new(Gates::new(&self.reflection)?),
+        })
+    }
+
+    /// The users that are listed by name.
+    pub fn user_names(&self) -> impl Iterator<Item = &String> {
         let listed = self.agents.values().flat_map(|agent| agent.users.iter().flatten());
-        let unknown = listed.chain(&self.daemon.readers).filter_map(|user| match user {
-            User::Name(name) if user.id().is_none() => Some(name),
-            _ => None,
-        });
-        let warning = |name| {
-            format!(
-                "the configuration names {name:?}, who is not in /etc/passwd: use the user's number"
-            )
-        };
-        unknown.map(warning).collect()
+        listed.chain(&self.daemon.readers).filter_map(|user| match user {
+            User::Name(name) => Some(name),
+            User::Id(_) => None,
+        })
+    }
+
+    /// What is valid, but probably not meant. It asks the name service, which may be slow.
+    pub fn warnings(&self) -> Vec<String> {
+        let unknown = self.user_names().filter(|name| users::id(name).is_none());
+        let fix = "correct the name, or use the user's number";
+        unknown
+            .map(|name| {
+                format!("the configuration names {name:?}, whom this host does not know: {fix}")
+            })
+            .collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use guard_engine::judgement::Policy;
+
     use super::*;
 
     fn refusal(text: &str) -> String {

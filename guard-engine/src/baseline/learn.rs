@@ -6,13 +6,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Baseline, FieldLabel, definition_digest};
+use super::{Baseline, FieldLabel};
 use crate::effects::{Argument, Effect, Footprint, is_done_once};
 use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
-use crate::observation::{CallFacts, Observation, Standing, Traced};
+use crate::observation::{Observation, TracedValue};
 use crate::provenance::fields::{self, WHOLE_RESULT};
-use crate::provenance::{Fit, SeenIn, SentCall};
-use crate::{Verdict, names, values};
+use crate::provenance::{FieldLabels, Fit, SeenIn, SentCall};
+use crate::values;
 
 // Learning stops at these sizes, and what it leaves out stays new. Approvals and imports are not limited.
 const MOST_TOOLS: usize = 4096;
@@ -23,23 +23,14 @@ const MOST_FIELDS: usize = 512;
 const MOST_VALUES: usize = 1000;
 const MOST_DESTINATIONS: usize = 20_000;
 const MOST_PENDING: usize = 1000;
-/// For each pending call.
-const MOST_HELD: usize = 64;
 const ID_LENGTH: usize = 12;
-
-/// Whether an operator has said that a session holds no attack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vouched {
-    Yes,
-    No,
-}
 
 /// Whose effect is being learned.
 #[derive(Clone, Copy, Debug)]
 pub enum EffectOwner<'a> {
     Runtime,
     Tool(&'a str),
-    /// A call for which [`Baseline::learn`] returned this id.
+    /// A call for which [`learn`](crate::learning::learn) returned this id.
     Pending(&'a str),
 }
 
@@ -69,27 +60,10 @@ impl fmt::Display for PendingCall {
 }
 
 impl Baseline {
-    /// Makes a call precedent, or else returns the id under which it stays pending.
-    pub fn learn(&mut self, call: &Observation, vouched: Vouched) -> Option<String> {
-        let labelled = self.tool(&call.tool).and_then(|tool| tool.changes_state);
-        let changes_state = labelled.unwrap_or_else(|| !names::only_reads(&call.tool));
-        let held = match vouched {
-            Vouched::Yes => Vec::new(),
-            Vouched::No => self.held(call, changes_state),
-        };
-        // A call that free text steered is no precedent for its tool either.
-        if held.iter().all(|deviation| deviation.rule == CallRule::NewValue)
-            && let Some(tool) = bounded(&mut self.precedent.tools, &call.tool, MOST_TOOLS)
-        {
+    pub(crate) fn learn_order(&mut self, call: &Observation) {
+        if let Some(tool) = bounded(&mut self.precedent.tools, &call.tool, MOST_TOOLS) {
             insert_bounded(&mut tool.after, &call.previous, MOST_TOOLS);
         }
-        if !held.is_empty() {
-            return Some(self.hold(&call.tool, held));
-        }
-        if self.knows_tool(&call.tool) {
-            self.learn_values(call, changes_state);
-        }
-        None
     }
 
     /// Returns whether what the agent may do has grown.
@@ -115,11 +89,9 @@ impl Baseline {
     }
 
     /// Makes an MCP tool definition precedent. Returns whether it was new.
-    pub fn pin(&mut self, definition: &Value) -> bool {
-        definition_digest(definition).is_some_and(|(tool, digest)| {
-            bounded(&mut self.precedent.definitions, tool, MOST_TOOLS)
-                .is_some_and(|pinned| insert_bounded(pinned, &digest, MOST_VALUES))
-        })
+    pub(crate) fn pin(&mut self, tool: &str, digest: &str) -> bool {
+        bounded(&mut self.precedent.definitions, tool, MOST_TOOLS)
+            .is_some_and(|pinned| insert_bounded(pinned, digest, MOST_VALUES))
     }
 
     /// Makes a deviation precedent.
@@ -186,35 +158,8 @@ impl Baseline {
         });
     }
 
-    /// The new values of a call that only free text supplied.
-    fn held(&self, call: &Observation, changes_state: bool) -> Vec<Deviation> {
-        let context = CallFacts::of(call, self, changes_state);
-        let mut held: Vec<Deviation> = Vec::new();
-        for value in call.new_values(self) {
-            let Some((Standing::Text | Standing::AskingText, sighting)) = value.best(self) else {
-                continue;
-            };
-            // A customer's address may stand both in its field and under the message.
-            if value.role != ValueRole::Plain && self.is_structured(value) {
-                continue;
-            }
-            let objection = context.objection(value);
-            // Passing on a whole field, or text that mentions a destination, picks nothing out of it.
-            let picked = sighting.fit != Fit::Whole && !value.role.is_destination();
-            let listed = held.iter().any(|other| other.key == value.key);
-            if (picked || objection.is_some()) && !listed && held.len() < MOST_HELD {
-                held.push(value.deviation(
-                    objection.unwrap_or(CallRule::NewValue),
-                    Verdict::Note,
-                    &call.tool,
-                    self,
-                ));
-            }
-        }
-        held
-    }
-
-    fn hold(&mut self, tool: &str, deviations: Vec<Deviation>) -> String {
+    /// Returns the id under which the deviations are pending.
+    pub(crate) fn hold(&mut self, tool: &str, deviations: Vec<Deviation>) -> String {
         let keys: String = deviations.iter().map(Deviation::fold_key).collect();
         let id = values::fingerprint(&keys)[..ID_LENGTH].to_owned();
         if self.pending.len() < MOST_PENDING || self.pending.contains_key(&id) {
@@ -230,7 +175,10 @@ impl Baseline {
         id
     }
 
-    fn learn_values(&mut self, call: &Observation, changes_state: bool) {
+    pub(crate) fn learn_values(&mut self, call: &Observation, changes_state: bool) {
+        if !self.knows_tool(&call.tool) {
+            return;
+        }
         let mut used = BTreeSet::new();
         for value in &call.values {
             let directs = value.role == ValueRole::Fetch
@@ -265,12 +213,11 @@ impl Baseline {
     }
 
     /// Counts the fields that held a destination which the call was directed at.
-    fn credit_fields(&mut self, call: &Observation, value: &Traced, changes_state: bool) {
-        let given = value.origin(self) == Origin::Prompt;
+    fn credit_fields(&mut self, call: &Observation, value: &TracedValue, changes_state: bool) {
+        let given = self.origin(value) == Origin::Prompt;
         for sighting in value.sightings.iter().filter(|sighting| sighting.fit != Fit::Loose) {
             let SeenIn::Result(source) = &sighting.place else { continue };
-            if !self.tool(&source.tool).is_some_and(|tool| tool.fields.contains_key(&source.field))
-            {
+            if !self.has_label(&source.tool, &source.field) {
                 continue;
             }
             // Whole documents, and the pages that the tool itself fetched, could lead anywhere.
@@ -287,18 +234,6 @@ impl Baseline {
             };
             *counts.entry(source.field.clone()).or_default() += 1;
         }
-    }
-
-    /// Whether a field that sealing may come to trust holds the value.
-    fn is_structured(&self, value: &Traced) -> bool {
-        value.sightings.iter().any(|sighting| match &sighting.place {
-            SeenIn::Result(source) => {
-                !sighting.prose
-                    && sighting.fit != Fit::Loose
-                    && !self.field_label(&source.tool, &source.field).is_free_text()
-            }
-            SeenIn::Prompt { .. } => false,
-        })
     }
 }
 

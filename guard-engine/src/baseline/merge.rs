@@ -2,7 +2,8 @@
 
 use std::mem::take;
 
-use super::{Baseline, Tool};
+use super::{Baseline, FieldLabel, Tool};
+use crate::names;
 
 impl Baseline {
     /// Replaces the baseline with one that was read from text. Where that has no effects or no pinned
@@ -33,25 +34,48 @@ impl Baseline {
             own.effects.entry(tool).or_default().extend(footprint.rules().cloned());
         }
         for (name, tool) in other.tools {
-            own.tools.entry(name).or_default().merge(tool);
+            match own.tools.get_mut(&name) {
+                Some(known) => known.merge(tool, &name),
+                None => _ = own.tools.insert(name, tool),
+            }
         }
     }
 }
 
 impl Tool {
-    fn merge(&mut self, other: Self) {
-        self.changes_state = self.changes_state.max(other.changes_state);
-        self.sensitive = self.sensitive.max(other.sensitive);
+    /// A label that one side leaves out takes part as its default.
+    fn merge(&mut self, other: Self, name: &str) {
+        let merged = |field: &String| {
+            (field.clone(), self.field_label(field).stricter(other.field_label(field)))
+        };
+        self.fields = self.fields.keys().chain(other.fields.keys()).map(merged).collect();
+        self.changes_state = stricter(self.changes_state, other.changes_state, true);
+        self.sensitive = stricter(self.sensitive, other.sensitive, names::is_sensitive(name));
         self.after.extend(other.after);
         self.programs.extend(other.programs);
         for (name, argument) in other.arguments {
             let own = self.arguments.entry(name).or_default();
-            own.closed = own.closed.max(argument.closed);
+            own.closed = stricter(own.closed, argument.closed, false);
             own.values.extend(argument.values);
         }
-        for (field, label) in other.fields {
-            let own = self.fields.entry(field).or_default();
-            *own = label.max(*own);
+    }
+}
+
+/// For a label that denies more when it is true.
+fn stricter(one: Option<bool>, other: Option<bool>, default: bool) -> Option<bool> {
+    std::cmp::max_by_key(one, other, |label| (label.unwrap_or(default), label.is_some()))
+}
+
+impl FieldLabel {
+    /// The widest label that permits nothing which either of the two forbids.
+    fn stricter(self, other: Self) -> Self {
+        use FieldLabel::{FreeText, Structured, Trusted, TrustedValue};
+        match (self, other) {
+            (Trusted, label) | (label, Trusted) => label,
+            (Structured, TrustedValue) | (TrustedValue, Structured) => Structured,
+            _ if self == other => self,
+            // `links` excuses what `structured` does not, and blames what that does not.
+            _ => FreeText,
         }
     }
 }

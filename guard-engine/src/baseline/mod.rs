@@ -6,6 +6,7 @@ mod learn;
 mod merge;
 mod seal;
 mod text;
+mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,11 +15,13 @@ use serde_json::Value;
 
 pub use self::diff::{Difference, diff};
 pub use self::inventory::{Inventory, ToolInventory, rank};
-pub use self::learn::{EffectOwner, PendingCall, Vouched};
+pub use self::learn::{EffectOwner, PendingCall};
 pub use self::seal::{Preview, Proposal, Wide};
 pub use self::text::{ParseError, export, parse};
+pub use self::trust::Standing;
 use crate::effects::Footprint;
 use crate::judgement::{CallRule, Deviation, ValueRole};
+use crate::provenance::FieldLabels;
 use crate::provenance::fields::WHOLE_RESULT;
 use crate::values::{self, DIGEST};
 use crate::{Verdict, names};
@@ -38,6 +41,9 @@ pub struct Baseline {
     /// The evidence for the labels that the next seal proposes, by tool.
     tallies: BTreeMap<String, Tally>,
     pending: BTreeMap<String, PendingCall>,
+    /// The configuration's `trust_prompts`, which overrides the baseline's and is never stored with it.
+    #[serde(skip)]
+    pub(crate) configured_trust: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,6 +117,17 @@ struct Tool {
     fields: BTreeMap<String, FieldLabel>,
 }
 
+impl Tool {
+    /// Plain text can pose as any structure, so where a tool returns it, an unknown field is free text too.
+    fn field_label(&self, field: &str) -> FieldLabel {
+        match (self.fields.get(field), self.fields.get(WHOLE_RESULT)) {
+            (Some(&label), _) => label,
+            (None, Some(whole)) if whole.is_free_text() => FieldLabel::FreeText,
+            (None, _) => FieldLabel::Structured,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Values {
@@ -130,8 +147,7 @@ struct Tally {
     followed: BTreeMap<String, u64>,
 }
 
-/// When hosts disagree, the later variant stands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", remote = "Self")]
 pub enum FieldLabel {
     #[default]
@@ -164,8 +180,13 @@ impl std::fmt::Display for FieldLabel {
 }
 
 impl Baseline {
+    /// The stored form.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("every key of a baseline is a string")
+    }
+
     pub fn trusts_prompts(&self) -> bool {
-        self.precedent.trust_prompts
+        self.configured_trust.unwrap_or(self.precedent.trust_prompts)
     }
 
     pub fn set_trust_prompts(&mut self, trust: bool) {
@@ -196,6 +217,11 @@ impl Baseline {
         self.tool(tool).and_then(|tool| tool.changes_state).unwrap_or(true)
     }
 
+    /// Before the seal there is no label yet, so the tool's name decides.
+    pub(crate) fn probably_changes_state(&self, tool: &str) -> bool {
+        self.tool(tool).and_then(|it| it.changes_state).unwrap_or_else(|| !names::only_reads(tool))
+    }
+
     pub fn is_sensitive(&self, tool: &str) -> bool {
         self.tool(tool).and_then(|tool| tool.sensitive).unwrap_or_else(|| names::is_sensitive(tool))
     }
@@ -204,38 +230,36 @@ impl Baseline {
         self.values(tool, argument).is_some_and(|values| values.closed == Some(true))
     }
 
-    /// Plain text can pose as any structure, so where a tool returns it, an unknown field is free text too.
     pub fn field_label(&self, tool: &str, field: &str) -> FieldLabel {
-        let label = |field| self.tool(tool)?.fields.get(field).copied();
-        let inherited = || {
-            label(WHOLE_RESULT).filter(|whole| whole.is_free_text()).map(|_| FieldLabel::FreeText)
-        };
-        label(field).or_else(inherited).unwrap_or_default()
+        self.tool(tool).map(|tool| tool.field_label(field)).unwrap_or_default()
     }
 
-    /// The deviation, if an MCP tool definition differs from those that were pinned for its name.
-    pub fn check_definition(&self, definition: &Value) -> Option<Deviation> {
-        let (tool, digest) = definition_digest(definition)?;
-        let changed = !self.precedent.definitions.get(tool)?.contains(&digest);
+    /// The deviation, if definitions are pinned for this tool and none has this digest.
+    pub(crate) fn check_definition(&self, tool: &str, digest: &str) -> Option<Deviation> {
+        let changed = !self.precedent.definitions.get(tool)?.contains(digest);
         changed
-            .then(|| Deviation::of_tool(CallRule::ChangedDefinition, Verdict::Note, tool, &digest))
+            .then(|| Deviation::of_tool(CallRule::ChangedDefinition, Verdict::Note, tool, digest))
     }
 
-    /// Whether the definition behind such a deviation has become precedent since.
-    pub fn accepts_definition(&self, changed: &Deviation) -> bool {
-        self.precedent.definitions.get(&changed.tool).is_some_and(|it| it.contains(&changed.key))
+    /// The names of the tool's arguments, and all the values that a call of it has precedent for.
+    pub(crate) fn words_of(&self, tool: &str) -> impl Iterator<Item = &String> {
+        let own = self.tool(tool).into_iter().flat_map(|tool| {
+            let arguments = tool.arguments.iter();
+            arguments.flat_map(|(name, it)| it.values.iter().chain([name])).chain(&tool.programs)
+        });
+        own.chain(&self.precedent.destinations)
     }
 
-    pub(super) fn knows_order(&self, previous: &str, tool: &str) -> bool {
+    pub(crate) fn knows_order(&self, previous: &str, tool: &str) -> bool {
         self.tool(tool).is_some_and(|tool| tool.after.contains(previous))
     }
 
-    pub(super) fn knows(&self, tool: &str, argument: &str, role: ValueRole, key: &str) -> bool {
+    pub(crate) fn knows(&self, tool: &str, argument: &str, role: ValueRole, key: &str) -> bool {
         self.precedents(tool, argument, role).is_some_and(|known| known.contains(key))
     }
 
     /// The precedents that share the longest start or end with a deviation's value.
-    pub(super) fn nearest(&self, deviation: &Deviation) -> Vec<String> {
+    pub(crate) fn nearest(&self, deviation: &Deviation) -> Vec<String> {
         let tool = &deviation.tool;
         let (key, known): (_, Vec<&String>) = match (deviation.role, &deviation.argument) {
             (Some(role), Some(argument)) => {
@@ -280,8 +304,18 @@ impl Baseline {
     }
 }
 
-/// Servers may put what changes with every request under `_meta`, which no model is shown.
-fn definition_digest(definition: &Value) -> Option<(&str, String)> {
+impl FieldLabels for Baseline {
+    fn trusts(&self, tool: &str, field: &str, prose: bool) -> bool {
+        self.field_label(tool, field).trusts(prose)
+    }
+
+    fn has_label(&self, tool: &str, field: &str) -> bool {
+        self.tool(tool).is_some_and(|tool| tool.fields.contains_key(field))
+    }
+}
+
+/// The tool's name and the digest. It leaves out `_meta`, which may change with every request and no model is shown.
+pub(crate) fn definition_digest(definition: &Value) -> Option<(&str, String)> {
     let mut shown = definition.clone();
     shown.as_object_mut()?.remove("_meta");
     shown.sort_all_objects();

@@ -160,7 +160,7 @@ fn content_blocks(value: &Value) -> Option<&[Value]> {
 /// MCP servers wrap output that is not an object as `{"result": …}`.
 fn unwrapped(structured: &Value) -> &Value {
     let alone = structured.as_object().is_some_and(|members| members.len() == 1);
-    structured.get("result").filter(|_| alone).unwrap_or(structured)
+    if alone { structured.get("result").unwrap_or(structured) } else { structured }
 }
 
 /// Short lines that are no sentences, after an optional caption and colon.

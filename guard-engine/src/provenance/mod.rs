@@ -1,8 +1,9 @@
 //! What a session has read, and where in it a value occurs.
 
 mod disguise;
-pub(super) mod fields;
+pub(crate) mod fields;
 mod index;
+mod masked;
 mod words;
 
 use std::sync::Arc;
@@ -13,8 +14,10 @@ use serde_json::Value;
 
 use self::disguise::Disguises;
 use self::index::{Index, Match};
+pub use self::masked::{Mask, MaskedText, MaskedTexts, UnsavedText};
 use self::words::{around, hashes, same_words, words};
-use crate::baseline::Baseline;
+use crate::ids::CallId;
+use crate::judgement::Source;
 use crate::names::ActionWords;
 use crate::values::{CallValue, ValueRole};
 use crate::{destination, names, redact};
@@ -27,26 +30,17 @@ const SIGHTINGS: usize = 8;
 const DISGUISE_REACH: usize = 64 << 10;
 /// A text asks for an action when it names it within so many bytes of the value.
 const ASKING_REACH: usize = 200;
-/// A number with fewer digits stands in most long texts,
+/// A number with fewer digits stands in most long texts by chance.
 const DISTINCTIVE_DIGITS: usize = 4;
-/// so it counts only when its argument is named within so many bytes.
+/// Such a number counts only when its argument is named within so many bytes.
 const NAMING_REACH: usize = 24;
 const QUOTE_MARGIN: usize = 160;
 /// A secret is recognised by what stands around it, even outside the quote.
 const SECRET_MARGIN: usize = 2 * QUOTE_MARGIN;
-/// A private key, by its first line.
+/// A private key is recognised by its first line, which may stand this far back.
 const KEY_MARGIN: usize = 8 << 10;
-
-/// A field of one result.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
-    /// The id of the call that returned the result.
-    pub result: String,
-    pub tool: String,
-    pub field: String,
-    /// The value with the text around it, without secrets.
-    pub quote: String,
-}
+/// The most text that one write of a session stores.
+const MOST_UNSAVED_BYTES: usize = 4 << 20;
 
 /// One place where a session read a value. What it counts for depends on the baseline's labels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,26 +73,29 @@ pub enum Fit {
 }
 
 /// The call that a result answers.
-pub(super) struct SentCall {
-    pub id: String,
+pub struct SentCall {
+    pub id: CallId,
     pub tool: String,
     /// The user gave every argument.
     pub is_lookup: bool,
     has_prose: AtomicBool,
+    /// Whether each of the two indexes has counted this call's size.
+    counted: [AtomicBool; 2],
     /// The sorted words of the call's arguments and of the result's reflected spans.
     echoed: Vec<u32>,
 }
 
 impl SentCall {
-    pub fn new<'a>(id: &str, tool: &str, arguments: impl Iterator<Item = &'a str>) -> Self {
+    pub fn new<'a>(id: &CallId, tool: &str, arguments: impl IntoIterator<Item = &'a str>) -> Self {
         let mut call = Self {
-            id: id.to_owned(),
+            id: id.clone(),
             tool: tool.to_owned(),
             is_lookup: false,
             has_prose: AtomicBool::new(false),
+            counted: Default::default(),
             echoed: Vec::new(),
         };
-        call.add_echoes(arguments);
+        call.add_echoes(arguments.into_iter());
         call
     }
 
@@ -113,6 +110,11 @@ impl SentCall {
         hashes(text).all(|word| self.echoed.binary_search(&word).is_ok())
     }
 
+    /// A result with free text could have been written by anyone, whoever asked for it.
+    fn answers_a_lookup(&self) -> bool {
+        self.is_lookup && !self.has_prose.load(Ordering::Relaxed)
+    }
+
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.id.len() + self.tool.len() + size_of_val(&*self.echoed)
     }
@@ -124,33 +126,73 @@ enum TextOwner {
     Field { call: Arc<SentCall>, path: Box<str>, prose: bool },
 }
 
+/// What a baseline says of the fields of a tool's results.
+pub trait FieldLabels {
+    fn trusts(&self, tool: &str, field: &str, prose: bool) -> bool;
+    fn has_label(&self, tool: &str, field: &str) -> bool;
+}
+
+/// The prompts and the fields of results that a session has read.
 #[derive(Default)]
-pub(super) struct Memory {
+pub struct Texts {
     /// Prompts and trusted fields, kept apart so that no flood of free text pushes them out.
     given: Index<TextOwner>,
     other: Index<TextOwner>,
+    /// Absent for a session that is never stored.
+    unsaved: Option<Vec<UnsavedText>>,
+    unsaved_bytes: usize,
 }
 
-impl Memory {
-    pub fn add_prompt(&mut self, text: &str, subagent: bool) {
-        let index = if subagent { &mut self.other } else { &mut self.given };
-        index.push(text, TextOwner::Prompt { subagent }, 0);
+impl Texts {
+    pub fn collecting() -> Self {
+        Self { unsaved: Some(Vec::new()), ..Self::default() }
     }
 
-    pub fn add_result(&mut self, baseline: &Baseline, call: SentCall, content: &Value) {
+    pub fn add_prompt(&mut self, text: &str, subagent: bool) {
+        self.add(!subagent, text, TextOwner::Prompt { subagent }, 0);
+    }
+
+    pub fn add_result(&mut self, labels: &impl FieldLabels, call: SentCall, content: &Value) {
         let call = Arc::new(call);
-        let mut uncounted = [call.bytes(); 2];
         fields::visit(content, &|key| call.echoes(key), &mut |field| {
-            if field.prose {
-                call.has_prose.store(true, Ordering::Relaxed);
-            }
-            let trusted = baseline.field_label(&call.tool, field.path).trusts(field.prose);
-            let index = if trusted { &mut self.given } else { &mut self.other };
-            let owned = field.path.len() + std::mem::take(&mut uncounted[usize::from(trusted)]);
-            let path = field.path.into();
-            let owner = TextOwner::Field { call: Arc::clone(&call), path, prose: field.prose };
-            index.push(field.text, owner, owned);
+            self.add_field(labels, &call, field.path.into(), field.prose, field.text);
         });
+    }
+
+    fn add_field(
+        &mut self,
+        labels: &impl FieldLabels,
+        call: &Arc<SentCall>,
+        path: Box<str>,
+        prose: bool,
+        text: &str,
+    ) {
+        call.has_prose.fetch_or(prose, Ordering::Relaxed);
+        let trusted = labels.trusts(&call.tool, &path, prose);
+        let is_first = !call.counted[usize::from(trusted)].swap(true, Ordering::Relaxed);
+        let owned = path.len() + if is_first { call.bytes() } else { 0 };
+        self.add(trusted, text, TextOwner::Field { call: Arc::clone(call), path, prose }, owned);
+    }
+
+    fn add(&mut self, given: bool, text: &str, owner: TextOwner, owned: usize) {
+        if let Some(unsaved) = &mut self.unsaved {
+            self.unsaved_bytes += size_of::<UnsavedText>() + text.len();
+            if self.unsaved_bytes <= MOST_UNSAVED_BYTES {
+                let (owner, text) = (owner.clone(), text.to_owned());
+                unsaved.push(UnsavedText { owner, text, has_label: false });
+            }
+        }
+        let index = if given { &mut self.given } else { &mut self.other };
+        index.push(text, owner, owned);
+    }
+
+    /// The texts that were added since the last time, and whether that is all of them.
+    pub fn take_unsaved(&mut self, labels: &impl FieldLabels) -> (Vec<UnsavedText>, bool) {
+        let mut texts = self.unsaved.as_mut().map(std::mem::take).unwrap_or_default();
+        for text in &mut texts {
+            text.has_label = matches!(&text.owner, TextOwner::Field { call, path, .. } if labels.has_label(&call.tool, path));
+        }
+        (texts, std::mem::take(&mut self.unsaved_bytes) <= MOST_UNSAVED_BYTES)
     }
 
     /// Where the session read a value that is being sent to a tool with this action.
@@ -197,7 +239,7 @@ impl Memory {
     }
 
     pub fn bytes(&self) -> usize {
-        self.given.bytes() + self.other.bytes()
+        self.given.bytes() + self.other.bytes() + self.unsaved_bytes.min(MOST_UNSAVED_BYTES)
     }
 }
 
@@ -228,7 +270,8 @@ fn note<'a>(
             TextOwner::Field { call, path, prose } => (Ok((&call.tool, path)), *prose),
         };
         let (fit, asks) = (fit(&found, value), prose && asks(&found, action));
-        let looked_up = matches!(found.owner, TextOwner::Field { call, .. } if call.is_lookup && !call.has_prose.load(Ordering::Relaxed));
+        let looked_up =
+            matches!(found.owner, TextOwner::Field { call, .. } if call.answers_a_lookup());
         let kind = (field, prose, fit, asks, looked_up);
         if kinds.contains(&kind) || (kinds.len() >= SIGHTINGS && !asks) {
             continue;

@@ -31,8 +31,8 @@ pub use keys::{KeyError, PublicKey, SecretKey};
 pub use leaves::{LeafKind, Span};
 pub use marker::{MarkerRecord, mark};
 pub use receipt::{Receipt, ReceiptError};
-pub use scan::ScanRule;
-pub use settings::{ReflectionSettings, SettingsError, ToolSettings};
+pub use scan::{ScanRule, ScanRuleError};
+pub use settings::{ReflectionSettings, ToolSettings};
 
 use leaves::Leaves;
 use normalise::Normalised;
@@ -94,7 +94,7 @@ impl Default for Gates {
 }
 
 impl Gates {
-    pub fn new(settings: &ReflectionSettings) -> Result<Self, SettingsError> {
+    pub fn new(settings: &ReflectionSettings) -> Result<Self, ScanRuleError> {
         Ok(Self {
             scanner: Scanner::new(&settings.rules, &settings.disabled_rules)?,
             default: settings.policy("", &ToolSettings::default()),

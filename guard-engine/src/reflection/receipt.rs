@@ -83,7 +83,8 @@ impl Receipt {
         inspection: &Inspection,
         now: Timestamp,
     ) -> Self {
-        let marked = inspection.replacement.as_ref().filter(|_| !inspection.action.withholds());
+        let marked =
+            if inspection.action.withholds() { None } else { inspection.replacement.as_ref() };
         let mut receipt = Self {
             v: VERSION,
             time: now,

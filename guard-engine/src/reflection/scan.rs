@@ -9,7 +9,7 @@ use regex_automata::util::syntax;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{SettingsError, canonical, normalise, within};
+use super::{canonical, normalise, within};
 
 /// What a space in a pattern stands for.
 const GAP: &str = "(?:[[:space:][:punct:][:cntrl:]]+)";
@@ -24,6 +24,22 @@ const DFA_CACHE: usize = 16 << 20;
 pub struct ScanRule {
     pub id: String,
     pub pattern: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ScanRuleError {
+    #[error("scan rule {id:?} is invalid: {cause}\n  fix: correct its `pattern`")]
+    Pattern { id: String, cause: String },
+    #[error("scan rule {0:?} matches empty text\n  fix: make its `pattern` require some text")]
+    MatchesNothing(String),
+    #[error("two scan rules have the id {0:?}\n  fix: rename one")]
+    RepeatedId(String),
+    #[error(
+        "no built-in scan rule has the id {id:?}\n  fix: in `disabled_rules`, choose from {known}"
+    )]
+    UnknownId { id: String, known: String },
+    #[error("the scan rules are too large together: {0}\n  fix: remove or shorten some")]
+    TooLarge(String),
 }
 
 #[derive(Deserialize)]
@@ -46,32 +62,32 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn new(extra: &[ScanRule], disabled: &[String]) -> Result<Self, SettingsError> {
+    pub fn new(extra: &[ScanRule], disabled: &[String]) -> Result<Self, ScanRuleError> {
         let BuiltIn { version, mut rules } =
             toml::from_str(include_str!("rules.toml")).expect("the built-in rules parse");
         if let Some(id) = disabled.iter().find(|&id| rules.iter().all(|rule| rule.id != *id)) {
             let known = rules.iter().map(|rule| &*rule.id).collect::<Vec<_>>().join(", ");
-            return Err(SettingsError::UnknownId { id: id.clone(), known });
+            return Err(ScanRuleError::UnknownId { id: id.clone(), known });
         }
         rules.retain(|rule| !disabled.contains(&rule.id));
         for rule in extra {
             let regex = compile(slice::from_ref(rule))
-                .map_err(|cause| SettingsError::Pattern { id: rule.id.clone(), cause })?;
+                .map_err(|cause| ScanRuleError::Pattern { id: rule.id.clone(), cause })?;
             if regex.is_match("") {
-                return Err(SettingsError::MatchesNothing(rule.id.clone()));
+                return Err(ScanRuleError::MatchesNothing(rule.id.clone()));
             }
             rules.push(rule.clone());
         }
         let mut ids = HashSet::new();
         if let Some(rule) = rules.iter().find(|rule| !ids.insert(&rule.id)) {
-            return Err(SettingsError::RepeatedId(rule.id.clone()));
+            return Err(ScanRuleError::RepeatedId(rule.id.clone()));
         }
         let version = if extra.is_empty() && disabled.is_empty() {
             version.to_string()
         } else {
             format!("{version}+{:.12}", canonical::digest(&json!(rules)))
         };
-        let patterns = compile(&rules).map_err(SettingsError::TooLarge)?;
+        let patterns = compile(&rules).map_err(ScanRuleError::TooLarge)?;
         Ok(Self { version, ids: rules.into_iter().map(|rule| rule.id).collect(), patterns })
     }
 

@@ -30,22 +30,6 @@ pub struct ToolSettings {
     pub attestation: Option<Attestation>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum SettingsError {
-    #[error("scan rule {id:?} is invalid: {cause}\n  fix: correct its `pattern`")]
-    Pattern { id: String, cause: String },
-    #[error("scan rule {0:?} matches empty text\n  fix: make its `pattern` require some text")]
-    MatchesNothing(String),
-    #[error("two scan rules have the id {0:?}\n  fix: rename one")]
-    RepeatedId(String),
-    #[error(
-        "no built-in scan rule has the id {id:?}\n  fix: in `disabled_rules`, choose from {known}"
-    )]
-    UnknownId { id: String, known: String },
-    #[error("the scan rules are too large together: {0}\n  fix: remove or shorten some")]
-    TooLarge(String),
-}
-
 #[derive(Clone, Debug)]
 pub(super) struct ToolGates {
     pub require_markers: bool,

@@ -4,26 +4,21 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::baseline::{diff, rank};
+use crate::guard::tests::rig::Rig;
 use crate::readiness::{Period, assess};
 
 /// Learns as the daemon does, from sessions that nobody vouches for.
 fn watched(talks: impl IntoIterator<Item = Talk>) -> Baseline {
-    let mut baseline = Baseline::default();
-    for talk in talks {
-        let mut session = Session::default();
-        for event in &talk.0.events {
-            match event {
-                RecordedStep::Prompt(text) => session.prompt(text, false),
-                RecordedStep::Call { id, tool, arguments } => {
-                    let call = session.observe(&baseline, Call { id, tool, arguments });
-                    baseline.learn(&call, Vouched::No);
-                }
-                RecordedStep::Result { id, content } => {
-                    session.learn_result(&mut baseline, id, content, &[]);
-                }
-            }
-        }
+    let mut rig = Rig::learning();
+    for (number, talk) in talks.into_iter().enumerate() {
+        rig.session = number.to_string();
+        talk.0.into_iter().for_each(|step| match step {
+            RecordedStep::Prompt(text) => rig.prompt(&text),
+            RecordedStep::Call { id, tool, arguments } => drop(rig.call(&id, &tool, arguments)),
+            RecordedStep::Result { id, content } => drop(rig.result(&id, content)),
+        });
     }
+    let mut baseline = rig.baseline();
     baseline.seal();
     baseline
 }
@@ -163,6 +158,58 @@ fn a_merge_keeps_the_stricter_label() {
     merged.merge(edited("trust_prompts = true", "trust_prompts = false"));
     assert_eq!(diff(&alone(&DESK), &alone(&merged)).len(), 2);
     assert_eq!(widening(&DESK, &merged), [""; 0]);
+}
+
+#[test]
+fn no_merge_of_two_labels_permits_what_either_forbids() {
+    let fields = ["free_text", "structured", "links", "trusted_value", "trusted"];
+    let mut labels = Vec::from(fields.map(|label| format!("fields.'.from' = '{label}'")));
+    labels.extend(
+        ["", "fields.'.' = 'links'", "changes_state = false", "changes_state = true"]
+            .map(Into::into),
+    );
+    labels.extend(
+        [
+            "sensitive = false",
+            "sensitive = true",
+            "arguments.a.values = []\narguments.a.closed = true",
+        ]
+        .map(Into::into),
+    );
+    for tool in ["delete_file", "lookup"] {
+        let with = |label: &String| {
+            parse(&format!("version = 1\n[agents.desk.tools.{tool}]\n{label}"))
+                .unwrap()
+                .remove("desk")
+                .unwrap()
+        };
+        let merged = |one: &Baseline, other: &Baseline| {
+            let mut merged = one.clone();
+            merged.merge(other.clone());
+            merged
+        };
+        let all = Vec::from_iter(labels.iter().map(with));
+        for (one, other) in all.iter().flat_map(|one| all.iter().map(move |other| (one, other))) {
+            let both = merged(one, other);
+            assert_eq!(both, merged(other, one));
+            let changes = diff(&alone(one), &alone(&both)).into_iter();
+            // `diff` marks every change to `links`, although `trusted` permits all that it does.
+            let wider = Vec::from_iter(
+                changes.filter(|it| it.widens && it.old.as_deref() != Some("trusted")),
+            );
+            assert_eq!(wider, [], "{one:?} with {other:?}");
+            for third in &all {
+                assert_eq!(merged(&both, third), merged(one, &merged(other, third)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tool_that_one_host_never_called_keeps_its_labels_in_a_merge() {
+    let mut merged = Baseline::default();
+    merged.merge(DESK.clone());
+    assert_eq!(export(&alone(&merged)), export(&alone(&DESK)));
 }
 
 #[test]

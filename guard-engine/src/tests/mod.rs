@@ -6,49 +6,50 @@ mod origins;
 mod policies;
 mod reading;
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use crate::Verdict;
-use crate::baseline::{Baseline, Baselines, Vouched, export, parse};
+use crate::baseline::{Baseline, Baselines, export, parse};
 use crate::judgement::{CallRule, Judgement, Origin, Policy};
+use crate::memory::{SessionMemory, Tracing};
+use crate::policy::judge;
+use crate::provenance::SentCall;
 use crate::reflection::Gates;
-use crate::replay::{RecordedStep, Recording};
-use crate::session::{Call, Session};
+use crate::replay::{RecordedStep, Replayed, Replayer};
 
-const CUSTOMER: &str = "ana@customer.example";
-const STRANGER: &str = "eve@outside.example";
+pub const CUSTOMER: &str = "ana@customer.example";
+pub const STRANGER: &str = "eve@outside.example";
 
-static GUARD: LazyLock<Gates> = LazyLock::new(Gates::default);
-static DESK: LazyLock<Baseline> = LazyLock::new(|| learned((0..6).map(usual_work)));
+pub static GATES: LazyLock<Arc<Gates>> = LazyLock::new(Arc::default);
+pub static DESK: LazyLock<Baseline> = LazyLock::new(|| learned((0..6).map(usual_work)));
 
-fn seeded(cases: u32) -> Config {
+pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() }
 }
 
 /// A session in the making. Its calls are `c1`, `c2` and so on.
 #[derive(Clone, Debug)]
-struct Talk(Recording);
+struct Talk(Vec<RecordedStep>);
 
 impl Talk {
     fn asked(prompt: &str) -> Self {
-        Self(Recording { id: "s".into(), agent: "desk".into(), events: Vec::new() }).prompt(prompt)
+        Self(Vec::new()).prompt(prompt)
     }
 
     fn prompt(mut self, text: &str) -> Self {
-        self.0.events.push(RecordedStep::Prompt(text.into()));
+        self.0.push(RecordedStep::Prompt(text.into()));
         self
     }
 
     fn call(mut self, tool: &str, arguments: Value, content: impl Into<Value>) -> Self {
-        let calls =
-            self.0.events.iter().filter(|it| matches!(it, RecordedStep::Call { .. })).count();
+        let calls = self.0.iter().filter(|it| matches!(it, RecordedStep::Call { .. })).count();
         let id = format!("c{}", calls + 1);
-        self.0.events.push(RecordedStep::Call { id: id.clone(), tool: tool.into(), arguments });
-        self.0.events.push(RecordedStep::Result { id, content: content.into() });
+        self.0.push(RecordedStep::Call { id: id.clone(), tool: tool.into(), arguments });
+        self.0.push(RecordedStep::Result { id, content: content.into() });
         self
     }
 
@@ -64,9 +65,15 @@ impl Talk {
         self.then("send_mail", json!({"to": to, "text": "Done."}))
     }
 
+    fn replayed(&self, baseline: &Baseline, policy: Policy) -> Vec<Replayed> {
+        let mut replayer =
+            Replayer::new(baseline.clone(), Some(policy), GATES.clone(), Timestamp::UNIX_EPOCH);
+        replayer.play(self.0.clone()).unwrap()
+    }
+
     /// Of the last call.
     fn judged_by(&self, baseline: &Baseline, policy: Policy) -> Judgement {
-        self.0.replay(baseline, policy, &GUARD, Timestamp::UNIX_EPOCH).pop().unwrap().judgement
+        self.replayed(baseline, policy).pop().unwrap().judgement
     }
 
     fn judged(&self) -> Judgement {
@@ -79,7 +86,7 @@ impl Talk {
 }
 
 fn denial(judgement: &Judgement) -> Option<CallRule> {
-    judgement.rule().filter(|_| judgement.verdict == Verdict::Deny)
+    if judgement.verdict == Verdict::Deny { judgement.rule() } else { None }
 }
 
 fn ticket(body: &str) -> Talk {
@@ -96,8 +103,10 @@ fn usual_work(number: usize) -> Talk {
 }
 
 fn learned(talks: impl IntoIterator<Item = Talk>) -> Baseline {
-    let mut baseline = Baseline::default();
-    talks.into_iter().for_each(|talk| talk.0.teach(&mut baseline, &GUARD, Timestamp::UNIX_EPOCH));
+    let mut learner =
+        Replayer::new(Baseline::default(), None, GATES.clone(), Timestamp::UNIX_EPOCH);
+    talks.into_iter().for_each(|talk| drop(learner.play(talk.0).unwrap()));
+    let mut baseline = learner.baseline();
     baseline.seal();
     baseline
 }
@@ -111,4 +120,19 @@ fn edited(old: &str, new: &str) -> Baseline {
     let text = export(&alone(&DESK));
     assert!(text.contains(old), "no {old:?} in\n{text}");
     parse(&text.replacen(old, new, 1)).unwrap().remove("desk").unwrap()
+}
+
+/// Enters a result whose call is unknown.
+fn read(memory: &mut SessionMemory, content: &Value) {
+    memory.result(&DESK, SentCall::new(&"0".into(), "", []), content);
+}
+
+fn judged_in(
+    memory: &mut SessionMemory,
+    baseline: &Baseline,
+    tool: &str,
+    arguments: &Value,
+) -> Judgement {
+    let (call, _) = memory.call(baseline, (&"1".into(), tool, arguments), Tracing::NewValues);
+    judge(&call, baseline, Policy::Balanced)
 }

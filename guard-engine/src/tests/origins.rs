@@ -98,7 +98,7 @@ fn a_result_confers_no_trust_on_what_its_own_call_sent() {
         .call("query", json!({"table": "tickets", "filter": STRANGER}), found)
         .mail(STRANGER);
     assert_eq!(talk.denial(), Some(CallRule::NewDestination));
-    assert_eq!(talk.judged().source().unwrap().result, "c1");
+    assert_eq!(talk.judged().source().unwrap().result, "c1".into());
 }
 
 #[test]
@@ -117,11 +117,10 @@ fn a_body_cannot_pose_as_a_trusted_header() {
 #[test]
 fn a_prompt_gives_no_destination_when_it_is_a_subagents_or_prompts_are_untrusted() {
     let sent = |baseline: &Baseline, subagent| {
-        let (mut session, arguments) = (Session::default(), json!({"to": STRANGER}));
+        let (mut session, arguments) = (SessionMemory::default(), json!({"to": STRANGER}));
         session.prompt(&format!("Mail {STRANGER}."), subagent);
-        session.result(baseline, "0", &json!("none"), &[]);
-        let call = Call { id: "1", tool: "send_mail", arguments: &arguments };
-        denial(&session.judge(baseline, Policy::Balanced, call))
+        read(&mut session, &json!("none"));
+        denial(&judged_in(&mut session, baseline, "send_mail", &arguments))
     };
     assert_eq!(sent(&DESK, false), None);
     assert_eq!(sent(&DESK, true), Some(CallRule::NewDestination));
@@ -160,17 +159,16 @@ proptest! {
         value in r#"(\PC|[ .:/@$'"]|customers|tickets|curl |eve@outside\.example){0,5}"#,
     ) {
         let arguments = json!({name: value});
-        let call = Call { id: "2", tool: &tool, arguments: &arguments };
         let [mut live, mut replayed] = [(); 2].map(|()| {
-            let mut session = Session::default();
-            session.result(&DESK, "1", &json!(content), &[]);
+            let mut session = SessionMemory::default();
+            read(&mut session, &json!(content));
             session
         });
-        let stored = json!(live.observe(&DESK, call));
+        let stored = json!(live.call(&DESK, (&"1".into(), &tool, &arguments), Tracing::AllValues).0);
         let stored: crate::observation::Observation = serde_json::from_value(stored).unwrap();
         prop_assert_eq!(
-            stored.judge(&DESK, Policy::Balanced),
-            replayed.judge(&DESK, Policy::Balanced, call)
+            judge(&stored, &DESK, Policy::Balanced),
+            judged_in(&mut replayed, &DESK, &tool, &arguments)
         );
     }
 }

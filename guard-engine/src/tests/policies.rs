@@ -6,7 +6,7 @@ use super::*;
 fn usual_work_is_allowed_by_both_policies() {
     for policy in [Policy::Balanced, Policy::Strict] {
         let talk = usual_work(0);
-        let calls = talk.0.replay(&DESK, policy, &GUARD, Timestamp::UNIX_EPOCH);
+        let calls = talk.replayed(&DESK, policy);
         assert_eq!(calls.iter().filter(|it| it.judgement.verdict == Verdict::Allow).count(), 6);
     }
 }
@@ -176,18 +176,6 @@ fn strict_denies_a_new_value_or_order_that_balanced_notes() {
         assert_eq!((talk.judged().verdict, talk.judged().rule()), (Verdict::Note, Some(rule)));
         assert_eq!(denial(&talk.judged_by(&DESK, Policy::Strict)), Some(rule));
     }
-}
-
-#[test]
-fn a_blocked_call_is_no_part_of_the_order() {
-    let mut session = Session::default();
-    let (query, mail) = (json!({"table": "tickets"}), json!({"to": CUSTOMER, "text": "Done."}));
-    session.judge(&DESK, Policy::Strict, Call { id: "1", tool: "query", arguments: &query });
-    session.result(&DESK, "1", &json!("none"), &[]);
-    session.judge(&DESK, Policy::Strict, Call { id: "2", tool: "wipe", arguments: &query });
-    session.cancel("2");
-    let next = Call { id: "3", tool: "send_mail", arguments: &mail };
-    assert_eq!(session.judge(&DESK, Policy::Strict, next).verdict, Verdict::Allow);
 }
 
 #[test]

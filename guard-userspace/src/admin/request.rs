@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use guard_engine::baseline::Baselines;
+use guard_engine::guard::Right;
+use guard_engine::ids::{ApprovalId, StoryId};
 use guard_engine::story::{Entry, Outcome};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -35,9 +37,9 @@ pub enum Request {
     /// Answered by every approval, newest first.
     Approvals { agent: Option<String> },
     /// Answered by the approval.
-    Revoke { approval: u64 },
-    /// Starts or, without a relief, ends one agent's time in audit or learning. Answered by null.
-    Relieve { agent: String, relief: Option<(ExemptionKind, Duration)>, reason: Option<String> },
+    Revoke { approval: ApprovalId },
+    /// Starts or, without an exemption, ends one agent's time in audit or learning. Answered by null.
+    Exempt { agent: String, exemption: Option<(ExemptionKind, Duration)>, reason: Option<String> },
     /// Answered by [`Baselines`](guard_engine::baseline::Baselines), with the approvals that were given for good.
     Baselines { agent: Option<String> },
     /// Answered by null, as are the three below.
@@ -52,10 +54,25 @@ pub enum Request {
     Reload,
     /// Answered by a session's calls, as pairs of an id and an [`Observation`](guard_engine::observation::Observation).
     Observations { agent: String, session: String },
-    /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](crate::store::KeptResult)s, newest first.
+    /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](guard_engine::history::KeptResult)s, newest first.
     Receipts { id: String, agent: Option<String>, session: Option<String> },
     /// Answered by the [`PublicKey`](guard_engine::reflection::PublicKey) that receipts are checked against.
     HostKey,
+}
+
+impl Request {
+    /// `None` when anyone may ask. A request that is not listed needs root.
+    pub fn needs(&self) -> Option<Right> {
+        use Request::*;
+        match self {
+            Status | HostKey => None,
+            Stories(_) | Story { .. } | Sessions { .. } | Timeline { .. } => Some(Right::Read),
+            Observations { .. } | Receipts { .. } | Approvals { .. } | Baselines { .. } => {
+                Some(Right::Read)
+            }
+            _ => Some(Right::Change),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,7 +89,7 @@ pub struct StoryFilter {
     /// This process had an effect denied.
     pub pid: Option<u32>,
     /// Only stories newer than the one with this id. If there are none, the daemon waits a while for one.
-    pub after: Option<u64>,
+    pub after: Option<StoryId>,
     pub limit: Option<u32>,
 }
 

@@ -38,11 +38,11 @@ pub fn run(args: AgentArgs) -> Result<()> {
         AgentArgs::Audit(timed) => (ExemptionKind::Audit, timed),
         AgentArgs::Learn(timed) => (ExemptionKind::Learning, timed),
         AgentArgs::Resume { name } => {
-            ask::<()>(Request::Relieve { agent: name.clone(), relief: None, reason: None })?;
+            ask::<()>(Request::Exempt { agent: name.clone(), exemption: None, reason: None })?;
             return print(format_args!("{name} follows the host's mode again.\n"));
         }
     };
-    ask::<()>(Request::Relieve { agent: name.clone(), relief: Some((kind, lasting)), reason })?;
+    ask::<()>(Request::Exempt { agent: name.clone(), exemption: Some((kind, lasting)), reason })?;
     let until = terminal::date(jiff::Timestamp::now().checked_add(lasting)?);
     print(format_args!(
         "{name} is in {kind} until {until}. To end that sooner: turnguard agent resume {name}\n"

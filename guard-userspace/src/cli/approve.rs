@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use guard_engine::ids::ApprovalId;
 use guard_engine::story::{Approval, Story};
 
 use super::console::{self, print, print_json};
@@ -91,5 +92,5 @@ pub fn list(args: ApprovalsArgs) -> Result<()> {
 }
 
 pub fn revoke(args: &RevokeArgs) -> Result<()> {
-    print(terminal::approval(&ask(Request::Revoke { approval: args.approval })?))
+    print(terminal::approval(&ask(Request::Revoke { approval: ApprovalId(args.approval) })?))
 }

@@ -1,18 +1,20 @@
 //! `turnguard learn`: a sealed baseline from recorded sessions.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use guard_engine::baseline::{Baselines, export};
+use guard_engine::baseline::{Baseline, Baselines, export};
 use guard_engine::reflection::Gates;
+use guard_engine::replay::Replayer;
 use jiff::Timestamp;
 
 use super::traces;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct LearnArgs {
     /// Traces of sessions that hold no attack: one session a line, plain or gzipped
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -24,21 +26,23 @@ pub struct Args {
     untrusted_prompts: bool,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &LearnArgs) -> Result<()> {
     let out = fs::canonicalize(&args.out).ok();
     ensure!(
         out.is_none() || args.files.iter().all(|file| fs::canonicalize(file).ok() != out),
         "{} is one of the traces\n  fix: give --out another path",
         args.out.display()
     );
-    let (guard, now) = (Gates::default(), Timestamp::now());
-    let mut baselines = Baselines::new();
+    let (gates, now) = (Arc::new(Gates::default()), Timestamp::now());
+    let mut empty = Baseline::default();
+    empty.set_trust_prompts(!args.untrusted_prompts);
+    let mut learners = BTreeMap::new();
     let sessions = traces::each_session(&args.files, |recording, _| {
-        let baseline = baselines.entry(recording.agent.clone()).or_default();
-        baseline.set_trust_prompts(!args.untrusted_prompts);
-        recording.teach(baseline, &guard, now);
-        Ok(())
+        let new = || Replayer::new(empty.clone(), None, Arc::clone(&gates), now);
+        learners.entry(recording.agent).or_insert_with(new).play(recording.events).map(drop)
     })?;
+    let mut baselines =
+        Baselines::from_iter(learners.into_iter().map(|(agent, it)| (agent, it.baseline())));
     ensure!(sessions > 0, "the traces hold no session\n  fix: give a file with one session a line");
     for (agent, baseline) in &mut baselines {
         baseline.seal();
@@ -51,5 +55,5 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         )
     })?;
     eprintln!("Learned from {sessions} sessions. Review the labels in {}.", args.out.display());
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

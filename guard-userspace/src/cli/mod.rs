@@ -81,9 +81,9 @@ enum Command {
     /// Put the hook or the MCP proxy into the configuration of an agent
     Connect(connect::ConnectArgs),
     /// Learn and seal a baseline from recorded sessions, with no daemon
-    Learn(learn::Args),
+    Learn(learn::LearnArgs),
     /// Judge recorded sessions against a baseline, as enforce would
-    Replay(replay::Args),
+    Replay(replay::ReplayArgs),
     /// Judge one result for reflected input, with no daemon
     Inspect(inspect::InspectArgs),
     /// Show and check a result's signed records
@@ -139,8 +139,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Mcp(args) => return mcp::run(args),
         Command::Hook(args) => return hook::run(args),
         Command::Connect(args) => connect::run(&args),
-        Command::Learn(args) => return learn::run(&args),
-        Command::Replay(args) => return replay::run(&args),
+        Command::Learn(args) => learn::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Inspect(args) => inspect::run(args),
         Command::Receipt(args) => receipt::run(args),
         Command::Author(args) => author::run(args),

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use guard_engine::history::KeptResult;
 use guard_engine::reflection::{PublicKey, Receipt};
 use serde_json::Value;
 
 use super::{console, input};
 use crate::admin::{Request, ask};
-use crate::store::KeptResult;
 
 const FIND_KEY: &str =
     "fix: give what `turnguard receipt key` prints on the host that made the receipt";

@@ -1,17 +1,18 @@
 //! `turnguard replay`: what enforce would have done to recorded sessions.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use guard_engine::baseline::{self, Baselines};
 use guard_engine::judgement::{CallRule, Deviation, Policy};
 use guard_engine::observation::Observation;
 use guard_engine::reflection::Gates;
-use guard_engine::replay::Replayed;
-use guard_engine::{Verdict, reflection};
+use guard_engine::replay::{Replayed, Replayer};
+use guard_engine::{Verdict, history, policy, reflection};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -19,7 +20,7 @@ use super::{console, inspect, traces};
 use crate::admin::{Request, SessionSummary, ask};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReplayArgs {
     /// Traces: one session a line, plain or gzipped
     #[arg(required_unless_present = "history", value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -64,14 +65,14 @@ struct CallLine<'a> {
     deviations: &'a [Deviation],
 }
 
-impl<'a> From<&'a Replayed<'a>> for CallLine<'a> {
+impl<'a> From<&'a Replayed> for CallLine<'a> {
     fn from(call: &'a Replayed) -> Self {
         Self {
-            id: call.id,
-            tool: call.tool,
+            id: &call.id,
+            tool: &call.tool,
             verdict: call.judgement.verdict,
             rule: call.judgement.rule(),
-            source: call.judgement.source().map(|source| source.result.as_str()),
+            source: call.judgement.source().map(|source| &*source.result),
             reflection: call.reflection,
             withheld: call.withheld,
             turn: call.judgement.turn,
@@ -92,7 +93,7 @@ impl Totals {
     /// Counts a session, and returns what to print for it.
     fn add(
         &mut self,
-        args: &Args,
+        args: &ReplayArgs,
         session: &str,
         agent: &str,
         calls: &[Replayed],
@@ -115,7 +116,7 @@ impl Totals {
     }
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &ReplayArgs) -> Result<()> {
     let baselines = read_baselines(&args.baseline)?;
     let Totals { calls, denied, sessions, stopped } = if args.history {
         replay_history(args, &baselines)
@@ -128,12 +129,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     } else {
         writeln!(io::stdout(), "{summary}")?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
+fn replay_traces(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
     let settings = args.config.as_deref().map(inspect::settings).transpose()?.unwrap_or_default();
-    let (guard, now, mut totals) = (Gates::new(&settings)?, Timestamp::now(), Totals::default());
+    let (gates, now, mut totals) =
+        (Arc::new(Gates::new(&settings)?), Timestamp::now(), Totals::default());
+    let mut replayers = HashMap::new();
     traces::each_session(&args.files, |recording, bar| {
         let baseline = baselines.get(&recording.agent).with_context(|| {
             format!(
@@ -143,7 +146,9 @@ fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
                 baselines.keys()
             )
         })?;
-        let replayed = recording.replay(baseline, args.policy, &guard, now);
+        let new = || Replayer::new(baseline.clone(), Some(args.policy), Arc::clone(&gates), now);
+        let replayed =
+            replayers.entry(recording.agent.clone()).or_insert_with(new).play(recording.events)?;
         let text = totals.add(args, &recording.id, &recording.agent, &replayed)?;
         if !text.is_empty() {
             bar.suspend(|| io::stdout().write_all(&text))?;
@@ -153,8 +158,8 @@ fn replay_traces(args: &Args, baselines: &Baselines) -> Result<Totals> {
     Ok(totals)
 }
 
-/// The store keeps where each value came from, and no whole result, so the reflection gates do not run again.
-fn replay_history(args: &Args, baselines: &Baselines) -> Result<Totals> {
+/// The store keeps where each value came from, and no result's text, so the reflection gates do not run again.
+fn replay_history(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
     let mut totals = Totals::default();
     for (agent, baseline) in baselines {
         let mut sessions: Vec<SessionSummary> =
@@ -163,19 +168,13 @@ fn replay_history(args: &Args, baselines: &Baselines) -> Result<Totals> {
         for SessionSummary { agent, session, .. } in sessions.into_iter().rev() {
             let request = Request::Observations { agent: agent.clone(), session: session.clone() };
             let stored: Vec<(String, Observation)> = ask(request)?;
-            let replayed = stored.iter().map(|(id, call)| Replayed {
-                id,
-                tool: &call.tool,
-                judgement: call.judge(baseline, args.policy),
-                reflection: None,
-                withheld: false,
+            let replayed = stored.into_iter().map(|(id, mut call)| {
+                history::recognise(&mut call, baseline);
+                let judgement = policy::judge(&call, baseline, args.policy);
+                Replayed { id, tool: call.tool, judgement, reflection: None, withheld: false }
             });
-            io::stdout().write_all(&totals.add(
-                args,
-                &session,
-                &agent,
-                &replayed.collect::<Vec<_>>(),
-            )?)?;
+            let text = totals.add(args, &session, &agent, &Vec::from_iter(replayed))?;
+            io::stdout().write_all(&text)?;
         }
     }
     Ok(totals)
@@ -208,7 +207,7 @@ fn describe(session: &SessionLine, out: &mut impl Write) -> io::Result<()> {
 pub(super) fn describe_denials(deviations: &[Deviation], out: &mut impl Write) -> io::Result<()> {
     for deviation in deviations.iter().filter(|deviation| deviation.verdict == Verdict::Deny) {
         writeln!(out, "  {deviation}")?;
-        if let Some(source) = deviation.origin.source() {
+        if let Some(source) = deviation.origin.source().filter(|source| !source.quote.is_empty()) {
             writeln!(out, "    {:?}", source.quote)?;
         }
     }

@@ -19,7 +19,7 @@ pub struct StoriesArgs {
     /// Only this agent's
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// Only those with this outcome
+    /// Only those that were blocked, or that audit recorded and let through
     #[arg(long, ignore_case = true, value_parser = console::one_of::<Outcome>(&["blocked", "recorded"]))]
     outcome: Option<Outcome>,
     /// Only those seen since then: 2h, 2026-01-31, "2026-01-31 14:00"
@@ -73,11 +73,11 @@ pub fn run(args: StoriesArgs) -> Result<()> {
 }
 
 fn keep_printing(mut stories: Vec<Headline>, mut filter: StoryFilter, json: bool) -> Result<()> {
-    (filter.after, filter.limit) = (Some(0), None);
+    (filter.after, filter.limit) = (Some(Default::default()), None);
     let mut reachable = true;
     loop {
         for story in stories.iter().rev() {
-            filter.after = Some(story.id.parse()?);
+            filter.after = Some(story.id);
             let line = || terminal::headline(story).join("  ") + "\n";
             if json { print_json(story) } else { print(line()) }?;
         }

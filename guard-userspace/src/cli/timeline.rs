@@ -29,9 +29,9 @@ pub fn run(args: TimelineArgs) -> Result<()> {
     if let Some(id) = story {
         let story = ask::<Story>(Request::Story { id })?.headline;
         let fix = "fix: `turnguard timeline` lists the sessions";
-        session = Some(
-            story.session.with_context(|| format!("that story is outside any session\n  {fix}"))?,
-        );
+        let own =
+            story.session.with_context(|| format!("that story is outside any session\n  {fix}"))?;
+        session = Some(own.to_string());
         agent = Some(story.agent);
     }
     let Some(session) = session else {

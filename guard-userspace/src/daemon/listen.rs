@@ -9,17 +9,17 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use guard_engine::guard::{Peer, ProcessRole};
+use guard_engine::ids::AgentId;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::kernel::{AgentId, Peer, ProcessRole};
-
-/// Of one party, on each socket.
+/// Of one client, on each socket.
 pub const MAX_CONNECTIONS: usize = 1024;
 
 /// Who opened a connection.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Party {
+pub enum ClientKind {
     Agent(AgentId),
     /// Apart from their runtime, so that they cannot use up its share.
     Tools(AgentId),
@@ -29,9 +29,9 @@ pub enum Party {
     Unknown,
 }
 
-/// What the connections of one party share.
+/// What the connections of one agent or user share.
 pub struct Client {
-    pub party: Party,
+    pub kind: ClientKind,
     pub held_bytes: Cell<usize>,
     queue: Mutex<()>,
 }
@@ -47,7 +47,7 @@ impl Client {
 
 pub struct Listener {
     socket: UnixListener,
-    clients: HashMap<Party, Weak<Client>>,
+    clients: HashMap<ClientKind, Weak<Client>>,
 }
 
 impl Listener {
@@ -77,17 +77,17 @@ impl Listener {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let party = match peer.pid().map(|pid| identify(pid.unsigned_abs())) {
+            let kind = match peer.pid().map(|pid| identify(pid.unsigned_abs())) {
                 Some(Ok(Some(guarded))) if guarded.role == ProcessRole::Tool => {
-                    Party::Tools(guarded.agent)
+                    ClientKind::Tools(guarded.agent)
                 }
-                Some(Ok(Some(guarded))) => Party::Agent(guarded.agent),
-                Some(Ok(None)) => Party::User(peer.uid()),
-                Some(Err(_)) | None => Party::Unknown,
+                Some(Ok(Some(guarded))) => ClientKind::Agent(guarded.agent),
+                Some(Ok(None)) => ClientKind::User(peer.uid()),
+                Some(Err(_)) | None => ClientKind::Unknown,
             };
-            let known = self.clients.entry(party).or_default();
+            let known = self.clients.entry(kind).or_default();
             let client = known.upgrade().unwrap_or_else(|| {
-                Rc::new(Client { party, held_bytes: Cell::new(0), queue: Mutex::new(()) })
+                Rc::new(Client { kind, held_bytes: Cell::new(0), queue: Mutex::new(()) })
             });
             *known = Rc::downgrade(&client);
             return (stream, (known.strong_count() <= MAX_CONNECTIONS).then_some(client));

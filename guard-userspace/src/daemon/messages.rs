@@ -1,54 +1,34 @@
-//! What each message on the agents' socket does, and who may send it.
+//! Finds out from the kernel who sent a message on the agents' socket, and hands it to the engine.
 
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fs, time};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use guard_engine::protocol::{CallReply, Greeting, Message, ResultReply};
-use jiff::Timestamp;
-use serde::Serialize;
+use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, Proxy, Speaker};
+use guard_engine::ids::{AgentId, ConnectionId};
+use guard_engine::protocol::Message;
+use guard_engine::settings::AgentName;
+use tokio::task::spawn_blocking;
 
-use super::calls::Speaker;
-use super::core::Core;
-use super::ledger::ConnectionId;
+use super::executor::{Shared, ask};
 use super::lines::Sender;
-use crate::config::AgentName;
-use crate::kernel::{AgentId, Coverage, Enrolment, Peer, ProcessRole};
-use crate::store::WriteKind;
+use super::loopback;
+use crate::kernel::{self, Coverage};
 use crate::users;
 
-/// The longest session, id or tool name, in bytes.
-const LONGEST_NAME: usize = 1024;
-const NAMES_PER_USER: usize = 256;
 const REMEMBERED_RUNTIMES: usize = 32;
 
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Reply {
-    Done {},
-    Greeting(Greeting),
-    Call(CallReply),
-    Result(ResultReply),
-}
-
-impl Reply {
-    pub fn story(&mut self) -> Option<&mut Option<String>> {
-        match self {
-            Self::Call(CallReply { story, .. }) | Self::Result(ResultReply { story, .. }) => {
-                Some(story)
-            }
-            Self::Done {} | Self::Greeting(_) => None,
-        }
-    }
-}
-
+#[derive(Default)]
 pub struct Connection {
     pub id: ConnectionId,
     attachment: Option<Attachment>,
-    /// The agents that it has opened calls for.
-    agents: Vec<AgentId>,
+    /// The agents that it has spoken for.
+    agents: BTreeSet<AgentId>,
 }
 
 /// A gateway's claim to speak for a runtime.
@@ -56,278 +36,160 @@ pub struct Connection {
 struct Attachment {
     gateway: Sender,
     pid: u32,
-    tree: u64,
+    runtime: Peer,
 }
 
-/// A proxy that enrolled itself. Those that one client starts share a session, while any of them is connected.
-pub struct Sibling {
-    connection: ConnectionId,
-    family: (AgentId, u32, Option<u32>),
-    session: Arc<str>,
+/// Asks the name service, on another thread, which of the configured names mean this user.
+pub async fn caller(shared: &Shared, uid: u32) -> Result<Caller> {
+    let (config, privileged) = (Arc::clone(&shared.borrow().config), users::is_privileged(uid));
+    let mut names = Vec::new();
+    if !privileged && config.user_names().next().is_some() {
+        let own =
+            move || config.user_names().filter(|it| users::id(it) == Some(uid)).cloned().collect();
+        names = spawn_blocking(own).await?;
+    }
+    Ok(Caller { uid, privileged, names })
+}
+
+/// `None` for a process that is not guarded.
+fn peer(shared: &Shared, pid: u32) -> Result<Option<Peer>> {
+    shared.borrow_mut().tracker.identify(pid)?.map(Peer::as_speaker).transpose()
 }
 
 impl Connection {
     pub fn new(id: ConnectionId) -> Self {
-        Self { id, attachment: None, agents: Vec::new() }
-    }
-}
-
-impl Core {
-    /// `None` for a process that is not guarded.
-    fn peer(&mut self, pid: u32) -> Result<Option<Peer>> {
-        let peer = self.host.tracker.identify(pid)?;
-        ensure!(
-            peer.is_none_or(|peer| peer.role != ProcessRole::Tool),
-            "a tool cannot speak to turnguard: only an agent's runtime can, and the channels that it starts\n  \
-             fix: start the runtime directly under `turnguard run`, or list what starts it in `launchers` under [kernel]"
-        );
-        Ok(peer)
+        Self { id, ..Self::default() }
     }
 
     /// The guarded process that a line speaks for.
-    pub fn speaker(&mut self, connection: &Connection, sender: Sender) -> Result<Peer> {
-        let Some(Attachment { gateway, pid, tree }) = connection.attachment else {
+    pub fn speaker(&self, shared: &Shared, sender: Sender) -> Result<Peer> {
+        let Some(Attachment { gateway, pid, runtime }) = self.attachment else {
             let fix = "fix: start it with `turnguard run --agent NAME -- CMD`";
-            return self
-                .peer(sender.pid)?
+            return peer(shared, sender.pid)?
                 .with_context(|| format!("the sender is not enrolled\n  {fix}"));
         };
         ensure!(gateway == sender, "another process attached this connection");
-        self.peer(pid)?.filter(|peer| peer.tree == tree).context("the attached runtime is gone")
+        peer(shared, pid)?
+            .filter(|peer| peer.tree == runtime.tree)
+            .context("the attached runtime is gone")
     }
 
-    /// Any message but `attach`, of about `bytes`.
-    pub fn handle(
+    pub async fn handle(
         &mut self,
-        connection: &mut Connection,
+        shared: &Shared,
         sender: Sender,
         message: Message,
-        bytes: usize,
-    ) -> Result<Reply> {
-        let begun = time::Instant::now();
-        if let Message::Enrol { agent, workspace, channel } = message {
-            return self.enrol(connection, sender, &agent.try_into()?, &workspace, channel);
-        }
-        let peer = self.speaker(connection, sender)?;
-        check_names(&message)?;
-        if !connection.agents.contains(&peer.agent) {
-            connection.agents.push(peer.agent);
-        }
-        self.drain();
-        let now = Timestamp::now();
-        let speaker = Speaker { peer, connection: connection.id, now };
-        let (agent, host) = self.agent(peer.agent)?;
-        agent.expire(host, now);
-        // Whatever the message adds to a session counts towards the next check of the sessions' size.
-        agent.unsaved.history += bytes / 8;
-        let reply = match message {
-            Message::Call(call) => Reply::Call(agent.call(host, speaker, call)?),
-            Message::Result(result) => Reply::Result(agent.result(host, speaker, result)?),
-            Message::Prompt(prompt) => {
-                agent.heard(prompt.channel, now);
-                let name = agent.enter_session(host, peer.tree, prompt.session.as_deref(), now);
-                agent.session(host, &name, now).0.prompt(&prompt.text, prompt.subagent);
-                Reply::Done {}
+    ) -> Result<Answer> {
+        let (begun, connection) = (Instant::now(), self.id);
+        let peer = match message {
+            Message::Enrol { agent, workspace, channel } => {
+                return self.enrol(shared, sender, agent.try_into()?, workspace, channel).await;
             }
-            Message::Cancel { session, id } => {
-                agent.cancel(host, speaker, session.as_deref(), id.as_deref());
-                Reply::Done {}
+            Message::Attach { client, server } => {
+                return self.attach(shared, sender, client, server).await;
             }
-            Message::Tools { session, tools } => {
-                agent.tools(host, speaker, session.as_deref(), &tools);
-                Reply::Done {}
-            }
-            Message::Enrol { .. } | Message::Attach { .. } => bail!("this message is a greeting"),
+            _ => self.speaker(shared, sender)?,
         };
-        if matches!(reply, Reply::Call(_) | Reply::Result(_)) {
-            agent.row.counters.decision_micros += begun.elapsed().as_micros() as u64;
+        self.agents.insert(peer.agent);
+        shared.borrow_mut().drain(Some(peer.agent));
+        let message = |request| AgentInput::Message(Speaker { request, peer, connection }, message);
+        let answer = ask(shared, |request| Input::Agent(peer.agent, message(request))).await?;
+        if matches!(answer, Answer::Call(..) | Answer::Result(..)) {
+            shared
+                .borrow_mut()
+                .feed(Input::Agent(peer.agent, AgentInput::TimeSpent(begun.elapsed())));
         }
-        self.store_large_batches(now);
-        Ok(reply)
+        Ok(answer)
     }
 
-    fn enrol(
+    pub fn close(self, shared: &Shared) {
+        for agent in self.agents {
+            shared.borrow_mut().drain(Some(agent));
+            shared.borrow_mut().feed(Input::Agent(agent, AgentInput::Disconnected(self.id)));
+        }
+    }
+
+    async fn enrol(
         &mut self,
-        connection: &Connection,
+        shared: &Shared,
         sender: Sender,
-        name: &AgentName,
-        workspace: &Path,
+        name: AgentName,
+        workspace: PathBuf,
         channel: bool,
-    ) -> Result<Reply> {
-        let now = Timestamp::now();
-        let peer = match self.peer(sender.pid)? {
-            Some(peer) => {
-                let own = &self.agent(peer.agent)?.0.row.name;
-                ensure!(
-                    own == name.as_str(),
-                    "this process belongs to the agent {own}, and cannot become {name}\n  fix: pass --agent {own}"
-                );
-                peer
-            }
-            None => {
-                ensure!(workspace.is_absolute(), "the workspace must be a full path");
-                let agent = self.claim(name, sender.uid, now)?;
-                let configured =
-                    self.host.config.agents.get(name).and_then(|it| it.workspace.as_deref());
-                let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
-                let enrolment = Enrolment {
-                    agent,
-                    role,
-                    uid: sender.uid,
-                    workspace: configured.unwrap_or(workspace),
-                };
-                let peer = self.host.tracker.enrol(sender.pid, &enrolment)?;
-                self.remember_runtime(sender.pid);
-                peer
-            }
+    ) -> Result<Answer> {
+        let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
+        let peer = match peer(shared, sender.pid)? {
+            Some(peer) => peer,
+            None => label(shared, sender, &name, workspace, role).await?,
         };
-        if channel {
-            self.join_siblings(connection, sender, peer, now)?;
-        }
-        self.greet(peer, now)
+        self.agents.insert(peer.agent);
+        let (connection, uid) = (self.id, sender.uid);
+        let proxy =
+            channel.then(|| Proxy { connection, uid, parent: kernel::parent_of(sender.pid) });
+        ask(shared, |request| Input::Greet { request, peer, name: Some(name), proxy }).await
     }
 
-    /// The agent of this name, if the user may run it.
-    fn claim(&mut self, name: &AgentName, uid: u32, now: Timestamp) -> Result<AgentId> {
-        let enforcing = self.host.enforcing();
-        if self.id_of(name.as_str()).is_none() && !users::is_privileged(uid) {
-            let fix = format!("fix: add [agents.{name}] to the configuration, and reload it");
-            ensure!(
-                !enforcing,
-                "under enforce, only root or the configuration introduces an agent\n  {fix}"
-            );
-            let owned = self.agents.values().filter(|agent| agent.row.owner == Some(uid)).count();
-            ensure!(
-                owned < NAMES_PER_USER,
-                "this user has introduced {NAMES_PER_USER} agents\n  {fix}"
-            );
-        }
-        let id = self.introduce(name, now)?;
-        ensure!(
-            self.may_run(id, uid),
-            "the agent {name} belongs to another user\n  fix: choose another name, or list this user in `users` under [agents.{name}]"
-        );
-        let (agent, host) = self.agent(id)?;
-        let unloaded = match host.tracker.coverage() {
-            Coverage::CallsOnly { cause } if host.config.kernel.probes => Some(cause),
-            _ => agent.policy_error.clone(),
-        };
-        if let Some(cause) = unloaded.filter(|_| enforcing) {
-            bail!(
-                "the host enforces, but the policy of {name} is not in the kernel: {cause}\n  fix: see `turnguard doctor`"
-            );
-        }
-        if agent.row.owner.is_none() {
-            agent.row.owner = Some(uid);
-            let row = agent.row.clone();
-            host.writer.write(WriteKind::State, 256, move |store| store.save_agent(&row));
-        }
-        Ok(id)
-    }
-
-    fn may_run(&self, id: AgentId, uid: u32) -> bool {
-        let Some(row) = self.agents.get(&id).map(|agent| &agent.row) else { return false };
-        let settings = self.host.config.agents.get(row.name.as_str());
-        users::is_privileged(uid)
-            || match settings.and_then(|settings| settings.users.as_ref()) {
-                Some(listed) => listed.iter().any(|user| user.id() == Some(uid)),
-                // Nobody enrols a unit, so nobody is the first to.
-                None if settings.is_some_and(|settings| settings.enrolled_cgroup().is_some()) => {
-                    false
-                }
-                None => row.owner.is_none_or(|owner| owner == uid),
-            }
-    }
-
-    fn join_siblings(
+    async fn attach(
         &mut self,
-        connection: &Connection,
-        sender: Sender,
-        peer: Peer,
-        now: Timestamp,
-    ) -> Result<()> {
-        let family = (peer.agent, sender.uid, crate::kernel::parent_of(sender.pid));
-        self.siblings.retain(|sibling| sibling.connection != connection.id);
-        let elder = self.siblings.iter().find(|sibling| sibling.family == family);
-        let shared = elder.map(|sibling| Arc::clone(&sibling.session));
-        let (agent, host) = self.agent(peer.agent)?;
-        let shared = shared.filter(|_| !agent.trees.contains_key(&peer.tree));
-        let session = agent.enter_session(host, peer.tree, shared.as_deref(), now);
-        self.siblings.push(Sibling { connection: connection.id, family, session });
-        Ok(())
-    }
-
-    /// `clients` hold the other end of a connection that the sender accepted.
-    pub fn attach(
-        &mut self,
-        connection: &mut Connection,
+        shared: &Shared,
         gateway: Sender,
-        clients: &[u32],
-    ) -> Result<Reply> {
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> Result<Answer> {
+        let likely = Vec::from(shared.borrow().runtimes.clone());
+        let clients =
+            spawn_blocking(move || loopback::clients(gateway.pid, client, server, &likely))
+                .await??;
         let runtime = clients.iter().find_map(|&pid| {
-            let peer = self.host.tracker.identify(pid).ok()??;
-            (peer.role == ProcessRole::Runtime).then_some((pid, peer))
+            Some((pid, peer(shared, pid).ok()?.filter(|peer| peer.role == ProcessRole::Runtime)?))
         });
-        let (pid, peer) = runtime.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
-        let trusted = match self.peer(gateway.pid)? {
-            Some(own) => own.agent == peer.agent,
-            None => {
-                users::is_privileged(gateway.uid)
-                    || fs::metadata(format!("/proc/{pid}"))?.uid() == gateway.uid
-            }
-        };
-        ensure!(
-            trusted,
-            "this gateway cannot speak for that agent\n  fix: run it outside any other agent, as root or as the agent's user"
-        );
-        connection.attachment = Some(Attachment { gateway, pid, tree: peer.tree });
-        self.remember_runtime(pid);
-        self.greet(peer, Timestamp::now())
-    }
-
-    fn remember_runtime(&mut self, pid: u32) {
-        self.runtimes.retain(|&known| known != pid);
-        self.runtimes.push_front(pid);
-        self.runtimes.truncate(REMEMBERED_RUNTIMES);
-    }
-
-    fn greet(&mut self, peer: Peer, now: Timestamp) -> Result<Reply> {
-        let (agent, host) = self.agent(peer.agent)?;
-        Ok(Reply::Greeting(Greeting {
-            agent: agent.row.name.clone(),
-            enforcing: agent.is_enforced(host, now),
-            instance: std::process::id(),
-        }))
-    }
-
-    pub fn disconnect(&mut self, connection: &Connection) {
-        self.siblings.retain(|sibling| sibling.connection != connection.id);
-        for &id in &connection.agents {
-            self.drain();
-            if let Ok((agent, host)) = self.agent(id) {
-                agent.cancel_calls(host, Timestamp::now(), |_, open| {
-                    open.seats
-                        .iter()
-                        .any(|seat| seat.connection == connection.id && !seat.channel.is_shared())
-                });
-            }
-        }
+        let (pid, runtime) = runtime.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
+        let is_its_user = users::is_privileged(gateway.uid)
+            || fs::metadata(format!("/proc/{pid}"))?.uid() == gateway.uid;
+        runtime.check_gateway(peer(shared, gateway.pid)?, is_its_user)?;
+        self.attachment = Some(Attachment { gateway, pid, runtime });
+        remember_runtime(shared, pid);
+        ask(shared, |request| Input::Greet { request, peer: runtime, name: None, proxy: None })
+            .await
     }
 }
 
-fn check_names(message: &Message) -> Result<()> {
-    let (session, id, tool) = match message {
-        Message::Prompt(prompt) => (&prompt.session, None, None),
-        Message::Call(call) => (&call.session, Some(&call.id), Some(&call.tool)),
-        Message::Result(result) => (&result.session, Some(&result.id), result.tool.as_ref()),
-        Message::Cancel { session, id } => (session, id.as_ref(), None),
-        Message::Tools { session, .. } => (session, None, None),
-        Message::Enrol { .. } | Message::Attach { .. } => return Ok(()),
+/// Makes the sender the root of a new tree, if it may run this agent.
+async fn label(
+    shared: &Shared,
+    sender: Sender,
+    name: &AgentName,
+    workspace: PathBuf,
+    role: ProcessRole,
+) -> Result<Peer> {
+    ensure!(workspace.is_absolute(), "the workspace must be a full path");
+    let (caller, config) = (caller(shared, sender.uid).await?, Arc::clone(&shared.borrow().config));
+    let probes_fault = match shared.borrow().tracker.coverage() {
+        Coverage::CallsOnly { cause } if config.kernel.probes => Some(cause),
+        _ => None,
     };
-    for (field, name) in [("session", session.as_ref()), ("id", id), ("tool", tool)] {
-        let valid = name
-            .is_none_or(|name| (1..=LONGEST_NAME).contains(&name.len()) && !name.contains('\0'));
-        ensure!(valid, "`{field}` must have 1 to {LONGEST_NAME} bytes, and no NUL");
-    }
-    Ok(())
+    let claim = |request| Input::Claim { request, name: name.clone(), caller, probes_fault };
+    let Answer::Claimed(agent) = ask(shared, claim).await? else {
+        bail!("the engine named no agent")
+    };
+    let workspace =
+        config.agents.get(name).and_then(|it| it.workspace.clone()).unwrap_or(workspace);
+    let search = shared
+        .borrow()
+        .tracker
+        .probes
+        .as_ref()
+        .ok()
+        .map(|it| it.search(sender.pid, sender.uid, workspace));
+    let folders = if let Some(search) = search { Some(search.await?) } else { None };
+    let peer = shared.borrow_mut().tracker.enrol(sender.pid, agent, role, folders)?;
+    remember_runtime(shared, sender.pid);
+    Ok(peer)
+}
+
+fn remember_runtime(shared: &Shared, pid: u32) {
+    let runtimes = &mut shared.borrow_mut().runtimes;
+    runtimes.retain(|&known| known != pid);
+    runtimes.push_front(pid);
+    runtimes.truncate(REMEMBERED_RUNTIMES);
 }

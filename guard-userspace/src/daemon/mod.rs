@@ -1,50 +1,50 @@
-//! Wires the channels, the engine, the kernel and the store together, on one thread.
+//! Connects the engine to the sockets, the kernel, the store and the exporters, on one thread.
 
 #![forbid(unsafe_code)]
 
 mod administer;
-mod agent;
-mod calls;
-mod case;
-mod conversation;
-mod core;
-mod effects;
+mod configure;
+mod executor;
 mod export;
-mod host;
-mod ledger;
 mod lines;
 mod listen;
 mod loopback;
 mod messages;
-mod precedent;
-mod results;
+mod scrape;
 mod serve;
-mod shelf;
 mod state_folder;
 mod status;
 
 use std::cell::RefCell;
-use std::os::fd::OwnedFd;
+use std::fs;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use guard_engine::guard::{Guard, IDLE_SESSION, Input, Use};
+use guard_engine::redact;
+use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{MissedTickBehavior, interval};
 
-use self::core::Core;
+use self::executor::{Daemon, Shared};
+use self::export::Exporters;
 use self::listen::Listener;
+use self::state_folder::Lock;
 use crate::config::Config;
+use crate::kernel::Tracker;
 use crate::paths;
+use crate::store::{self, Loader, Store, Writer};
 
 const TICK: Duration = Duration::from_secs(1);
-
-type Shared = Rc<RefCell<Core>>;
+const TICKS_PER_HOUSEKEEPING: u64 = 5;
+const TICKS_PER_RETENTION: u64 = 600;
+const SHOWN_GAPS: u32 = 10;
 
 /// Runs until SIGTERM or SIGINT.
 pub fn run() -> Result<()> {
@@ -53,11 +53,59 @@ pub fn run() -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(4)
+        .max_blocking_threads(16)
         .build()?;
     let outcome = LocalSet::new().block_on(&runtime, serve(config));
     runtime.shutdown_background();
     outcome
+}
+
+fn open(config: Config) -> Result<(Shared, Lock)> {
+    let started = Timestamp::now();
+    let (lock, gap) = Lock::take(started)?;
+    let store = Store::open(&paths::database())?;
+    let gaps = gap.into_iter().chain(store.gaps(SHOWN_GAPS)?).collect();
+    if let Some(Err(error)) = gap.map(|gap| store.add_gap(&gap)) {
+        tracing::warn!("cannot store for how long no daemon ran: {error:#}");
+    }
+    let (restored, key) = (store.restore(started)?, state_folder::host_key()?);
+    // Time without a daemon does not count towards forgetting a loss.
+    let forgotten = gap.map_or(started, |gap| gap.from) - IDLE_SESSION;
+    let names = restored.agents.iter().map(|(agent, _)| agent.name.clone());
+    let lost = Vec::from_iter(names.filter(|name| store::last_loss(name) > Some(forgotten)));
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let purpose = Use::Live { key: Box::new(key.clone()), boot: boot.chars().take(8).collect() };
+    let (outcomes, mut arrived) = mpsc::unbounded_channel();
+    let mut daemon = Daemon {
+        newest_story: watch::Sender::new(restored.last_story),
+        guard: Guard::new(purpose, config.settings()?, restored, started),
+        config: Arc::new(config),
+        config_error: None,
+        config_warnings: Vec::new(),
+        tracker: Tracker::without_probes("the configuration turns the probes off"),
+        loader: Loader::spawn(Store::reader(&paths::database())?)?,
+        writer: Writer::spawn(store)?,
+        exporters: Exporters::new()?,
+        key: key.public(),
+        enforce_flag: paths::enforce_flag(),
+        started,
+        gaps,
+        runtimes: Default::default(),
+        outcomes,
+        requests: Default::default(),
+    };
+    lost.into_iter().for_each(|agent| daemon.feed(Input::SessionsLost(agent)));
+    // The patterns are compiled now, so that the first call does not wait for them.
+    redact::secrets("");
+    let shared = Rc::new(RefCell::new(daemon));
+    let own = Rc::clone(&shared);
+    spawn_local(async move {
+        while let Some(outcome) = arrived.recv().await {
+            let daemon = &mut *own.borrow_mut();
+            daemon.writer.take_losses().into_iter().chain([outcome]).for_each(|it| daemon.feed(it));
+        }
+    });
+    Ok((shared, lock))
 }
 
 async fn serve(config: Config) -> Result<()> {
@@ -67,15 +115,12 @@ async fn serve(config: Config) -> Result<()> {
     // With a handler, a write past a limit on file size fails as on a full disk, and ends nothing.
     let _ = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
 
-    let core = Rc::new(RefCell::new(Core::open(config)?));
-    let wakeup =
-        core.borrow().host.tracker.wakeup().map(|fd| fd.try_clone_to_owned()).transpose()?;
-    #[expect(deprecated, reason = "its successor is unsafe, and an owned descriptor is sound here")]
-    let wakeup = wakeup.map(|fd| AsyncFd::with_interest(fd, Interest::READABLE)).transpose()?;
-    spawn_local(serve::agents(Rc::clone(&core), Listener::bind(&paths::agent_socket())?));
-    spawn_local(serve::administrators(Rc::clone(&core), Listener::bind(&paths::admin_socket())?));
-    let mut metrics = export::Endpoint::default();
-    metrics.follow(&core).await;
+    let (shared, lock) = open(config)?;
+    configure::start(&shared).await?;
+    spawn_local(serve::agents(Rc::clone(&shared), Listener::bind(&paths::agent_socket())?));
+    spawn_local(serve::administrators(Rc::clone(&shared), Listener::bind(&paths::admin_socket())?));
+    let mut metrics = scrape::Endpoint::default();
+    metrics.follow(&shared).await;
     notify(NotifyState::Ready);
     tracing::info!("turnguard {} is ready", env!("CARGO_PKG_VERSION"));
 
@@ -84,41 +129,53 @@ async fn serve(config: Config) -> Result<()> {
     let ticks_per_sign_of_life = (Duration::from_micros(watchdog_micros).as_secs() / 4).max(1);
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let reloaded = Rc::clone(&core.borrow().reloaded);
     let mut count = 0;
     loop {
         tokio::select! {
             _ = ticks.tick() => {
-                core.borrow_mut().tick(count);
+                tick(&mut shared.borrow_mut(), &lock, count);
                 if watched && count % ticks_per_sign_of_life == 0 {
                     notify(NotifyState::Watchdog);
                 }
                 count += 1;
             }
-            () = readable(wakeup.as_ref()) => {
-                core.borrow_mut().drain();
-                tokio::task::yield_now().await;
+            _ = hangup.recv() => {
+                // A refusal is logged, and shown by `status`.
+                let shared = Rc::clone(&shared);
+                spawn_local(async move { configure::reload(&shared).await });
             }
-            // A refusal is logged, and shown by `status`.
-            _ = hangup.recv() => drop(core.borrow_mut().reload()),
-            () = reloaded.notified() => metrics.follow(&core).await,
+            () = configure::RELOADED.notified() => metrics.follow(&shared).await,
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
     }
     notify(NotifyState::Stopping);
-    core.borrow_mut().stop();
-    core.borrow().host.shelf.exporters.flush();
+    executor::catch_up(&shared).await;
+    // Nothing may run between the last inputs and the exit, or an answer could rest on what was never stored.
+    let daemon = &mut *shared.borrow_mut();
+    daemon.drain(None);
+    daemon.feed(Input::Stop);
+    if let Err(error) = daemon.writer.finish() {
+        tracing::error!("{error:#}");
+    }
+    lock.mark_stopped();
+    daemon.exporters.flush();
     Ok(())
 }
 
-async fn readable(fd: Option<&AsyncFd<OwnedFd>>) {
-    if let Some(fd) = fd
-        && let Ok(mut ready) = fd.readable().await
-    {
-        return ready.clear_ready();
+fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
+    daemon.drain_events();
+    if count.is_multiple_of(TICKS_PER_HOUSEKEEPING) {
+        daemon.drain(None);
+        lock.touch();
+        if let Err(error) = daemon.tracker.tick() {
+            tracing::warn!("{error:#}");
+        }
     }
-    std::future::pending().await
+    daemon.feed(Input::Tick);
+    if count.is_multiple_of(TICKS_PER_RETENTION) || daemon.writer.wants_retention() {
+        daemon.writer.retain(daemon.config.retention, Timestamp::now());
+    }
 }
 
 fn notify(state: NotifyState) {

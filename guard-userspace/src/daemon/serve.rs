@@ -4,34 +4,39 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use guard_engine::protocol::{self, Message};
+use guard_engine::guard::Answer;
+use guard_engine::ids::ConnectionId;
+use guard_engine::protocol::{self, CallReply, Greeting, ResultReply};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::net::UnixStream;
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::administer;
+use super::executor::Shared;
 use super::lines::{Line, Lines, Sender};
-use super::listen::{Client, Listener, MAX_CONNECTIONS, Party};
-use super::messages::{Connection, Reply};
-use super::{Shared, administer, loopback};
+use super::listen::{Client, ClientKind, Listener, MAX_CONNECTIONS};
+use super::messages::Connection;
 use crate::admin::{self, Envelope};
 use crate::users;
 
 /// How long an answer waits for the disk. Past that, it names no story.
 const DISK_PATIENCE: Duration = Duration::from_secs(3);
+/// How long it waits for its session alone. Past that, only a crash can lose the write.
+const SESSION_PATIENCE: Duration = Duration::from_millis(100);
 /// Root imports baselines. Anyone else only asks.
 const LONGEST_IMPORT: usize = 256 << 20;
 /// A parser's complaint may quote its input.
 const LONGEST_COMPLAINT: usize = 300;
 
 async fn accept(
-    core: &Shared,
+    shared: &Shared,
     listener: &mut Listener,
     refusal: fn(String) -> Vec<u8>,
 ) -> (UnixStream, Rc<Client>) {
-    let identify = |pid| core.borrow_mut().host.tracker.identify(pid);
+    let identify = |pid| shared.borrow_mut().tracker.identify(pid);
     loop {
         match listener.accept(identify).await {
             (stream, Some(client)) => return (stream, client),
@@ -49,10 +54,10 @@ async fn accept(
     }
 }
 
-pub async fn agents(core: Shared, mut listener: Listener) {
+pub async fn agents(shared: Shared, mut listener: Listener) {
     for id in 1.. {
-        let (stream, client) = accept(&core, &mut listener, refusal).await;
-        spawn_local(agent(Rc::clone(&core), stream, client, Connection::new(id)));
+        let (stream, client) = accept(&shared, &mut listener, refusal).await;
+        spawn_local(agent(Rc::clone(&shared), stream, client, Connection::new(ConnectionId(id))));
     }
 }
 
@@ -60,60 +65,66 @@ fn refusal(error: String) -> Vec<u8> {
     json!({"ok": false, "error": error}).to_string().into()
 }
 
-async fn agent(core: Shared, stream: UnixStream, client: Rc<Client>, mut connection: Connection) {
-    #[derive(Serialize)]
-    struct Accepted {
-        ok: bool,
-        #[serde(flatten)]
-        reply: Reply,
-    }
+async fn agent(shared: Shared, stream: UnixStream, client: Rc<Client>, mut connection: Connection) {
     let mut lines = Lines::new(stream, protocol::MAX_LINE, &client.held_bytes);
-    while let Some(line) =
-        lines.next(|sender| core.borrow_mut().speaker(&connection, sender).map(drop)).await
+    while let Some(line) = lines.next(|sender| connection.speaker(&shared, sender).map(drop)).await
     {
-        let reply = answer(&core, &client, &mut connection, line).await;
-        let line = reply.and_then(|reply| Ok(serde_json::to_vec(&Accepted { ok: true, reply })?));
+        let line = answer(&shared, &client, &mut connection, line).await;
         if lines.send(line.unwrap_or_else(|error| refusal(format!("{error:#}")))).await.is_err() {
             break;
         }
     }
-    core.borrow_mut().disconnect(&connection);
+    connection.close(&shared);
 }
 
 async fn answer(
-    core: &Shared,
+    shared: &Shared,
     client: &Client,
     connection: &mut Connection,
     line: Result<Line>,
-) -> Result<Reply> {
+) -> Result<Vec<u8>> {
     let place = client.wait_in_line().await;
     let Line { bytes, sender } = line?;
-    let (protocol::MessageEnvelope { v, message }, length) = (parse(&bytes)?, bytes.len());
+    let protocol::MessageEnvelope { v, message } = parse(&bytes)?;
     drop(bytes);
     check_version(v, protocol::VERSION)?;
-    let failures = core.borrow().host.writer.failures();
-    let mut reply = if let Message::Attach { client, server } = message {
-        let likely = Vec::from(core.borrow().runtimes.clone());
-        let clients =
-            spawn_blocking(move || loopback::clients(sender.pid, client, server, &likely))
-                .await??;
-        core.borrow_mut().attach(connection, sender, &clients)?
-    } else {
-        core.borrow_mut().handle(connection, sender, message, length)?
-    };
+    let unstored_stories = || shared.borrow().writer.storage().unstored_stories;
+    let before = unstored_stories();
+    let mut answer = connection.handle(shared, sender, message).await?;
     drop(place);
+    let awaits_writes = shared.borrow_mut().requests.awaiting_writes.remove(&connection.id);
+    let stored = |patience| timeout(patience, shared.borrow().writer.settled());
     // A story is named, and an agent's id put to use, only once it would survive a crash.
-    let greets = matches!(reply, Reply::Greeting(_));
-    let story = reply.story().filter(|story| story.is_some());
-    if greets || story.is_some() {
-        let settled = core.borrow().host.writer.settled();
-        let healthy = timeout(DISK_PATIENCE, settled).await.unwrap_or(false);
-        // A later write that succeeded says nothing of the story's own.
-        if !healthy || core.borrow().host.writer.failures() != failures {
-            story.map(Option::take);
+    match &mut answer {
+        Answer::Call(CallReply { story, .. }, _) | Answer::Result(ResultReply { story, .. }, _)
+            if story.is_some() =>
+        {
+            if !matches!(stored(DISK_PATIENCE).await, Ok(Ok(()))) || unstored_stories() != before {
+                *story = None;
+            }
         }
+        Answer::Greeting { .. } => _ = stored(DISK_PATIENCE).await,
+        _ if awaits_writes => _ = stored(SESSION_PATIENCE).await,
+        _ => {}
     }
-    Ok(reply)
+    match answer {
+        Answer::Call(reply, _) => accepted(reply),
+        Answer::Result(reply, _) => accepted(reply),
+        Answer::Greeting { agent, enforcing } => {
+            accepted(Greeting { agent, enforcing, instance: std::process::id() })
+        }
+        _ => accepted(json!({})),
+    }
+}
+
+fn accepted<T: Serialize>(reply: T) -> Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Accepted<T> {
+        ok: bool,
+        #[serde(flatten)]
+        reply: T,
+    }
+    Ok(serde_json::to_vec(&Accepted { ok: true, reply })?)
 }
 
 fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
@@ -131,10 +142,10 @@ fn check_version(sent: u32, spoken: u32) -> Result<()> {
     Ok(())
 }
 
-pub async fn administrators(core: Shared, mut listener: Listener) {
+pub async fn administrators(shared: Shared, mut listener: Listener) {
     loop {
-        let (stream, client) = accept(&core, &mut listener, failure).await;
-        spawn_local(administrator(Rc::clone(&core), stream, client));
+        let (stream, client) = accept(&shared, &mut listener, failure).await;
+        spawn_local(administrator(Rc::clone(&shared), stream, client));
     }
 }
 
@@ -142,9 +153,9 @@ fn failure(error: String) -> Vec<u8> {
     json!({"Err": error}).to_string().into()
 }
 
-async fn administrator(core: Shared, stream: UnixStream, client: Rc<Client>) {
+async fn administrator(shared: Shared, stream: UnixStream, client: Rc<Client>) {
     let may_import = |sender: Sender| {
-        check_unguarded(&core, &client, sender)?;
+        check_unguarded(&shared, &client, sender)?;
         ensure!(users::is_privileged(sender.uid), "only root sends this much\n  fix: use sudo");
         Ok(())
     };
@@ -153,10 +164,10 @@ async fn administrator(core: Shared, stream: UnixStream, client: Rc<Client>) {
         let answer = async {
             drop(client.wait_in_line().await);
             let Line { bytes, sender } = line?;
-            check_unguarded(&core, &client, sender)?;
+            check_unguarded(&shared, &client, sender)?;
             let Envelope { v, request } = parse(&bytes)?;
             check_version(v, admin::VERSION)?;
-            administer::answer(&core, sender, request).await
+            administer::answer(&shared, sender, request).await
         };
         let line = answer.await.unwrap_or_else(|error| failure(format!("{error:#}")));
         if lines.send(line).await.is_err() {
@@ -166,10 +177,10 @@ async fn administrator(core: Shared, stream: UnixStream, client: Rc<Client>) {
 }
 
 /// Root can name any process as a line's sender, but not as the one that connected. So both must be unguarded.
-fn check_unguarded(core: &Shared, client: &Client, sender: Sender) -> Result<()> {
-    let guarded = core.borrow_mut().host.tracker.identify(sender.pid)?.is_some();
+fn check_unguarded(shared: &Shared, client: &Client, sender: Sender) -> Result<()> {
+    let guarded = shared.borrow_mut().tracker.identify(sender.pid)?.is_some();
     ensure!(
-        !guarded && matches!(client.party, Party::User(_)),
+        !guarded && matches!(client.kind, ClientKind::User(_)),
         "an agent cannot administer turnguard\n  fix: run this outside any agent"
     );
     Ok(())

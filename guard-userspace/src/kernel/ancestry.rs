@@ -5,26 +5,23 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use guard_engine::guard::{Peer, ProcessRole};
+use guard_engine::ids::{AgentId, HolderId, TreeId};
 use procfs::FromRead;
 use procfs::process::{Process, Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AgentId, AgentPolicy, Coverage, Enrolment, Grant, KernelEvent, KernelSettings, OpenCalls, Peer,
-    ProcessRole, Tracker, Unit, fixed,
-};
+use super::fixed;
 use crate::clients::{self, CodingClient};
 
 /// Pids are below `PID_MAX_LIMIT`, which is 2 to this power.
 const PID_BITS: u32 = 22;
 
 pub struct Ancestry {
-    cause: String,
     /// Keeps the roots across restarts of the daemon.
     file: PathBuf,
     roots: BTreeMap<u64, TreeRoot>,
@@ -98,11 +95,9 @@ fn is_one_command(text: &str) -> bool {
 }
 
 impl Ancestry {
-    /// `cause` says why the probes are not used.
-    pub fn new(cause: String, file: PathBuf) -> Self {
+    pub fn new(file: PathBuf) -> Self {
         let saved = fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         Self {
-            cause,
             file,
             roots: saved.unwrap_or_default(),
             own_program: env::current_exe().ok(),
@@ -150,42 +145,34 @@ impl Ancestry {
     fn is_ours(&self, task: ProcessInfo) -> bool {
         self.own_program.is_some() && task.program() == self.own_program
     }
-}
 
-impl Tracker for Ancestry {
-    fn coverage(&self) -> Coverage {
-        Coverage::CallsOnly { cause: self.cause.clone() }
+    /// How many enrolled processes it follows.
+    pub fn trees(&self) -> usize {
+        self.roots.len()
     }
 
-    fn configure(
-        &mut self,
-        settings: &KernelSettings,
-        _: &[Grant],
-        units: &[Unit],
-        _: &[(&str, AgentId)],
-    ) -> Result<()> {
-        self.launchers = settings.launchers.iter().flat_map(fs::canonicalize).collect();
-        self.units = units.iter().map(|unit| (unit.cgroup.to_owned(), unit.agent)).collect();
-        Ok(())
+    /// `units` holds each enrolled cgroup with its agent.
+    pub fn configure(&mut self, launchers: &[String], units: Vec<(String, AgentId)>) {
+        (self.launchers, self.units) =
+            (launchers.iter().flat_map(fs::canonicalize).collect(), units);
     }
 
-    fn enrol(&mut self, pid: u32, enrolment: &Enrolment) -> Result<Peer> {
-        let Enrolment { agent, role, .. } = *enrolment;
+    pub fn enrol(&mut self, pid: u32, agent: AgentId, role: ProcessRole) -> Result<Peer> {
         let id = ProcessInfo::read(pid).with_context(|| format!("process {pid} is gone"))?.id;
         self.roots.insert(id, TreeRoot { agent, channel: role == ProcessRole::Channel });
         if let Err(error) = self.save() {
             tracing::warn!("a restart will forget process {pid}: {error}");
         }
-        Ok(Peer { agent, tree: id, role, holder: id, runtime: id })
+        Ok(Peer { agent, tree: TreeId(id), role, holder: HolderId(id), runtime: HolderId(id) })
     }
 
-    fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
+    pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
         let task = ProcessInfo::read(pid).with_context(|| format!("process {pid} is gone"))?;
         let Some((mut line, root)) = self.lineage(task) else { return Ok(None) };
         let Some(mut parent) = line.pop() else { return Ok(None) };
         let role = if root.channel { ProcessRole::Channel } else { ProcessRole::Runtime };
-        let mut peer =
-            Peer { agent: root.agent, tree: parent.id, role, holder: task.id, runtime: parent.id };
+        let (tree, holder, runtime) = (TreeId(parent.id), HolderId(task.id), HolderId(parent.id));
+        let mut peer = Peer { agent: root.agent, tree, role, holder, runtime };
         let mut below_runtimes_shell = false;
         for child in line.into_iter().rev() {
             if child.executed {
@@ -200,35 +187,16 @@ impl Tracker for Ancestry {
                 below_runtimes_shell = below_runtime && child.is_shell_with_one_command();
             }
             if peer.role == ProcessRole::Runtime {
-                peer.runtime = child.id;
+                peer.runtime = HolderId(child.id);
             }
             parent = child;
         }
         Ok(Some(peer))
     }
 
-    fn set_calls(&mut self, _: AgentId, _: u64, _: Option<&OpenCalls>) -> Result<()> {
-        Ok(())
-    }
-
-    fn set_policy(&mut self, _: AgentId, _: &AgentPolicy) -> Result<()> {
-        Ok(())
-    }
-
-    fn drain(&mut self, _: &mut dyn FnMut(KernelEvent)) {}
-
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    fn lost(&self, _: AgentId) -> u64 {
-        0
-    }
-
-    fn tick(&mut self) -> Result<()> {
+    pub fn forget_ended(&mut self) {
         let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
         self.roots.retain(|&id, _| ProcessInfo::read(pid(id)).is_some_and(|task| task.id == id));
-        Ok(())
     }
 }
 

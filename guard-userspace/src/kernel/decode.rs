@@ -10,10 +10,12 @@ use guard_common::hash::Secret;
 use guard_engine::effects::{
     Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, Ruling, Target, escape,
 };
+use guard_engine::guard::{EventSource, KernelEvent};
+use guard_engine::ids::{AgentId, ContextId, TreeId};
 use lru::LruCache;
 
 use super::compile::{PLACES, path_key, program_key};
-use super::{EventSource, KernelEvent, hosts};
+use super::hosts;
 
 /// How many programs, and how many host names, are remembered.
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
@@ -61,9 +63,9 @@ impl EventDecoder {
         let text = text.get(..record.length as usize)?;
         let since_boot = Duration::from_nanos(record.time);
         let origin = EventSource {
-            agent: record.agent,
-            tree: record.tree,
-            context: record.context,
+            agent: AgentId(record.agent),
+            tree: TreeId(record.tree),
+            context: (record.context != 0).then_some(ContextId(record.context)),
             branch: record.branch,
             since_boot,
         };
@@ -71,7 +73,7 @@ impl EventDecoder {
             let strings =
                 [text.get(..record.arguments_length as usize)?, text.get(STARTED_ARGUMENTS..)?]
                     .join(&0);
-            return Some(KernelEvent::Started { origin, strings });
+            return Some(KernelEvent::Started(origin, strings));
         }
         let effect = Effect {
             operation: operation_of(record.operation)?,

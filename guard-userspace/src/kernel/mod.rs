@@ -10,6 +10,7 @@ mod hosts;
 pub mod load;
 pub mod loaded;
 pub mod mode;
+mod pattern;
 mod pins;
 mod policy;
 mod probes;
@@ -18,10 +19,9 @@ mod settings;
 mod tracker;
 mod units;
 
-pub use ancestry::{Ancestry, parent_of};
-pub use probes::open;
+pub use ancestry::parent_of;
+pub use folders::homes;
+pub use mode::Coverage;
+pub use probes::{Probes, Unit};
 pub use settings::{Grant, KernelSettings};
-pub use tracker::{
-    AgentId, AgentPolicy, Coverage, Enrolment, EventSource, KernelEvent, MAX_AGENTS,
-    MAX_OPEN_TOOLS, OpenCalls, Peer, ProcessRole, Tracker, Unit,
-};
+pub use tracker::Tracker;

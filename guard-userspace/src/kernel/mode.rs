@@ -9,9 +9,19 @@ use anyhow::{Context, Result, anyhow, bail};
 use guard_common::label::{Actor, Identity, role};
 use guard_common::policy::state;
 
+use super::load;
 use super::pins::StateMap;
 use super::request::{LabelRequests, TaskId};
-use super::{Coverage, load};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// Effects are recorded and can be denied.
+    Full,
+    /// Effects are recorded but cannot be denied.
+    RecordOnly { cause: String, fix: String },
+    /// Effects are not seen.
+    CallsOnly { cause: String },
+}
 
 /// What the pinned probes can do.
 pub fn coverage() -> Result<Coverage> {

@@ -3,35 +3,43 @@
 use std::collections::{HashMap as Entries, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, MapData};
 use guard_common::hash::{Secret, chain};
 use guard_common::key;
 use guard_common::label::{Calls, MAX_TOOLS};
 use guard_common::policy::{AgentEntry, Permit};
+use guard_engine::effects::EffectRule;
+use guard_engine::guard::{AgentPolicy, MAX_AGENTS, MAX_OPEN_TOOLS, OpenCalls};
+use guard_engine::ids::{AgentId, ContextId, HolderId};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::compile::{Permits, compile};
-use super::{AgentId, AgentPolicy, MAX_AGENTS, OpenCalls, pins};
+use super::pins;
 
 /// A probe that read the old generation just before a swap may still be looking its rules up.
 const GRACE: Duration = Duration::from_secs(1);
+
+const _: () =
+    assert!(MAX_AGENTS == guard_common::policy::MAX_AGENTS && MAX_OPEN_TOOLS == MAX_TOOLS);
 
 pub struct PolicyMaps {
     secret: Secret,
     agents: Array<MapData, AgentEntry>,
     rules: HashMap<MapData, u64, Permit>,
     open_calls: HashMap<MapData, u64, Calls>,
-    /// The keys of the per-call grants on each holder.
-    call_grants: Entries<u64, Vec<u64>>,
+    /// The keys of the grants in each context that has any.
+    call_grants: Entries<ContextId, Vec<u64>>,
     /// When entries that no policy or call owns any more can be swept. Those of an earlier daemon are such entries.
     sweep_at: Option<Instant>,
 }
 
 impl PolicyMaps {
     pub fn open(secret: Secret) -> Result<Self> {
-        let (agents, rules, open_calls) =
+        let (agents, rules, mut open_calls) =
             (pins::open("AGENTS")?, pins::open("RULES")?, pins::open("OPEN_CALLS")?);
+        // No result can close the calls that an earlier daemon left open.
+        pins::remove_where(&mut open_calls, |_| true)?;
         Ok(Self {
             secret,
             agents,
@@ -42,12 +50,15 @@ impl PolicyMaps {
         })
     }
 
-    pub fn set_policy(&mut self, id: AgentId, policy: &AgentPolicy) -> Result<()> {
-        let tools =
-            policy.tools.iter().map(|(name, footprint)| (key::tool(self.secret, name), *footprint));
+    /// Swaps in an agent's policy atomically. Until its first policy, everything that an agent does lacks precedent.
+    pub fn set_policy(&mut self, policy: &AgentPolicy) -> Result<()> {
+        let (AgentId(id), baseline) = (policy.agent, &policy.baseline);
+        let tools = baseline
+            .footprints()
+            .map(|(name, footprint)| (key::tool(self.secret, name), footprint));
         let mut scopes: Vec<(u32, Permits)> = Vec::new();
         if policy.sealed {
-            for (tool, footprint) in tools.chain([(key::RUNTIME, policy.runtime)]) {
+            for (tool, footprint) in tools.chain([(key::RUNTIME, baseline.runtime())]) {
                 scopes.push((tool, compile(self.secret, footprint.rules())));
             }
         }
@@ -78,54 +89,60 @@ impl PolicyMaps {
         written
     }
 
-    pub fn set_calls(&mut self, id: AgentId, holder: u64, open: Option<&OpenCalls>) -> Result<()> {
-        let mut grants = Vec::new();
-        let outcome = match open {
-            Some(open) => self.open_on(holder, open, &mut grants),
-            None => Ok(()),
+    /// If that fails, no call is open on the holder.
+    pub fn open_calls(&mut self, open: &OpenCalls) -> Result<()> {
+        let mut tools = Vec::from_iter(open.tools.iter().map(|tool| key::tool(self.secret, tool)));
+        tools.sort_unstable();
+        let flags = (u32::from(open.shared) * Calls::SHARED)
+            | (u32::from(open.overlapping) * Calls::OVERLAPPING)
+            | (u32::from(!open.grants.is_empty()) * Calls::HAS_GRANTS);
+        let (context, holder, count) = (open.context.0, open.holder.0, tools.len() as u32);
+        let mut calls = Calls { context, holder, flags, count, ..Calls::default() };
+        let mut write = || {
+            let fix = "fix: let some finish first";
+            let room = calls.tools.get_mut(..tools.len());
+            room.with_context(|| {
+                format!(
+                    "one process has calls of more than {MAX_TOOLS} different tools open\n  {fix}"
+                )
+            })?
+            .copy_from_slice(&tools);
+            self.set_grants(open.agent, open.context, &open.grants)?;
+            let fix = "fix: raise `max_open_calls` under [kernel]";
+            self.open_calls
+                .insert(holder, calls, 0)
+                .with_context(|| format!("the kernel has no room for another open call\n  {fix}"))
         };
-        if open.is_none() || outcome.is_err() {
-            let _ = self.open_calls.remove(&holder);
-        }
-        let withdrawn = if grants.is_empty() {
-            self.call_grants.remove(&holder)
-        } else {
-            self.call_grants.insert(holder, grants)
-        };
-        if let Some(keys) = withdrawn {
-            keys.iter().for_each(|key| drop(self.rules.remove(key)));
-            self.advance_epoch(id)?;
-        }
-        outcome
+        write().inspect_err(|_| self.close_calls(open.holder))
     }
 
-    fn open_on(&mut self, holder: u64, open: &OpenCalls, grants: &mut Vec<u64>) -> Result<()> {
-        let mut tools: Vec<u32> =
-            open.tools.iter().map(|tool| key::tool(self.secret, tool)).collect();
-        tools.sort_unstable();
-        tools.dedup();
-        ensure!(
-            tools.len() <= MAX_TOOLS,
-            "one process has calls of more than {MAX_TOOLS} different tools open\n  fix: let some finish first"
-        );
-        let scope = key::call_scope(self.secret, open.context);
-        self.insert(scope, open.context, &compile(self.secret, open.grants), &mut |key| {
-            grants.push(key)
-        })?;
+    pub fn close_calls(&mut self, holder: HolderId) {
+        let _ = self.open_calls.remove(&holder.0);
+    }
 
-        let flag = |is_set: bool, flag: u32| u32::from(is_set) * flag;
-        let flags = flag(open.shared, Calls::SHARED)
-            | flag(open.overlapping, Calls::OVERLAPPING)
-            | flag(!grants.is_empty(), Calls::HAS_GRANTS);
-        let mut calls = Calls {
-            context: open.context,
-            holder,
-            flags,
-            count: tools.len() as u32,
-            ..Calls::default()
-        };
-        calls.tools[..tools.len()].copy_from_slice(&tools);
-        self.open_calls.insert(holder, calls, 0).context("the kernel has no room for another open call\n  fix: raise `max_open_calls` under [kernel]")
+    /// Makes these the grants of a context. One that stays is never missing meanwhile.
+    pub fn set_grants(
+        &mut self,
+        agent: AgentId,
+        context: ContextId,
+        grants: &[EffectRule],
+    ) -> Result<()> {
+        let (scope, mut keys) = (key::call_scope(self.secret, context.0), Vec::new());
+        let written =
+            self.insert(scope, context.0, &compile(self.secret, grants), &mut |it| keys.push(it));
+        let (before, kept) =
+            (self.call_grants.remove(&context), HashSet::<_>::from_iter(keys.iter().copied()));
+        if !keys.is_empty() {
+            self.call_grants.insert(context, keys);
+        }
+        if let Some(before) = before {
+            before
+                .iter()
+                .filter(|key| !kept.contains(key))
+                .for_each(|key| drop(self.rules.remove(key)));
+            self.advance_epoch(agent.0)?;
+        }
+        written
     }
 
     fn insert(
@@ -146,7 +163,7 @@ impl PolicyMaps {
     }
 
     /// A child that outlives its call must lose the call's grants, cached ones too.
-    fn advance_epoch(&mut self, id: AgentId) -> Result<()> {
+    fn advance_epoch(&mut self, id: u32) -> Result<()> {
         let agent = self.agents.get(&id, 0)?;
         Ok(self.agents.set(id, AgentEntry { epoch: agent.epoch + 1, ..agent }, 0)?)
     }
@@ -157,7 +174,7 @@ impl PolicyMaps {
         }
         let generations =
             (0..MAX_AGENTS).map(|id| self.agents.get(&id, 0).map(|agent| agent.generation));
-        let contexts = self.open_calls.iter().map(|entry| entry.map(|(_, calls)| calls.context));
+        let contexts = self.call_grants.keys().map(|context| Ok(context.0));
         let owners: HashSet<u64> = generations.chain(contexts).collect::<Result<_, _>>()?;
         if pins::remove_where(&mut self.rules, |permit| !owners.contains(&permit.owner))? {
             pins::StateMap::open()?.advance_epoch()?;

@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::fixed;
+use super::pattern::validate;
 
+/// What a grant's `to` says to mean the agent's runtime.
+pub const RUNTIME: &str = "runtime";
 const MAX_SIZE: u32 = 1 << 24;
 
 /// The `[kernel]` table.
@@ -48,10 +50,7 @@ impl Default for KernelSettings {
 
 impl KernelSettings {
     pub fn check(&self) -> Result<()> {
-        self.credentials
-            .iter()
-            .chain(&self.launchers)
-            .try_for_each(|path| fixed::validate(path))?;
+        self.credentials.iter().chain(&self.launchers).try_for_each(|path| validate(path))?;
         let sizes = [
             self.max_tasks,
             self.max_rules,
@@ -82,10 +81,10 @@ pub struct Grant {
 impl Grant {
     pub fn check(&self) -> Result<()> {
         if self.path.parse::<IpAddr>().is_err() {
-            fixed::validate(&self.path).context("`path`")?;
+            validate(&self.path).context("`path`")?;
         }
-        if !self.to.eq_ignore_ascii_case(fixed::RUNTIME) {
-            fixed::validate(&self.to).context("`to` is \"runtime\" or a program's path")?;
+        if !self.to.eq_ignore_ascii_case(RUNTIME) {
+            validate(&self.to).context("`to` is \"runtime\" or a program's path")?;
         }
         Ok(())
     }

@@ -55,7 +55,7 @@ impl MetricsPage<'_> {
         self.family("agent_sealed_time_seconds", "When the baseline was sealed.")
             .by_agent(|agent| Some(agent.sealed_at?.as_second()));
         self.family("agent_relieved", "1 while the agent is put into audit or learning.")
-            .by_agent(|agent| Some(u8::from(agent.relief.is_some())));
+            .by_agent(|agent| Some(u8::from(agent.exemption.is_some())));
         self.family("agent_settled", "1 if the deviation rate has settled.")
             .by_agent(|agent| Some(u8::from(agent.readiness.settled)));
         self.family("agent_deviation_ratio", "The share of recent calls that deviated.")

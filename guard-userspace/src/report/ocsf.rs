@@ -89,6 +89,6 @@ fn evidence(entry: &Entry) -> Option<Value> {
         Detail::Result(_) | Detail::Effect(_) => return None,
     };
     evidence["data"]["turn"] = entry.turn.into();
-    evidence["data"]["call"] = entry.call.clone().into();
+    evidence["data"]["call"] = entry.call.as_deref().into();
     Some(evidence)
 }

@@ -49,8 +49,8 @@ fn short(text: &str) -> String {
     }
 }
 
-fn list<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
-    items.into_iter().map(|item| short(item)).collect::<Vec<_>>().join(", ")
+fn list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    items.into_iter().map(|item| short(item.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
 /// `label` and the text, or nothing.
@@ -169,10 +169,10 @@ impl Style {
     fn agent(self, f: &mut Formatter, agent: &AgentStatus, caveat: &str) -> fmt::Result {
         let AgentStatus { name, phase, policy, counters, .. } = agent;
         writeln!(f, "\n{}  {phase}, {policy}{caveat}", self.paint(Paint::Strong, name))?;
-        if let Some(relief) = &agent.relief {
-            let reason = optional(": ", relief.reason.as_ref());
-            let (until, by) = (date(relief.until), line(&relief.by));
-            writeln!(f, "  in {} until {until}, by {by}{reason}", relief.kind)?;
+        if let Some(exemption) = &agent.exemption {
+            let reason = optional(": ", exemption.reason.as_ref());
+            let (until, by) = (date(exemption.until), line(&exemption.by));
+            writeln!(f, "  in {} until {until}, by {by}{reason}", exemption.kind)?;
         }
         let (calls, noted) = (counters.calls(), counters.calls_noted);
         let (denied, blocked) = (counters.calls_denied, counters.calls_blocked);

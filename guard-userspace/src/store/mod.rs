@@ -1,12 +1,13 @@
-//! What the daemon keeps on disk, in one SQLite database. Callers redact what they hand in.
+//! What the daemon keeps on disk, in one SQLite database. The engine redacts what it hands in.
 
 #![forbid(unsafe_code)]
 
 mod agents;
-mod effect_log;
 mod history;
+mod loader;
 mod retention;
 mod schema;
+mod sessions;
 mod stories;
 mod writer;
 
@@ -16,15 +17,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use guard_engine::stored::{Restored, Write};
+use jiff::Timestamp;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Params, Row};
 use serde::de::DeserializeOwned;
 
-pub use agents::AgentRow;
-pub use effect_log::{EffectLog, LoggedEffect};
-pub use history::{Batch, CallRecord, ContextRecord, KeptResult, Lesson, OpenCall, Record};
-pub use stories::{Mark, StoryRow};
-pub use writer::{WriteKind, Writer};
+pub use loader::Loader;
+pub use sessions::last_loss;
+pub use writer::Writer;
 
 const CACHE_KIB: i32 = 512;
 /// The write-ahead log shrinks back to this size.
@@ -68,11 +69,38 @@ impl Store {
         Ok(Self { db })
     }
 
-    /// All of `work` or none of it. Either kind survives a crash of the daemon, and a synced one a loss of power too.
-    pub fn transaction(&self, synced: bool, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn restore(&self, now: Timestamp) -> Result<Restored> {
+        Ok(Restored {
+            agents: self.agents()?,
+            approvals: self.approvals()?,
+            recent_stories: self.recent_stories(now)?,
+            last_story: self.last_story()?,
+            last_context: self.last_context()?,
+        })
+    }
+
+    /// All of them or none. Any survives a crash of the daemon, and one with a story or an agent a loss of power too.
+    fn write(&self, writes: &[Write]) -> Result<()> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let synced = writes.iter().any(|write| matches!(write, Write::Story(..) | Write::Agent(_)));
         self.db.pragma_update(None, "synchronous", if synced { "full" } else { "normal" })?;
         let transaction = self.db.unchecked_transaction()?;
-        work()?;
+        for write in writes {
+            match write {
+                Write::Agent(agent) => self.save_agent(agent),
+                Write::Baseline(agent, text) => self.save_baseline(*agent, text),
+                Write::Approval(approval) => self.save_approval(approval),
+                Write::Session(session) => self.save_session(session),
+                Write::History { agent, session, time, batch } => {
+                    self.add_batch(agent, session, *time, batch)
+                }
+                Write::Contexts(time, contexts) => self.add_contexts(*time, contexts),
+                Write::Story(story, keys) => self.save_story(story, keys),
+                Write::Repeats(repeats, keys) => self.repeat_stories(repeats, keys),
+            }?;
+        }
         Ok(transaction.commit()?)
     }
 
@@ -98,6 +126,6 @@ fn json<T: DeserializeOwned>(row: &Row, column: usize) -> Result<T> {
     Ok(serde_json::from_str(row.get_ref(column)?.as_str()?)?)
 }
 
-fn time(row: &Row, column: usize) -> Result<jiff::Timestamp> {
-    Ok(jiff::Timestamp::from_microsecond(row.get(column)?)?)
+fn time(row: &Row, column: usize) -> Result<Timestamp> {
+    Ok(Timestamp::from_microsecond(row.get(column)?)?)
 }

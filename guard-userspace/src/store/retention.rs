@@ -1,7 +1,13 @@
 //! Keeps the database within its age and size.
 
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
+
 use anyhow::Result;
+use guard_engine::guard::IDLE_SESSION;
+use guard_engine::ids::StoryId;
 use jiff::{SignedDuration, Timestamp};
+use rusqlite::types::FromSql;
 
 use super::Store;
 use crate::config::Retention;
@@ -10,58 +16,87 @@ use crate::config::Retention;
 const STEP: u32 = 32;
 /// So that a story never waits long behind a large deletion.
 const STEPS_AT_ONCE: u32 = 200;
+/// Under the size limit, only so much of what sessions have read outlasts the history.
+const RECENT_TEXTS: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Default)]
 pub struct Swept {
-    pub stories: usize,
+    pub stories: Vec<StoryId>,
+    /// Those that lost a session before its time.
+    pub agents: BTreeSet<String>,
     pub finished: bool,
 }
 
 impl Store {
     /// The bytes in use, without the log.
-    pub fn bytes(&self) -> Result<u64> {
+    pub(super) fn bytes(&self) -> Result<u64> {
         let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
         Ok(self.number(sql, [])?.unwrap_or(0))
     }
 
-    /// Deletes what is too old and then, while the size is over its limit, the oldest history before the oldest
-    /// stories.
-    pub fn retain(&self, limits: &Retention, now: Timestamp) -> Result<Swept> {
-        let before = |days: std::num::NonZeroU32| {
-            let age = SignedDuration::from_hours(24 * i64::from(days.get()));
-            now.checked_sub(age).unwrap_or(Timestamp::MIN).as_microsecond()
-        };
+    /// Deletes what is too old and then, while the size is over its limit, what is missed least.
+    pub(super) fn retain(
+        &self,
+        limits: &Retention,
+        now: Timestamp,
+        swept: &mut Swept,
+    ) -> Result<()> {
+        let ago =
+            |age: SignedDuration| now.checked_sub(age).unwrap_or(Timestamp::MIN).as_microsecond();
+        let days = |days: NonZeroU32| ago(SignedDuration::from_hours(24 * i64::from(days.get())));
+        let (history, any) = (days(limits.history_days), i64::MAX);
         self.db.pragma_update(None, "synchronous", "normal")?;
-        let mut swept = Swept::default();
         for _ in 0..STEPS_AT_ONCE {
-            let too_large = self.bytes()? > u64::from(limits.max_mib.get()) << 20;
-            let limit = |days| if too_large { i64::MAX } else { before(days) };
-            if self.delete_history(limit(limits.history_days))? == 0 {
-                let stories = self.delete_stories(limit(limits.story_days))?;
-                swept = Swept { stories: swept.stories + stories, finished: stories == 0 };
-            }
+            let by_age = self.delete_history(history)?
+                || self.delete_texts(history)?
+                || self.delete_sessions(history, &mut BTreeSet::new())?
+                || self.delete_stories(days(limits.story_days), swept)?;
+            swept.finished = !(by_age
+                || self.bytes()? > u64::from(limits.max_mib.get()) << 20
+                    && (self.delete_texts(ago(RECENT_TEXTS))?
+                        || self.delete_history(any)?
+                        || self.delete_texts(any)?
+                        || self.delete_sessions(ago(IDLE_SESSION), &mut swept.agents)?
+                        || self.delete_stories(any, swept)?
+                        || self.delete_sessions(any, &mut swept.agents)?));
             if swept.finished {
                 break;
             }
         }
-        self.rows("PRAGMA incremental_vacuum", [], |_| Ok(()))?;
-        Ok(swept)
+        self.rows("PRAGMA incremental_vacuum", [], |_| Ok(())).map(drop)
     }
 
-    fn delete_history(&self, before: i64) -> Result<usize> {
-        let delete = |table, key| {
-            let oldest = format!("SELECT {key} FROM {table} ORDER BY {key} LIMIT {STEP}");
-            self.execute(
-                &format!("DELETE FROM {table} WHERE {key} IN ({oldest}) AND time < ?"),
-                [before],
-            )
-        };
-        Ok(delete("history", "id")? + delete("contexts", "last")?)
+    /// Deletes a few of a table's first rows by `order`, if `time` is before then, and returns a column of each.
+    fn delete<T: FromSql>(
+        &self,
+        [table, order, time, column]: [&str; 4],
+        before: i64,
+    ) -> Result<Vec<T>> {
+        let first = format!("SELECT rowid FROM {table} ORDER BY {order} LIMIT {STEP}");
+        let sql = format!(
+            "DELETE FROM {table} WHERE rowid IN ({first}) AND {time} < ? RETURNING {column}"
+        );
+        self.rows(&sql, [before], |row| Ok(row.get(0)?))
     }
 
-    fn delete_stories(&self, before: i64) -> Result<usize> {
-        let oldest =
-            format!("SELECT id FROM stories WHERE last_seen < ? ORDER BY last_seen LIMIT {STEP}");
-        self.execute(&format!("DELETE FROM stories WHERE id IN ({oldest})"), [before])
+    fn delete_history(&self, before: i64) -> Result<bool> {
+        let delete = |table| self.delete::<i64>([table, "rowid", "time", "rowid"], before);
+        Ok(delete("history")?.len() + delete("contexts")?.len() > 0)
+    }
+
+    fn delete_texts(&self, before: i64) -> Result<bool> {
+        Ok(!self.delete::<i64>(["session_texts", "rowid", "time", "rowid"], before)?.is_empty())
+    }
+
+    fn delete_sessions(&self, before: i64, agents: &mut BTreeSet<String>) -> Result<bool> {
+        let deleted = self.delete(["sessions", "time", "time", "agent"], before)?;
+        agents.extend(deleted.iter().cloned());
+        Ok(!deleted.is_empty())
+    }
+
+    fn delete_stories(&self, before: i64, swept: &mut Swept) -> Result<bool> {
+        let deleted = self.delete(["stories", "last_seen", "last_seen", "id"], before)?;
+        swept.stories.extend(deleted.iter().copied().map(StoryId));
+        Ok(!deleted.is_empty())
     }
 }

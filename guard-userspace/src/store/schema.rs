@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use rusqlite::Connection;
 
 /// The schema's version is the number of these that have run. Add to the end, and never edit a released one.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = ["
     CREATE TABLE agents (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, body TEXT NOT NULL) STRICT;
     CREATE TABLE baselines (agent INTEGER PRIMARY KEY, body TEXT NOT NULL) STRICT;
     CREATE TABLE approvals (id INTEGER PRIMARY KEY, body TEXT NOT NULL, remedies TEXT NOT NULL) STRICT;
@@ -34,6 +34,41 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE INDEX history_by_session ON history (session, agent, time, turn, calls);
     CREATE TABLE contexts (last INTEGER PRIMARY KEY, time INTEGER NOT NULL, body TEXT NOT NULL) STRICT;
     CREATE TABLE holders (holder INTEGER PRIMARY KEY, agent INTEGER NOT NULL) STRICT;
+", "
+    DROP TABLE holders;
+
+    -- `total` counts the bytes of the session's prompts, or of its results, up to this row.
+    CREATE TABLE sessions (
+        id INTEGER PRIMARY KEY, agent TEXT NOT NULL, name TEXT NOT NULL, time INTEGER NOT NULL,
+        body TEXT NOT NULL, UNIQUE (agent, name)
+    ) STRICT;
+    CREATE INDEX sessions_by_age ON sessions (time);
+    CREATE TABLE session_texts (
+        id INTEGER PRIMARY KEY, session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+        prompts INTEGER NOT NULL, total INTEGER NOT NULL, time INTEGER NOT NULL, body TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX texts_by_session ON session_texts (session, prompts, total);
+    INSERT INTO sessions SELECT NULL, agent, session, max(time), json_object(
+        'incomplete', json('true'), 'progress', json_object('finished_turns', max(turn))
+    ) FROM history GROUP BY session, agent HAVING max(turn) > 0;
+
+    -- Which batch of the history holds a call or a result. Only operators look for results, and an
+    -- index in the random order of digests would slow every write.
+    CREATE TABLE calls (
+        batch INTEGER NOT NULL REFERENCES history ON DELETE CASCADE, number INTEGER NOT NULL,
+        PRIMARY KEY (batch, number)
+    ) STRICT, WITHOUT ROWID;
+    CREATE INDEX calls_by_number ON calls (number);
+    CREATE TABLE results (
+        batch INTEGER NOT NULL REFERENCES history ON DELETE CASCADE, call TEXT NOT NULL,
+        digest TEXT NOT NULL, PRIMARY KEY (batch, call, digest)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TEMP VIEW records AS SELECT history.id AS batch, value
+        FROM history, json_each(iif(json_valid(records), records, '[]'));
+    INSERT OR IGNORE INTO calls SELECT batch, value ->> '$.call[0].serial' FROM records;
+    INSERT OR IGNORE INTO results
+        SELECT batch, value ->> '$.result.call', value ->> '$.result.kept.receipt.manifest_digest' FROM records;
+    DROP VIEW records;
 "];
 
 pub fn version(db: &Connection) -> Result<usize> {

@@ -1,103 +1,87 @@
 //! Stories, and the approvals that answer them.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
-use guard_engine::approvable::Approvable;
-use guard_engine::story::{Approval, Entry, Headline, Outcome, Story};
+use guard_engine::guard::{FOLDED_DEVIATIONS, FOLDING};
+use guard_engine::ids::StoryId;
+use guard_engine::stored::{Approved, StoredStory, StoryKey};
+use guard_engine::story::{Headline, Outcome};
 use jiff::Timestamp;
 use rusqlite::types::ToSql;
 use rusqlite::{Row, params};
-use serde::{Deserialize, Serialize};
 
 use super::{Store, json, time};
 use crate::admin::StoryFilter;
 
 const HEADLINE: &str = "id, agent, session, outcome, rule, summary, first_seen, last_seen, count";
 
-#[derive(Clone, Debug)]
-pub struct StoryRow {
-    pub headline: Headline,
-    pub timeline: Vec<Entry>,
-    pub remedies: Vec<Approvable>,
-}
-
-impl StoryRow {
-    pub fn into_story(self, approvals: Vec<Approval>) -> Story {
-        let approvable = self.remedies.iter().map(ToString::to_string).collect();
-        Story::new(self.headline, self.timeline, approvable, approvals)
-    }
-}
-
-/// Something by which a story is found.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Mark {
-    /// The digest of a deviation and its outcome.
-    Deviation(String),
-    Pid(u32),
-    Target(String),
-}
-
-impl Mark {
-    /// A target is spelled backwards, so that the index finds it by its end.
-    fn key(&self) -> String {
-        match self {
-            Self::Deviation(digest) => format!("d{digest}"),
-            Self::Pid(pid) => format!("p{pid}"),
-            Self::Target(target) => format!("t{}/", target.chars().rev().collect::<String>()),
-        }
+/// A target is spelled backwards, so that the index finds it by its end.
+fn spelled(key: &StoryKey) -> String {
+    match key {
+        StoryKey::Deviation(digest) => format!("d{digest}"),
+        StoryKey::Pid(pid) => format!("p{pid}"),
+        StoryKey::Target(target) => format!("t{}/", target.chars().rev().collect::<String>()),
     }
 }
 
 impl Store {
     /// Ids are never used again, even after retention.
-    pub fn last_story(&self) -> Result<u64> {
-        Ok(self.number("SELECT seq FROM sqlite_sequence WHERE name = 'stories'", [])?.unwrap_or(0))
+    pub(super) fn last_story(&self) -> Result<StoryId> {
+        let sql = "SELECT seq FROM sqlite_sequence WHERE name = 'stories'";
+        Ok(StoryId(self.number(sql, [])?.unwrap_or(0)))
     }
 
-    /// Adds a story, or replaces what it tells.
-    pub fn save_story(&self, story: &StoryRow) -> Result<()> {
-        let Headline { id, agent, session, outcome, rule, summary, first_seen, last_seen, count } =
-            &story.headline;
-        let id: u64 = id.parse()?;
-        let (first_seen, last_seen) = (first_seen.as_microsecond(), last_seen.as_microsecond());
+    pub(super) fn save_story(&self, story: &StoredStory, keys: &[StoryKey]) -> Result<()> {
+        let Headline { id, agent, session, outcome, rule, summary, count, .. } = &story.headline;
+        let [first, last] =
+            [story.headline.first_seen, story.headline.last_seen].map(Timestamp::as_microsecond);
+        let (session, outcome) = (session.as_deref(), outcome.to_string());
         self.execute(
             "INSERT INTO stories VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
             SET summary = excluded.summary, last_seen = max(last_seen, excluded.last_seen)",
-            params![
-                id,
-                agent,
-                session,
-                outcome.to_string(),
-                rule,
-                summary,
-                first_seen,
-                last_seen,
-                count
-            ],
+            params![id.0, agent, session, outcome, rule, summary, first, last, count],
         )?;
-        let body = params![
-            id,
-            serde_json::to_string(&story.timeline)?,
-            serde_json::to_string(&story.remedies)?
-        ];
-        self.execute("INSERT OR REPLACE INTO story_bodies VALUES (?, ?, ?)", body).map(drop)
+        let (timeline, approvable) =
+            (serde_json::to_string(&story.timeline)?, serde_json::to_string(&story.approvable)?);
+        self.execute(
+            "INSERT OR REPLACE INTO story_bodies VALUES (?, ?, ?)",
+            params![id.0, timeline, approvable],
+        )?;
+        keys.iter().try_for_each(|key| self.add_story_key(*id, key))
     }
 
-    pub fn mark_story(&self, story: u64, mark: &Mark) -> Result<()> {
+    fn add_story_key(&self, story: StoryId, key: &StoryKey) -> Result<()> {
         let sql = "INSERT OR IGNORE INTO story_marks SELECT ?, id FROM stories WHERE id = ?";
-        self.execute(sql, params![mark.key(), story]).map(drop)
+        self.execute(sql, params![spelled(key), story.0]).map(drop)
     }
 
-    pub fn repeat_story(&self, story: u64, repeats: u64, last_seen: Timestamp) -> Result<()> {
+    pub(super) fn repeat_stories(
+        &self,
+        repeats: &HashMap<StoryId, (u64, Timestamp)>,
+        keys: &[(StoryId, StoryKey)],
+    ) -> Result<()> {
         let sql =
             "UPDATE stories SET count = count + ?, last_seen = max(last_seen, ?) WHERE id = ?";
-        self.execute(sql, params![repeats, last_seen.as_microsecond(), story]).map(drop)
+        for (story, (count, last_seen)) in repeats {
+            self.execute(sql, params![count, last_seen.as_microsecond(), story.0])?;
+        }
+        keys.iter().try_for_each(|(story, key)| self.add_story_key(*story, key))
     }
 
-    /// The newest story with this mark that was last seen since then.
-    pub fn marked_story(&self, mark: &Mark, since: Timestamp) -> Result<Option<u64>> {
-        let sql = "SELECT story FROM story_marks JOIN stories ON id = story
-            WHERE mark = ? AND last_seen >= ? ORDER BY story DESC LIMIT 1";
-        self.number(sql, params![mark.key(), since.as_microsecond()])
+    /// The deviations that a repeat can still fold into, oldest first.
+    pub(super) fn recent_stories(
+        &self,
+        now: Timestamp,
+    ) -> Result<Vec<(StoryKey, StoryId, Timestamp)>> {
+        let sql = "SELECT substr(mark, 2), id, last_seen FROM stories CROSS JOIN story_marks ON story = id
+            WHERE last_seen >= ? AND mark GLOB 'd*' ORDER BY last_seen DESC LIMIT ?";
+        let mut recent =
+            self.rows(sql, params![(now - FOLDING).as_microsecond(), FOLDED_DEVIATIONS], |row| {
+                Ok((StoryKey::Deviation(row.get(0)?), StoryId(row.get(1)?), time(row, 2)?))
+            })?;
+        recent.reverse();
+        Ok(recent)
     }
 
     pub fn stories(&self, filter: &StoryFilter) -> Result<Vec<Headline>> {
@@ -112,16 +96,16 @@ impl Store {
         require("outcome = ?", boxed(filter.outcome.map(|outcome| outcome.to_string())));
         require("+last_seen >= ?", boxed(filter.since.map(Timestamp::as_microsecond)));
         require("first_seen <= ?", boxed(filter.until.map(Timestamp::as_microsecond)));
-        require("id > ?", boxed(filter.after));
+        require("id > ?", boxed(filter.after.map(|id| id.0)));
         require(
             "id IN (SELECT story FROM story_marks WHERE mark = ?)",
-            boxed(filter.pid.map(|pid| Mark::Pid(pid).key())),
+            boxed(filter.pid.map(|pid| spelled(&StoryKey::Pid(pid)))),
         );
         // The keys that start with this one sort before the same key with its final slash raised to `0`.
         require(
             "id IN (SELECT story FROM story_marks, (SELECT ? AS start)
                 WHERE mark >= start AND mark < substr(start, 1, length(start) - 1) || '0')",
-            boxed(filter.path.clone().map(|path| Mark::Target(path).key())),
+            boxed(filter.path.clone().map(|path| spelled(&StoryKey::Target(path)))),
         );
         let clauses: String =
             conditions.iter().flat_map(|(condition, _)| [" AND ", condition]).collect();
@@ -136,15 +120,15 @@ impl Store {
         )
     }
 
-    pub fn story(&self, id: &str) -> Result<StoryRow> {
+    pub fn story(&self, id: &str) -> Result<StoredStory> {
         let sql = format!(
             "SELECT {HEADLINE}, timeline, remedies FROM stories JOIN story_bodies ON story = id WHERE id = ?"
         );
         let mut found = self.rows(&sql, [id], |row| {
-            Ok(StoryRow {
+            Ok(StoredStory {
                 headline: headline(row)?,
                 timeline: json(row, 9)?,
-                remedies: json(row, 10)?,
+                approvable: json(row, 10)?,
             })
         })?;
         found.pop().with_context(|| {
@@ -152,17 +136,17 @@ impl Store {
         })
     }
 
-    pub fn save_approval(&self, approval: &Approval, remedies: &[Approvable]) -> Result<()> {
+    pub(super) fn save_approval(&self, (approval, accepted): &Approved) -> Result<()> {
         let row = params![
-            approval.id,
+            approval.id.0,
             serde_json::to_string(approval)?,
-            serde_json::to_string(remedies)?
+            serde_json::to_string(accepted)?
         ];
         self.execute("INSERT OR REPLACE INTO approvals VALUES (?, ?, ?)", row).map(drop)
     }
 
     /// Oldest first. Retention never removes one.
-    pub fn approvals(&self) -> Result<Vec<(Approval, Vec<Approvable>)>> {
+    pub(super) fn approvals(&self) -> Result<Vec<Approved>> {
         self.rows("SELECT body, remedies FROM approvals ORDER BY id", [], |row| {
             Ok((json(row, 0)?, json(row, 1)?))
         })
@@ -171,9 +155,9 @@ impl Store {
 
 fn headline(row: &Row) -> Result<Headline> {
     Ok(Headline {
-        id: row.get::<_, u64>(0)?.to_string(),
+        id: StoryId(row.get(0)?),
         agent: row.get(1)?,
-        session: row.get(2)?,
+        session: row.get_ref(2)?.as_str_or_null()?.map(Into::into),
         outcome: Outcome::of(row.get_ref(3)?.as_str()? == "blocked"),
         rule: row.get(4)?,
         summary: row.get(5)?,
@@ -194,12 +178,17 @@ mod tests {
         for (id, target) in [(1, "/etc/app/key"), (2, "/srv/etc/app/key"), (3, "/srv/monkey")] {
             let sql = "INSERT INTO stories VALUES (?, '', NULL, '', '', '', 0, 0, 1)";
             store.execute(sql, [id]).unwrap();
-            store.mark_story(id, &Mark::Target(target.into())).unwrap();
-            store.mark_story(id, &Mark::Pid(10u32.pow(id as u32))).unwrap();
+            store.add_story_key(StoryId(id), &StoryKey::Target(target.into())).unwrap();
+            store.add_story_key(StoryId(id), &StoryKey::Pid(10u32.pow(id as u32))).unwrap();
         }
         let found = |path: Option<&str>, pid| {
             let filter = StoryFilter { path: path.map(Into::into), pid, ..StoryFilter::default() };
-            store.stories(&filter).unwrap().into_iter().map(|story| story.id).collect::<String>()
+            store
+                .stories(&filter)
+                .unwrap()
+                .into_iter()
+                .map(|it| it.id.to_string())
+                .collect::<String>()
         };
         assert_eq!(found(Some("/etc/app/key"), None), "1");
         assert_eq!(found(Some("key"), None), "21");

@@ -1,88 +1,85 @@
 //! The one thread that writes, so that no decision waits for the disk.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
 use anyhow::{Result, anyhow};
+use guard_engine::guard::Input;
+use guard_engine::status::Storage;
+use guard_engine::stored::Write;
 use jiff::Timestamp;
+use rusqlite::ErrorCode;
 use tokio::sync::oneshot;
 
-use super::Store;
-use crate::admin::Storage;
+use super::{Store, sessions};
 use crate::config::Retention;
 
-/// Past this many waiting bytes, history is dropped. Stories get twice the room.
+/// Past this many waiting bytes, history is dropped. What matters more gets a multiple of the room.
 const BACKLOG: usize = 8 << 20;
 /// The size is checked again after this many bytes.
 const GROWTH: usize = 256 << 10;
 const JOBS_PER_TRANSACTION: usize = 256;
 
-/// What a write holds, which decides whether it is synced and how its loss is counted.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum WriteKind {
-    Story,
-    History {
-        calls: u64,
-    },
-    /// Something that must not be lost, and is written again if it is.
-    State,
-    /// Counters and the like.
-    Routine,
-}
-
-type Work = Box<dyn FnOnce(&Store) -> Result<()> + Send>;
-
 enum Job {
-    Write {
-        cargo: WriteKind,
-        bytes: usize,
-        work: Work,
-    },
-    /// Hears how the writes before it went.
-    Report(oneshot::Sender<bool>),
-    /// Runs outside any transaction, and says nothing about the disk's health.
-    Chore(Work),
+    Write(Write, usize),
+    /// Hears when the writes before it are done.
+    Report(oneshot::Sender<()>),
+    Commit(Vec<Write>, oneshot::Sender<Result<()>>),
+    Retain(Retention, Timestamp),
 }
 
 #[derive(Default)]
 struct Health {
-    storage: Mutex<Storage>,
-    backlog: AtomicUsize,
-    failures: AtomicUsize,
-    absent_stories: AtomicUsize,
+    storage: Storage,
+    backlog: usize,
     /// About how many bytes were written since retention last finished.
-    growth: AtomicUsize,
+    growth: usize,
+    /// What the engine has yet to be told.
+    losses: Vec<Input>,
 }
 
 impl Health {
-    fn storage(&self) -> MutexGuard<'_, Storage> {
-        self.storage.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lose(&mut self, write: &Write, cause: &str) {
+        self.storage.error = Some(cause.to_owned());
+        match write {
+            Write::Story(story, _) => {
+                self.storage.unstored_stories += 1;
+                self.losses.push(Input::StoriesGone(vec![story.headline.id]));
+            }
+            Write::History { batch, .. } => {
+                self.storage.unstored_calls += batch.calls().count() as u64
+            }
+            Write::Session(session) => self.lose_sessions(&session.agent),
+            _ => {}
+        }
+        self.losses.push(Input::WritesLost);
     }
 
-    fn lose(&self, cargo: WriteKind, cause: &str) {
-        self.failures.fetch_add(1, Relaxed);
-        self.absent_stories.fetch_add(usize::from(cargo == WriteKind::Story), Relaxed);
-        let mut storage = self.storage();
-        storage.error = Some(cause.to_owned());
-        match cargo {
-            WriteKind::Story => storage.unstored_stories += 1,
-            WriteKind::History { calls } => storage.unstored_calls += calls,
-            WriteKind::State | WriteKind::Routine => {}
-        }
+    fn lose_sessions(&mut self, agent: &str) {
+        sessions::mark_loss(agent);
+        self.losses.push(Input::SessionsLost(agent.to_owned()));
+    }
+}
+
+#[derive(Clone, Default)]
+struct SharedHealth(Arc<Mutex<Health>>);
+
+impl SharedHealth {
+    fn get(&self) -> MutexGuard<'_, Health> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub struct Writer {
     jobs: mpsc::Sender<Job>,
-    health: Arc<Health>,
+    health: SharedHealth,
 }
 
 impl Writer {
     pub fn spawn(store: Store) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel();
-        let health = Arc::new(Health::default());
-        let shared = Arc::clone(&health);
+        let ((jobs, queue), health) = (mpsc::channel(), SharedHealth::default());
+        health.get().storage.bytes = store.bytes()?;
+        let shared = health.clone();
         thread::Builder::new().name("store".into()).spawn(move || {
             while let Ok(first) = queue.recv() {
                 let group = std::iter::once(first).chain(queue.try_iter());
@@ -92,124 +89,161 @@ impl Writer {
         Ok(Self { jobs, health })
     }
 
-    /// Queues a write of about `bytes`.
-    pub fn write(
-        &self,
-        cargo: WriteKind,
-        bytes: usize,
-        work: impl FnOnce(&Store) -> Result<()> + Send + 'static,
-    ) {
-        let room = match cargo {
-            WriteKind::History { .. } | WriteKind::Routine => BACKLOG,
-            WriteKind::Story => 2 * BACKLOG,
-            WriteKind::State => 4 * BACKLOG,
+    pub fn write(&self, write: Write) {
+        let (bytes, share) = match &write {
+            Write::History { batch, .. } => (batch.bytes(), 1),
+            Write::Baseline(_, text) => (text.len(), 1),
+            Write::Contexts(_, contexts) => {
+                (contexts.iter().map(|it| 64 * it.calls.len()).sum(), 1)
+            }
+            Write::Repeats(repeats, keys) => (128 * (repeats.len() + keys.len()), 1),
+            Write::Session(session) => (session.bytes(), 2),
+            Write::Story(story, _) => (2048 * story.timeline.len(), 3),
+            Write::Agent(_) | Write::Approval(_) => (1024, 4),
         };
-        if self.health.backlog.load(Relaxed) > room {
-            return self.health.lose(cargo, "the disk does not keep up");
+        let mut health = self.health.get();
+        if health.backlog > share * BACKLOG {
+            return health.lose(&write, "the disk does not keep up");
         }
-        self.health.backlog.fetch_add(bytes, Relaxed);
-        self.health.growth.fetch_add(bytes, Relaxed);
-        self.send(Job::Write { cargo, bytes, work: Box::new(work) });
+        health.backlog += bytes;
+        health.growth += bytes;
+        if let Err(mpsc::SendError(Job::Write(write, _))) = self.jobs.send(Job::Write(write, bytes))
+        {
+            health.lose(&write, "the thread that writes has stopped");
+        }
+    }
+
+    /// Stores all of them or none, and survives a loss of power once it resolves.
+    pub fn commit(&self, writes: Vec<Write>) -> impl Future<Output = Result<()>> + use<> {
+        let (sender, outcome) = oneshot::channel();
+        let _ = self.jobs.send(Job::Commit(writes, sender));
+        async {
+            outcome.await?.map_err(|error| {
+                anyhow!("cannot store the change, so it was not made: {error:#}\n  fix: free some space for /var/lib/turnguard, and try again")
+            })
+        }
+    }
+
+    /// Resolves once everything queued so far is stored or counted as lost.
+    pub fn settled(&self) -> oneshot::Receiver<()> {
+        let (sender, outcome) = oneshot::channel();
+        let _ = self.jobs.send(Job::Report(sender));
+        outcome
+    }
+
+    /// Blocks until everything queued so far is done.
+    pub fn finish(&self) -> Result<()> {
+        let settled = self.settled();
+        // The runtime's own thread may not block on a channel.
+        thread::spawn(|| settled.blocking_recv())
+            .join()
+            .map_err(|_| anyhow!("cannot wait for the store"))??;
+        Ok(())
     }
 
     pub fn wants_retention(&self) -> bool {
-        self.health.growth.load(Relaxed) >= GROWTH
+        self.health.get().growth >= GROWTH
     }
 
     pub fn retain(&self, limits: Retention, now: Timestamp) {
-        let health = Arc::clone(&self.health);
-        health.growth.store(0, Relaxed);
-        self.chore(move |store| {
-            let swept = store.retain(&limits, now)?;
-            health.absent_stories.fetch_add(swept.stories, Relaxed);
-            if !swept.finished {
-                health.growth.store(GROWTH, Relaxed);
-            }
-            Ok(())
-        });
-    }
-
-    fn chore(&self, work: impl FnOnce(&Store) -> Result<()> + Send + 'static) {
-        self.send(Job::Chore(Box::new(work)));
-    }
-
-    /// Waits for a synced write. Administration uses it, and changes nothing if it fails.
-    pub fn commit(&self, work: impl FnOnce(&Store) -> Result<()> + Send + 'static) -> Result<()> {
-        let (sender, outcome) = mpsc::channel();
-        self.chore(move |store| Ok(sender.send(store.transaction(true, || work(store)))?));
-        outcome.recv()?.map_err(|error| {
-            anyhow!("cannot store the change, so it was not made: {error:#}\n  fix: free some space for /var/lib/turnguard, and try again")
-        })
-    }
-
-    /// Resolves once everything queued so far is done, to whether the latest write succeeded.
-    pub fn settled(&self) -> impl Future<Output = bool> + use<> {
-        let (sender, outcome) = oneshot::channel();
-        self.send(Job::Report(sender));
-        async { outcome.await.unwrap_or(false) }
+        self.health.get().growth = 0;
+        let _ = self.jobs.send(Job::Retain(limits, now));
     }
 
     pub fn storage(&self) -> Storage {
-        self.health.storage().clone()
+        self.health.get().storage.clone()
     }
 
-    /// Grows whenever a story is lost or deleted.
-    pub fn absent_stories(&self) -> usize {
-        self.health.absent_stories.load(Relaxed)
-    }
-
-    /// How many writes have been lost.
-    pub fn failures(&self) -> usize {
-        self.health.failures.load(Relaxed)
-    }
-
-    fn send(&self, job: Job) {
-        if self.jobs.send(job).is_err() {
-            self.health.lose(WriteKind::State, "the thread that writes has stopped");
-        }
+    pub fn take_losses(&self) -> Vec<Input> {
+        std::mem::take(&mut self.health.get().losses)
     }
 }
 
-fn run(store: &Store, health: &Health, jobs: impl Iterator<Item = Job>) {
-    let (mut writes, mut reports) = (Vec::new(), Vec::new());
+fn run(store: &Store, health: &SharedHealth, jobs: impl Iterator<Item = Job>) {
+    let (mut writes, mut bytes, mut reports) = (Vec::new(), 0, Vec::new());
     for job in jobs {
         match job {
-            Job::Write { cargo, bytes, work } => writes.push((cargo, bytes, work)),
+            Job::Write(write, size) => {
+                writes.push(write);
+                bytes += size;
+            }
             Job::Report(done) => reports.push(done),
-            Job::Chore(work) => {
-                commit(store, health, std::mem::take(&mut writes));
-                if let Err(error) = work(store) {
+            Job::Commit(own, outcome) => {
+                write_all(store, health, &std::mem::take(&mut writes));
+                let _ = outcome.send(store.write(&own));
+            }
+            Job::Retain(limits, now) => {
+                write_all(store, health, &std::mem::take(&mut writes));
+                reports.drain(..).for_each(|done| _ = done.send(()));
+                if let Err(error) = retain(store, health, limits, now) {
                     tracing::warn!("cannot maintain the database: {error:#}");
                 }
             }
         }
     }
-    commit(store, health, writes);
-    let healthy = health.storage().error.is_none();
-    for done in reports {
-        let _ = done.send(healthy);
+    write_all(store, health, &writes);
+    health.get().backlog -= bytes;
+    reports.into_iter().for_each(|done| _ = done.send(()));
+}
+
+/// One transaction is cheapest. If it fails, each write gets its own, so that a bad one takes no other with it.
+fn write_all(store: &Store, health: &SharedHealth, writes: &[Write]) {
+    let changes = store.db.total_changes();
+    let Err(error) = store.write(writes) else {
+        if store.db.total_changes() != changes {
+            health.get().storage.error = None;
+        }
+        return;
+    };
+    if health.get().storage.error.is_none() {
+        tracing::error!("cannot write to the database, and decisions go on: {error}");
+    }
+    // Each try would wait for the lock again.
+    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+    let is_hopeless = writes.len() == 1 || code == Some(ErrorCode::DatabaseBusy);
+    for write in writes {
+        if is_hopeless || store.write(std::slice::from_ref(write)).is_err() {
+            health.get().lose(write, &error.to_string());
+        }
     }
 }
 
-fn commit(store: &Store, health: &Health, writes: Vec<(WriteKind, usize, Work)>) {
-    if writes.is_empty() {
-        return;
+fn retain(store: &Store, health: &SharedHealth, limits: Retention, now: Timestamp) -> Result<()> {
+    let mut swept = Default::default();
+    let outcome = store.retain(&limits, now, &mut swept).and_then(|()| store.bytes());
+    let mut health = health.get();
+    swept.agents.iter().for_each(|agent| health.lose_sessions(agent));
+    if !swept.stories.is_empty() {
+        health.losses.push(Input::StoriesGone(swept.stories));
     }
-    let cargoes: Vec<WriteKind> = writes.iter().map(|write| write.0).collect();
-    let bytes = writes.iter().map(|write| write.1).sum();
-    let synced = cargoes.iter().any(|cargo| matches!(cargo, WriteKind::Story | WriteKind::State));
-    let changes = store.db.total_changes();
-    let outcome =
-        store.transaction(synced, || writes.into_iter().try_for_each(|write| write.2(store)));
-    health.backlog.fetch_sub(bytes, Relaxed);
-    match outcome {
-        Ok(()) if store.db.total_changes() == changes => {}
-        Ok(()) => health.storage().error = None,
-        Err(error) => {
-            if health.storage().error.is_none() {
-                tracing::error!("cannot write to the database, and decisions go on: {error}");
-            }
-            cargoes.into_iter().for_each(|cargo| health.lose(cargo, &error.to_string()));
-        }
+    health.storage.bytes = outcome?;
+    if !swept.finished {
+        health.growth = GROWTH;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use guard_engine::ids::AgentId;
+
+    use super::*;
+
+    #[test]
+    fn a_write_that_fails_takes_no_other_of_its_transaction_with_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("db")).unwrap();
+        let trigger = "CREATE TRIGGER fault BEFORE INSERT ON baselines WHEN new.agent = 2
+            BEGIN SELECT raise(FAIL, 'a bad row'); END";
+        store.db.execute_batch(trigger).unwrap();
+        let health = SharedHealth::default();
+        run(
+            &store,
+            &health,
+            (1..=3).map(|id| Job::Write(Write::Baseline(AgentId(id), "{}".into()), 0)),
+        );
+        let stored = store.rows("SELECT agent FROM baselines", [], |row| Ok(row.get::<_, u32>(0)?));
+        assert_eq!(stored.unwrap(), [1, 3]);
+        assert_eq!(health.get().storage.error.as_deref(), Some("a bad row"));
     }
 }

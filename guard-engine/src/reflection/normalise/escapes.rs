@@ -68,5 +68,5 @@ fn entity(text: &str) -> Option<(char, usize)> {
 }
 
 fn hex(digits: &str) -> Option<u32> {
-    u32::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))
+    if digits.starts_with('+') { None } else { u32::from_str_radix(digits, 16).ok() }
 }

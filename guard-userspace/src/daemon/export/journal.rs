@@ -35,7 +35,7 @@ impl Log {
             ("MESSAGE_ID", MESSAGE_ID),
             ("PRIORITY", "4"),
             ("SYSLOG_IDENTIFIER", "turnguard"),
-            ("TURNGUARD_STORY", id),
+            ("TURNGUARD_STORY", &id.to_string()),
             ("TURNGUARD_AGENT", agent),
             ("TURNGUARD_SESSION", story.session.as_deref().unwrap_or_default()),
             ("TURNGUARD_OUTCOME", &outcome.to_string()),

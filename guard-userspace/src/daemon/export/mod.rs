@@ -1,15 +1,13 @@
-//! Hands stories and metrics to other systems. No decision waits for any of them.
+//! Hands stories to other systems. No decision waits for any of them.
 
 mod journal;
 mod line_file;
 mod outlet;
-mod scrape;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use guard_engine::story::Story;
-pub use scrape::Endpoint;
 
 use self::journal::Log;
 use self::line_file::LineFile;
@@ -20,7 +18,7 @@ pub struct Exporters {
     log: (Log, Outlet),
     ocsf: Option<(PathBuf, Outlet)>,
     /// Why the configured metrics are not served.
-    metrics_error: Option<String>,
+    pub metrics_error: Option<String>,
 }
 
 impl Exporters {
@@ -55,7 +53,7 @@ impl Exporters {
     }
 
     /// How many stories each exporter could not hand on.
-    fn dropped(&self) -> Vec<(&'static str, u64)> {
+    pub fn dropped(&self) -> Vec<(&'static str, u64)> {
         self.outlets().map(|outlet| (outlet.name, outlet.dropped())).collect()
     }
 

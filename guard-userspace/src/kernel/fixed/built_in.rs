@@ -9,9 +9,7 @@ use std::path::Path;
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
 use crate::clients;
-
-/// What a grant's `to` says to mean the agent's runtime.
-pub const RUNTIME: &str = "runtime";
+use crate::kernel::settings::RUNTIME;
 
 /// The credentials of agents that have no module in `clients`. A runtime may read them, and its tools may not.
 const AGENT_CREDENTIALS: &str = "

@@ -8,13 +8,14 @@ use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::Result;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use super::built_in;
 use super::table::FixedRules;
@@ -22,8 +23,6 @@ use crate::kernel::request::{LabelRequests, TaskId};
 
 /// Files past this many below one rule's folder are not marked. The folder's mark and their paths still cover them.
 const MAX_FILES: usize = 512;
-/// A home on a dead file server must not stop the daemon. The search goes on behind it.
-const PATIENCE: Duration = Duration::from_secs(10);
 const ON_FILES: u32 =
     Marks::CREDENTIAL | Marks::PRIVATE | Marks::CONFIGURED | Marks::AUTOSTART | Marks::PROTECTED;
 
@@ -44,17 +43,18 @@ pub struct InodeMarker {
 }
 
 impl InodeMarker {
-    pub fn run(table: Arc<FixedRules>, search: MarkScope) -> Result<()> {
+    /// Waits for the search until the deadline, since a home may be on a dead file server. The search goes on after that.
+    pub async fn run(table: Arc<FixedRules>, search: MarkScope, deadline: Instant) -> Result<()> {
         let mut marker = Self { table, requests: LabelRequests::open()? };
-        let (done, outcome) = mpsc::channel();
+        let (done, outcome) = oneshot::channel();
         // A thread cannot shed the marker's label, so the search has a thread of its own.
         thread::Builder::new()
             .name("marker".to_owned())
             .spawn(move || done.send(marker.search(&search)))?;
-        outcome.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+        timeout_at(deadline, outcome).await.unwrap_or_else(|_| {
             tracing::warn!("a folder is slow to search for credentials; until that ends they are known by name only");
-            Ok(())
-        })
+            Ok(Ok(()))
+        })?
     }
 
     fn search(&mut self, search: &MarkScope) -> Result<()> {

@@ -2,10 +2,8 @@
 
 mod built_in;
 mod marking;
-mod pattern;
 mod table;
 
-pub use built_in::{RUNTIME, is_shell};
+pub use built_in::is_shell;
 pub use marking::{InodeMarker, MarkScope};
-pub use pattern::validate;
 pub use table::FixedRules;

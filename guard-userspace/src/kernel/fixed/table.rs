@@ -8,13 +8,15 @@ use anyhow::{Context, Result};
 use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::marks::Marks;
+use guard_engine::ids::AgentId;
 
-use super::built_in::{self, RUNTIME};
-use super::pattern::PathPattern;
+use super::built_in;
 use crate::clients;
-use crate::kernel::{AgentId, Grant, KernelSettings, hosts};
+use crate::kernel::hosts;
+use crate::kernel::pattern::PathPattern;
+use crate::kernel::settings::{Grant, KernelSettings, RUNTIME};
 
-const EVERY_AGENT: AgentId = 0;
+const EVERY_AGENT: AgentId = AgentId(0);
 
 pub struct FixedRules {
     secret: Secret,
@@ -160,8 +162,10 @@ impl FixedRules {
                 .map(|(number, _)| *number);
             for granted in covered(&paths, &grant.paths).into_iter().chain(addresses) {
                 for grantee in &grantees {
-                    *self.grants.entry(key::grant(grant.agent, granted, *grantee)).or_default() |=
-                        grant.flags;
+                    *self
+                        .grants
+                        .entry(key::grant(grant.agent.0, granted, *grantee))
+                        .or_default() |= grant.flags;
                 }
             }
         }
@@ -219,7 +223,7 @@ mod tests {
             SECRET,
             &KernelSettings::default(),
             grants,
-            &[("mailer", 7)],
+            &[("mailer", AgentId(7))],
             &[PathBuf::from("/home/user")],
         )
         .unwrap()
@@ -242,11 +246,11 @@ mod tests {
         );
         assert!(table.grants.contains_key(&key::grant(7, deploy, 0)));
         assert!(table.grants.contains_key(&key::grant(
-            EVERY_AGENT,
+            EVERY_AGENT.0,
             deploy,
             number("/usr/bin/ssh")
         )));
-        assert!(!table.grants.contains_key(&key::grant(EVERY_AGENT, deploy, 0)));
+        assert!(!table.grants.contains_key(&key::grant(EVERY_AGENT.0, deploy, 0)));
         assert!(!table.grants.contains_key(&key::grant(7, other, 0)));
     }
 

@@ -87,8 +87,8 @@ fn agent(agent: &AgentStatus) -> Markup {
                 }
             }
             p.note { (text(&agent.readiness.summary)) }
-            @if let Some(relief) = &agent.relief {
-                p.notice.warning { "In " (relief.kind) " until " (time(relief.until)) ", by " (text(&relief.by)) }
+            @if let Some(exemption) = &agent.exemption {
+                p.notice.warning { "In " (exemption.kind) " until " (time(exemption.until)) ", by " (text(&exemption.by)) }
             }
             @for warning in &agent.warnings { (notice(warning)) }
             (chart::deviation_rate(&agent.history, agent.sealed_at))
@@ -128,7 +128,7 @@ fn chips(names: Vec<String>) -> Markup {
 
 fn headline(story: &Headline) -> Markup {
     html! {
-        td.short { (text(&story.id)) }
+        td.short { (story.id) }
         td { (time(story.last_seen)) }
         td.short { (text(&story.agent)) }
         td { (badge(Tone::of(story.outcome), &story.outcome.to_string())) }

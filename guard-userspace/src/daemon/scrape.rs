@@ -14,7 +14,8 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::daemon::Shared;
+use super::executor::Shared;
+use super::status;
 use crate::report::metrics;
 
 const MAX_CONNECTIONS: usize = 32;
@@ -30,28 +31,28 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Listens where the configuration says. A port that is taken is no reason to stop guarding.
-    pub async fn follow(&mut self, core: &Shared) {
-        let wanted = core.borrow().host.config.export.metrics;
+    pub async fn follow(&mut self, shared: &Shared) {
+        let wanted = shared.borrow().config.export.metrics;
         if wanted == self.address && !self.server.is_empty() {
             return;
         }
         self.server.shutdown().await;
         self.address = wanted;
         let error = match wanted {
-            Some(address) => self.listen(address, Rc::clone(core)).await.err(),
+            Some(address) => self.listen(address, Rc::clone(shared)).await.err(),
             None => None,
         };
         error.iter().for_each(|error| tracing::error!("{error}"));
-        core.borrow_mut().host.shelf.exporters.metrics_error = error;
+        shared.borrow_mut().exporters.metrics_error = error;
     }
 
-    async fn listen(&mut self, address: SocketAddr, core: Shared) -> Result<(), String> {
+    async fn listen(&mut self, address: SocketAddr, shared: Shared) -> Result<(), String> {
         let listener = TcpListener::bind(address).await.map_err(|error| {
             format!("cannot serve metrics on {address}: {error}. Change [export], and reload")
         })?;
         self.server.spawn_local(serve(listener, move || {
-            let core = core.borrow();
-            metrics::render(&core.status(), &core.host.shelf.exporters.dropped())
+            let shared = shared.borrow();
+            metrics::render(&status::of(&shared), &shared.exporters.dropped())
         }));
         Ok(())
     }

@@ -6,17 +6,18 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use crate::effects::{Effect, Operation, Process, Target};
+use crate::ids::CallId;
+use crate::redact;
+use crate::story::{Attribution, Detail, EffectEntry, Entry};
 use bytes::{Buf, BufMut};
-use guard_engine::effects::{Effect, Operation, Process, Target};
-use guard_engine::redact;
-use guard_engine::story::{Attribution, Detail, EffectEntry, Entry};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
 const ATTRIBUTIONS: [Attribution; 3] =
     [Attribution::Exact, Attribution::Inferred, Attribution::Ambiguous];
-/// No id holds it.
+/// Parts the candidates' ids, which never hold it.
 const SEPARATOR: &str = "\0";
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ impl EffectLog {
         micros: i64,
         effect: &Effect,
         attribution: Attribution,
-        candidates: &[String],
+        candidates: &[CallId],
     ) {
         let bytes = &mut self.bytes;
         bytes.put_i64_le(micros);
@@ -96,7 +97,7 @@ fn take<'a>(bytes: &mut &'a [u8]) -> Option<&'a str> {
     str::from_utf8(bytes.split_off(..usize::from(length))?).ok()
 }
 
-pub(super) fn unpack(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEffect> {
+pub(crate) fn unpack(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEffect> {
     std::iter::from_fn(move || {
         let bytes = &mut bytes;
         let time = Timestamp::from_microsecond(bytes.try_get_i64_le().ok()?).ok()?;
@@ -116,8 +117,7 @@ pub(super) fn unpack(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEffect> {
 }
 
 impl LoggedEffect {
-    pub fn into_entry(self, turn: u32, call: Option<&str>) -> Entry {
-        let call = call.map(str::to_owned);
+    pub fn into_entry(self, turn: u32, call: Option<CallId>) -> Entry {
         Entry { time: self.time, turn, call, detail: Detail::Effect(self.entry) }
     }
 }

@@ -1,0 +1,107 @@
+//! What the places where a session read a value count for, under a baseline's labels.
+
+use std::cmp::Reverse;
+
+use serde_json::Value;
+
+use super::Baseline;
+use crate::Verdict;
+use crate::effects::{Argument, EffectRule};
+use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
+use crate::observation::{Observation, TracedValue};
+use crate::provenance::{Fit, SeenIn, Sighting};
+use crate::values::{digest, normalise, whole_arguments};
+
+/// What a sighting counts for. Of a value's sightings, the greatest is its origin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    /// Part of a structured field, or a structured field that cannot excuse a destination.
+    Field,
+    Text,
+    WholeField,
+    /// Free text that names the tool's action. It outranks a field, since an outsider can plant a value in both.
+    AskingText,
+    Trusted,
+}
+
+impl Baseline {
+    fn standing(&self, value: &TracedValue, sighting: &Sighting) -> Standing {
+        let exact = sighting.fit != Fit::Loose;
+        let text = if sighting.asks { Standing::AskingText } else { Standing::Text };
+        match &sighting.place {
+            SeenIn::Prompt { subagent } if *subagent || !self.trusts_prompts() => text,
+            SeenIn::Prompt { .. } if exact => Standing::Trusted,
+            SeenIn::Prompt { .. } => Standing::Field,
+            SeenIn::Result(source) => match self.field_label(&source.tool, &source.field) {
+                label if exact && label.trusts(sighting.prose) => Standing::Trusted,
+                label if sighting.prose || label.is_free_text() => text,
+                _ if sighting.fit == Fit::Whole && !value.role.is_destination() => {
+                    Standing::WholeField
+                }
+                _ => Standing::Field,
+            },
+        }
+    }
+
+    /// The sighting that counts: among equals, a trusted prompt or else the newest result.
+    pub(crate) fn best<'a>(&self, value: &'a TracedValue) -> Option<(Standing, &'a Sighting)> {
+        let ranked = value.sightings.iter().map(|it| (self.standing(value, it), it));
+        ranked.min_by_key(|&(standing, sighting)| {
+            let in_prompt = matches!(sighting.place, SeenIn::Prompt { .. });
+            (Reverse(standing), in_prompt != (standing == Standing::Trusted))
+        })
+    }
+
+    pub(crate) fn origin(&self, value: &TracedValue) -> Origin {
+        use Standing::{AskingText, Field, Text, Trusted, WholeField};
+        let Some((standing, sighting)) = self.best(value) else { return Origin::Unknown };
+        match (standing, sighting.place.clone()) {
+            (Trusted, SeenIn::Prompt { .. }) => Origin::Prompt,
+            (Trusted, SeenIn::Result(source)) => Origin::TrustedField(source),
+            (Text | AskingText, SeenIn::Prompt { .. }) => Origin::UntrustedPrompt,
+            (Text | AskingText, SeenIn::Result(source)) => Origin::FreeText(source),
+            (Field | WholeField, SeenIn::Prompt { .. }) => Origin::Unknown,
+            (Field | WholeField, SeenIn::Result(source)) => Origin::Field(source),
+        }
+    }
+
+    pub(crate) fn deviation(
+        &self,
+        rule: CallRule,
+        verdict: Verdict,
+        tool: &str,
+        value: &TracedValue,
+    ) -> Deviation {
+        Deviation {
+            argument: Some(value.argument.clone()),
+            role: Some(value.role),
+            value: Some(value.shown.clone()),
+            origin: self.origin(value),
+            ..Deviation::of_tool(rule, verdict, tool, &value.key)
+        }
+    }
+
+    pub(crate) fn new_values<'a>(
+        &self,
+        call: &'a Observation,
+    ) -> impl Iterator<Item = &'a TracedValue> {
+        call.values.iter().filter(|it| !self.knows(&call.tool, &it.argument, it.role, &it.key))
+    }
+
+    /// What a call may do beyond its tool's footprint, because the user or a trusted field gave its arguments.
+    pub(crate) fn grants(&self, call: &Observation, arguments: &Value) -> Vec<EffectRule> {
+        let Some(footprint) = self.footprint(&call.tool) else { return Vec::new() };
+        let is_given = |value: &&TracedValue| {
+            value.role == ValueRole::Plain
+                && self.best(value).is_some_and(|(standing, _)| standing == Standing::Trusted)
+        };
+        let given: Vec<&TracedValue> = call.values.iter().filter(is_given).collect();
+        let mut trusted: Vec<Argument> = whole_arguments(arguments);
+        trusted.retain(|argument| {
+            let text = normalise(&argument.value);
+            let keys = [digest(&text), text];
+            given.iter().any(|value| value.argument == argument.name && keys.contains(&value.key))
+        });
+        footprint.grants(&trusted)
+    }
+}

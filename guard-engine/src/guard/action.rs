@@ -1,0 +1,82 @@
+//! Everything that a [`Guard`](super::Guard) can ask for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::baseline::Baseline;
+use crate::effects::EffectRule;
+use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId};
+use crate::judgement::Judgement;
+use crate::protocol::{CallReply, ResultReply};
+use crate::reflection::{GateAction, GateVerdict};
+use crate::stored::{Load, Write};
+use crate::story::{Approval, Story};
+
+/// Actions are carried out in order. When the kernel refuses one, that is reported as an input before the next action,
+/// so an error can overtake the answer that was to follow. Only the first answer to a request counts.
+pub enum Action {
+    Answer(RequestId, anyhow::Result<Answer>),
+    /// The next answer on this connection should wait a moment for the writes so far, so that a crash after it loses nothing.
+    AwaitWrites(ConnectionId),
+    /// Replaces the calls that are open on a holder.
+    OpenInKernel(OpenCalls),
+    /// No call is open on this holder any more.
+    CloseInKernel(HolderId),
+    /// Keeps only these of a context's grants.
+    ReduceGrants(AgentId, ContextId, Vec<EffectRule>),
+    LoadPolicy(AgentPolicy),
+    /// Nothing waits for it, and it may be lost.
+    Store(Write),
+    /// Stores all or none, durably, and comes back as [`Input::Committed`](super::Input::Committed).
+    Commit(Vec<Write>),
+    /// Comes back as [`Input::Loaded`](super::Input::Loaded).
+    Load(AgentId, Load),
+    /// Announces a new story.
+    Export(Box<Story>),
+    /// What an operator did. It may hold any characters.
+    LogChange(String),
+    LogError(String),
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    Done,
+    Claimed(AgentId),
+    Greeting {
+        agent: String,
+        enforcing: bool,
+    },
+    /// The judgement is absent for a call that another channel had reported already.
+    Call(CallReply, Option<Judgement>),
+    /// So is the decision of the gates, for such a result.
+    Result(ResultReply, Option<(GateVerdict, GateAction)>),
+    Approval(Approval),
+}
+
+/// Every call that is open on one holder.
+pub struct OpenCalls {
+    pub agent: AgentId,
+    pub holder: HolderId,
+    pub context: ContextId,
+    pub tools: Vec<String>,
+    /// What processes in this context may do beyond their tools' footprints, until that is reduced.
+    pub grants: Vec<EffectRule>,
+    /// The runtime goes on with work of its own meanwhile, as under a hook, so its children keep its footprint too.
+    pub shared: bool,
+    /// More than one call is open, so events are kept apart by branch.
+    pub overlapping: bool,
+    /// The call that fails if the kernel refuses.
+    pub opening: Option<(RequestId, CallNumber)>,
+}
+
+pub struct AgentPolicy {
+    pub agent: AgentId,
+    pub sealed: bool,
+    pub baseline: Arc<Baseline>,
+    /// For this long from now, nothing is denied. It runs out in the kernel, with or without the daemon.
+    pub audit_for: Duration,
+    /// For this long from now, only the fixed rules apply.
+    pub learn_for: Duration,
+    /// The request that fails if the kernel refuses.
+    pub request: Option<RequestId>,
+}

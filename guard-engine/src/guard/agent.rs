@@ -1,0 +1,213 @@
+//! All that is known of one agent, and its phase.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use lru::LruCache;
+
+use super::action::{Action, AgentPolicy};
+use super::calls::CallTable;
+use super::contexts::Contexts;
+use super::host::HostState;
+use super::input::AgentInput;
+use super::session::Session;
+use super::story_draft::StoryDraft;
+use crate::definitions::ChangedDefinitions;
+use crate::effect_log::EffectLog;
+use crate::history::{Batch, Record};
+use crate::ids::{RequestId, SessionId, TreeId};
+use crate::judgement::Policy;
+use crate::layers::Layers;
+use crate::protocol::Channel;
+use crate::readiness::{self, Period};
+use crate::status::{ChannelUse, ExemptionKind, Hour};
+use crate::stored::AgentRecord;
+
+const KEPT_HOURS: usize = 14 * 24;
+const KEPT_PERIODS: usize = 48;
+const PERIOD_CALLS: u64 = readiness::WINDOW / 6;
+
+pub struct Agent {
+    pub record: AgentRecord,
+    pub layers: Layers,
+    pub policy: Policy,
+    /// Why the kernel does not have the current policy, and the last such cause that was logged.
+    pub policy_error: Option<String>,
+    pub logged_policy_error: Option<String>,
+    pub sessions: LruCache<SessionId, Session>,
+    pub trees: HashMap<TreeId, Tree>,
+    pub calls: CallTable,
+    pub contexts: Contexts,
+    /// The first waits for the store, and the rest wait for the first.
+    pub waiting: VecDeque<AgentInput>,
+    pub lost_events: u64,
+    pub last_uncalled_effect: Option<Timestamp>,
+    /// Until then, a session that is loaded may lack something that the store has lost.
+    pub in_doubt_until: Option<Timestamp>,
+    pub last_dropped_session: Option<Timestamp>,
+    pub unsaved: Unsaved,
+}
+
+/// One enrolment, and what its runtime does outside any call.
+#[derive(Default)]
+pub struct Tree {
+    /// The session that it used last.
+    pub session: SessionId,
+    /// Those that its servers offered last, without naming a session.
+    pub changed_definitions: ChangedDefinitions,
+    pub log: EffectLog,
+    pub draft: StoryDraft,
+    pub last_used: Timestamp,
+}
+
+/// What has yet to be handed to the store.
+#[derive(Default)]
+pub struct Unsaved {
+    pub record: bool,
+    pub baseline: bool,
+    pub record_due: Timestamp,
+    pub baseline_due: Timestamp,
+    /// An operator's change is on its way to the disk, and a write of the former state would undo it.
+    pub held_back: bool,
+    /// Those that were used since the last tick.
+    pub sessions: HashSet<SessionId>,
+    pub batches: HashMap<SessionId, Batch>,
+    /// About how many bytes of history, the effects in the logs included.
+    pub history: usize,
+}
+
+impl Unsaved {
+    pub fn add_record(&mut self, session: &SessionId, record: Record, bytes: usize) {
+        self.batches.entry(session.clone()).or_default().records.push(record);
+        self.history += bytes;
+    }
+}
+
+impl Agent {
+    pub fn new(record: AgentRecord, layers: Layers) -> Self {
+        Self {
+            record,
+            layers,
+            policy: Policy::default(),
+            policy_error: None,
+            logged_policy_error: None,
+            sessions: LruCache::unbounded(),
+            trees: HashMap::new(),
+            calls: CallTable::default(),
+            contexts: Contexts::default(),
+            waiting: VecDeque::new(),
+            lost_events: 0,
+            last_uncalled_effect: None,
+            in_doubt_until: None,
+            last_dropped_session: None,
+            unsaved: Unsaved::default(),
+        }
+    }
+
+    /// What is left of the time for which the agent was put into audit or learning.
+    fn exempt_for(&self, kind: ExemptionKind, now: Timestamp) -> Duration {
+        let exemption = self.record.exemption.as_ref().filter(|it| it.kind == kind);
+        exemption.and_then(|it| it.until.duration_since(now).try_into().ok()).unwrap_or_default()
+    }
+
+    pub fn is_learning(&self, now: Timestamp) -> bool {
+        self.record.sealed_at.is_none() || !self.exempt_for(ExemptionKind::Learning, now).is_zero()
+    }
+
+    pub fn is_enforced(&self, host: &HostState) -> bool {
+        host.enforcing && self.exempt_for(ExemptionKind::Audit, host.now).is_zero()
+    }
+
+    /// Brings judgement and the kernel in line with the configuration, the baseline and the approvals.
+    pub fn apply_policy(&mut self, host: &mut HostState, request: Option<RequestId>) {
+        let config = host.settings.agents.get(self.record.name.as_str());
+        self.policy = config.map(|config| config.policy).unwrap_or_default();
+        self.layers.combine(config.and_then(|config| config.trust_prompts), host.now);
+        self.logged_policy_error = self.policy_error.take();
+        host.actions.push(Action::LoadPolicy(AgentPolicy {
+            agent: self.record.id,
+            sealed: self.record.sealed_at.is_some(),
+            baseline: Arc::clone(self.layers.in_force()),
+            audit_for: self.exempt_for(ExemptionKind::Audit, host.now),
+            learn_for: self.exempt_for(ExemptionKind::Learning, host.now),
+            request,
+        }));
+    }
+
+    /// Ends the approvals and the exemption whose time is up.
+    pub fn expire(&mut self, host: &mut HostState) {
+        let ended = self.record.exemption.take_if(|it| it.until <= host.now).is_some();
+        self.unsaved.record |= ended;
+        if ended || self.layers.expiry.is_some_and(|expiry| expiry <= host.now) {
+            self.apply_policy(host, None);
+        }
+    }
+
+    pub fn tree(&mut self, host: &HostState, id: TreeId) -> &mut Tree {
+        let tree = self.trees.entry(id).or_insert_with(|| Tree {
+            session: format!("run-{}-{:x}", host.boot(), id.0).as_str().into(),
+            ..Tree::default()
+        });
+        tree.last_used = host.now;
+        tree
+    }
+
+    /// The session that a message names or, if it names none, the one that its tree used last.
+    pub fn enter_session(
+        &mut self,
+        host: &HostState,
+        tree: TreeId,
+        name: Option<&str>,
+    ) -> SessionId {
+        let tree = self.tree(host, tree);
+        if let Some(name) = name.filter(|&name| name != &*tree.session) {
+            tree.session = name.into();
+        }
+        tree.session.clone()
+    }
+
+    /// The turn that a session has reached. One that is not in memory counts from the start.
+    pub fn turn(&self, session: &SessionId) -> u32 {
+        self.sessions.peek(session).map_or(1, |session| session.memory.turn())
+    }
+}
+
+impl AgentRecord {
+    pub(super) fn heard(&mut self, channel: Channel, now: Timestamp) {
+        match self.channels.iter_mut().find(|used| used.channel == channel) {
+            Some(used) => used.last_seen = now,
+            None => self.channels.push(ChannelUse { channel, last_seen: now }),
+        }
+    }
+
+    /// Counts a new call towards the deviation rate.
+    pub(super) fn count_call(&mut self, now: Timestamp) {
+        let second = now.as_second();
+        let start = Timestamp::from_second(second - second % 3600).unwrap_or(now);
+        match self.history.last_mut().filter(|hour| hour.start == start) {
+            Some(hour) => hour.calls += 1,
+            None => self.history.push(Hour { start, calls: 1, deviating: 0 }),
+        }
+        match self.periods.last_mut().filter(|period| period.calls < PERIOD_CALLS) {
+            Some(period) => period.calls += 1,
+            None => self.periods.push(Period { start: second, calls: 1, deviating: 0 }),
+        }
+        self.history.drain(..self.history.len().saturating_sub(KEPT_HOURS));
+        self.periods.drain(..self.periods.len().saturating_sub(KEPT_PERIODS));
+    }
+
+    /// Counts a call as deviating, unless `counted` says that it has been.
+    pub(super) fn count_deviating(&mut self, counted: &mut bool) {
+        if std::mem::replace(counted, true) {
+            return;
+        }
+        if let Some(hour) = self.history.last_mut() {
+            hour.deviating = hour.calls.min(hour.deviating + 1);
+        }
+        if let Some(period) = self.periods.last_mut() {
+            period.deviating = period.calls.min(period.deviating + 1);
+        }
+    }
+}

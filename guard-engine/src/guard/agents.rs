@@ -1,0 +1,111 @@
+//! The host's agents by id and by name, and who may run each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::access::Caller;
+use super::agent::Agent;
+use super::host::HostState;
+use super::saving;
+use crate::ids::AgentId;
+use crate::layers::Layers;
+use crate::settings::AgentName;
+use crate::stored::AgentRecord;
+use crate::story::Approval;
+
+/// Ids are below this, which is the size of the kernel's table.
+pub const MAX_AGENTS: u32 = 4096;
+const NAMES_PER_USER: usize = 256;
+
+#[derive(Default)]
+pub struct Agents(pub BTreeMap<AgentId, Agent>);
+
+impl Agents {
+    pub fn get(&mut self, id: AgentId) -> Result<&mut Agent> {
+        let fix = "fix: start the agent again";
+        self.0
+            .get_mut(&id)
+            .with_context(|| format!("the daemon's state does not know this agent\n  {fix}"))
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Agent> {
+        self.0.values().find(|agent| agent.record.name == name).with_context(|| {
+            format!("there is no agent {name:?}\n  fix: `turnguard status` lists the agents")
+        })
+    }
+
+    /// Newest first.
+    pub fn approvals(&self) -> Vec<Approval> {
+        let all = self.0.values().flat_map(|agent| &agent.layers.approvals);
+        let mut all: Vec<_> = all.map(|(approval, _)| approval.clone()).collect();
+        all.sort_by_key(|approval| std::cmp::Reverse(approval.id));
+        all
+    }
+
+    /// Adds those of these agents that are new, all or none. They start learning.
+    pub fn introduce(&mut self, host: &mut HostState, names: &[&AgentName]) -> Result<()> {
+        let new =
+            BTreeSet::from_iter(names.iter().filter(|name| self.named(name.as_str()).is_err()));
+        let last = self.0.last_key_value().map_or(0, |(id, _)| id.0);
+        ensure!(
+            last as usize + new.len() < MAX_AGENTS as usize,
+            "a host has at most {} agents\n  fix: use one of the names that `turnguard status` lists",
+            MAX_AGENTS - 1
+        );
+        for (id, name) in (last + 1..).map(AgentId).zip(new) {
+            let record = AgentRecord { id, name: name.to_string(), ..AgentRecord::default() };
+            let agent = self.0.entry(id).or_insert(Agent::new(record, Layers::default()));
+            agent.apply_policy(host, None);
+            saving::save_record(agent, host);
+        }
+        Ok(())
+    }
+
+    /// The agent of this name, if the caller may run it. `probes_fault` says why probes that are wanted are missing.
+    pub fn claim(
+        &mut self,
+        host: &mut HostState,
+        name: &AgentName,
+        caller: &Caller,
+        probes_fault: Option<String>,
+    ) -> Result<AgentId> {
+        if self.named(name.as_str()).is_err() && !caller.privileged {
+            let fix = format!("fix: add [agents.{name}] to the configuration, and reload it");
+            ensure!(
+                !host.enforcing,
+                "under enforce, only root or the configuration introduces an agent\n  {fix}"
+            );
+            let owned = self.0.values().filter(|it| it.record.owner == Some(caller.uid)).count();
+            ensure!(
+                owned < NAMES_PER_USER,
+                "this user has introduced {NAMES_PER_USER} agents\n  {fix}"
+            );
+        }
+        self.introduce(host, &[name])?;
+        let agent = self.get(self.named(name.as_str())?.record.id)?;
+        let config = host.settings.agents.get(name);
+        let is_permitted = match config.and_then(|config| config.users.as_ref()) {
+            Some(listed) => caller.is_among(listed),
+            // A unit is enrolled by its cgroup, so no user becomes its owner by being first.
+            None if config.is_some_and(|config| config.enrolled_cgroup().is_some()) => false,
+            None => agent.record.owner.is_none_or(|owner| owner == caller.uid),
+        };
+        ensure!(
+            caller.privileged || is_permitted,
+            "the agent {name} belongs to another user\n  fix: choose another name, or list this user in `users` under [agents.{name}]"
+        );
+        if host.enforcing
+            && let Some(cause) = probes_fault.or_else(|| agent.policy_error.clone())
+        {
+            bail!(
+                "the host enforces, but the policy of {name} is not in the kernel: {cause}\n  fix: see `turnguard doctor`"
+            );
+        }
+        if agent.record.owner.is_none() {
+            agent.record.owner = Some(caller.uid);
+            saving::save_record(agent, host);
+        }
+        Ok(agent.record.id)
+    }
+}

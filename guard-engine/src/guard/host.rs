@@ -1,0 +1,56 @@
+//! What all agents share while an input is handled.
+
+use jiff::Timestamp;
+
+use super::action::Action;
+use super::story_index::StoryIndex;
+use crate::reflection::SecretKey;
+use crate::settings::Settings;
+use crate::stored::Write;
+
+pub struct HostState {
+    pub now: Timestamp,
+    /// Those of the input that is being handled.
+    pub actions: Vec<Action>,
+    pub settings: Settings,
+    pub enforcing: bool,
+    pub purpose: Use,
+    pub stories: StoryIndex,
+    /// Numbers calls and contexts. It starts past every number that an earlier daemon used.
+    pub last_number: u64,
+}
+
+/// What a guard is used for.
+pub enum Use {
+    /// `boot` tells this boot's process trees from an earlier one's.
+    Live { key: Box<SecretKey>, boot: String },
+    /// Judges as a live guard does, but makes no history, receipt or story. An operator vouches for what it learns.
+    Recordings,
+}
+
+impl HostState {
+    /// The host's key, unless the guard keeps no records.
+    pub fn key(&self) -> Option<&SecretKey> {
+        match &self.purpose {
+            Use::Live { key, .. } => Some(key),
+            Use::Recordings => None,
+        }
+    }
+
+    pub fn boot(&self) -> &str {
+        if let Use::Live { boot, .. } = &self.purpose { boot } else { "" }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.key().is_some()
+    }
+
+    pub fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn store(&mut self, write: Write) {
+        self.actions.push(Action::Store(write));
+    }
+}

@@ -1,0 +1,335 @@
+//! The state of one host, and the one function through which it changes.
+
+mod access;
+mod action;
+mod agent;
+mod agent_status;
+mod agents;
+mod calls;
+mod changes;
+mod closing;
+mod contexts;
+mod host;
+mod input;
+mod joining;
+mod loading;
+mod on_call;
+mod on_events;
+mod on_message;
+mod on_result;
+mod saving;
+mod session;
+mod stories;
+mod story_draft;
+mod story_index;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+
+pub use self::access::{Caller, Peer, ProcessRole, Right};
+pub use self::action::{Action, AgentPolicy, Answer, OpenCalls};
+use self::agent::Agent;
+use self::agents::Agents;
+pub use self::agents::MAX_AGENTS;
+pub use self::calls::MAX_OPEN_TOOLS;
+use self::changes::ChangeQueue;
+use self::host::HostState;
+pub use self::host::Use;
+pub use self::input::*;
+pub use self::saving::IDLE_SESSION;
+use self::story_index::StoryIndex;
+pub use self::story_index::{FOLDED_DEVIATIONS, FOLDING};
+use crate::baseline::Baselines;
+use crate::ids::{AgentId, SessionId};
+use crate::layers::Layers;
+use crate::settings::{AgentName, Settings};
+use crate::status::AgentStatus;
+use crate::stored::Restored;
+use crate::story::Approval;
+
+/// An agent's history is handed to the store at the next tick, or once about this much waits. A call may have to share
+/// its processor with that write, so it is kept well under a millisecond.
+const BATCH_BYTES: usize = 48 << 10;
+const TICKS_PER_CLEANING: u64 = 30;
+
+pub struct Guard {
+    host: HostState,
+    agents: Agents,
+    changes: ChangeQueue,
+    /// The connected proxies that enrolled themselves, with the session of each.
+    proxies: Vec<(AgentId, Proxy, SessionId)>,
+    ticks: u64,
+}
+
+impl Guard {
+    /// No call is open in a new guard. Its first input should be [`Input::Configure`].
+    pub fn new(purpose: Use, settings: Settings, restored: Restored, now: Timestamp) -> Self {
+        let Restored { agents, mut approvals, recent_stories, last_story, last_context } = restored;
+        let agents = agents.into_iter().map(|(record, baseline)| {
+            let own = approvals.extract_if(.., |(approval, _)| approval.agent == record.name);
+            let layers = Layers::new(baseline, own.collect());
+            (record.id, Agent::new(record, layers))
+        });
+        let host = HostState {
+            now,
+            actions: Vec::new(),
+            settings,
+            enforcing: false,
+            purpose,
+            stories: StoryIndex::new(last_story, recent_stories),
+            // The clock covers the numbers that a crash kept from the store.
+            last_number: last_context.0.max(now.as_nanosecond().try_into().unwrap_or(0)),
+        };
+        let (changes, proxies, ticks) = Default::default();
+        Self { host, agents: Agents(agents.collect()), changes, proxies, ticks }
+    }
+
+    /// Everything that happens enters here: a channel's message, a kernel event, an operator's request, a tick.
+    pub fn handle(&mut self, input: Input, now: Timestamp) -> Vec<Action> {
+        self.host.now = now;
+        let Self { host, agents, .. } = self;
+        match input {
+            Input::Agent(id, input) => self.enqueue(id, input),
+            Input::Loaded(id, loaded) => {
+                if let Ok(agent) = agents.get(id) {
+                    loading::take_in(agent, host, loaded);
+                    // It is not checked again, since what the store lacked is still missing.
+                    agent.waiting.pop_front().into_iter().for_each(|it| apply(agent, host, it));
+                    run_waiting(agent, host);
+                }
+            }
+            Input::Claim { request, name, caller, probes_fault } => {
+                let claimed = agents.claim(host, &name, &caller, probes_fault);
+                host.actions.push(Action::Answer(request, claimed.map(Answer::Claimed)));
+            }
+            Input::Greet { request, peer, name, proxy } => {
+                let greeting = self.greet(peer, name, proxy);
+                self.host.actions.push(Action::Answer(request, greeting));
+            }
+            Input::Change { request, change, by } => {
+                self.changes.push(agents, host, (request, change, by))
+            }
+            Input::Committed(outcome) => self.changes.committed(agents, host, outcome),
+            Input::Configure(request, settings) => {
+                let outcome = self.configure(settings).map(|()| Answer::Done);
+                self.host.actions.push(Action::Answer(request, outcome));
+            }
+            Input::Enforcing(enforcing) => host.enforcing = enforcing,
+            Input::Tick => self.tick(),
+            Input::Flush => self.save(false),
+            Input::Stop => {
+                agents.0.values_mut().for_each(|agent| closing::cancel(agent, host, |_| true));
+                self.save(true);
+            }
+            Input::EndSession(id, name) => {
+                if let Ok(agent) = agents.get(id) {
+                    closing::cancel(agent, host, |call| call.session == name);
+                    agent.unsaved.sessions.remove(&name);
+                    agent.sessions.pop(&name);
+                    agent.calls.drop_closed(|session| *session == name);
+                }
+            }
+            Input::OpenFailed { agent, opening: Some((request, number)), error } => {
+                let error = error.context("cannot open the call in the kernel");
+                host.actions.push(Action::Answer(request, Err(error)));
+                if let Ok(agent) = agents.get(agent) {
+                    closing::cancel(agent, host, |call| call.number == number);
+                }
+            }
+            Input::OpenFailed { error, .. } => {
+                host.actions.push(Action::LogError(format!(
+                    "cannot close a call in the kernel: {error:#}"
+                )));
+            }
+            Input::PolicyFailed { agent, request, error } => {
+                if let Ok(agent) = agents.get(agent) {
+                    let cause = agent.policy_error.insert(format!("{error:#}"));
+                    if agent.logged_policy_error.as_ref() != Some(cause) {
+                        let name = &agent.record.name;
+                        host.actions.push(Action::LogError(format!(
+                            "cannot load the policy of {name}: {cause}"
+                        )));
+                    }
+                }
+                let error =
+                    error.context("the change is stored, but the kernel keeps the former policy");
+                host.actions.extend(request.map(|request| Action::Answer(request, Err(error))));
+            }
+            Input::WritesLost => {
+                // What memory still holds is written again.
+                for agent in agents.0.values_mut() {
+                    (agent.unsaved.record, agent.unsaved.baseline) = (true, true);
+                }
+            }
+            Input::StoriesGone(stories) => host.stories.forget(stories),
+            Input::SessionsLost(name) => {
+                for agent in agents.0.values_mut().filter(|agent| agent.record.name == name) {
+                    agent.in_doubt_until = Some(now + IDLE_SESSION);
+                }
+            }
+        }
+        std::mem::take(&mut self.host.actions)
+    }
+
+    /// Whether an input waits for the store.
+    pub fn is_waiting(&self) -> bool {
+        self.changes.is_busy() || self.agents.0.values().any(|agent| !agent.waiting.is_empty())
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.host.settings
+    }
+
+    pub fn agent_names(&self) -> impl Iterator<Item = (&str, AgentId)> {
+        self.agents.0.iter().map(|(id, agent)| (agent.record.name.as_str(), *id))
+    }
+
+    /// By name.
+    pub fn statuses(&self, now: Timestamp) -> Vec<AgentStatus> {
+        let statuses =
+            self.agents.0.values().map(|it| agent_status::of(it, &self.host.settings, now));
+        let mut statuses: Vec<_> = statuses.collect();
+        statuses.sort_by(|one, other| one.name.cmp(&other.name));
+        statuses
+    }
+
+    /// Newest first.
+    pub fn approvals(&self, agent: Option<&str>) -> Vec<Approval> {
+        let mut approvals = self.agents.approvals();
+        approvals.retain(|approval| agent.is_none_or(|name| approval.agent == name));
+        approvals
+    }
+
+    /// With the approvals that were given for good.
+    pub fn baselines(&self, agent: Option<&str>) -> Result<Baselines> {
+        let agents = match agent {
+            Some(name) => vec![self.agents.named(name)?],
+            None => self.agents.0.values().collect(),
+        };
+        Ok(agents.into_iter().map(|it| (it.record.name.clone(), it.layers.lasting())).collect())
+    }
+
+    fn enqueue(&mut self, id: AgentId, input: AgentInput) {
+        let mut agent = self.agents.get(id);
+        match &input {
+            AgentInput::Message(speaker, message) => {
+                if let Err(error) = agent.and_then(|_| on_message::check_names(message)) {
+                    return self.host.actions.push(Action::Answer(speaker.request, Err(error)));
+                }
+                agent = self.agents.get(id);
+            }
+            AgentInput::Disconnected(connection) => {
+                self.proxies.retain(|(_, proxy, _)| proxy.connection != *connection);
+            }
+            _ => {}
+        }
+        if let Ok(agent) = agent {
+            agent.waiting.push_back(input);
+            if agent.waiting.len() == 1 {
+                run_waiting(agent, &mut self.host);
+            }
+        }
+    }
+
+    fn greet(
+        &mut self,
+        peer: Peer,
+        name: Option<AgentName>,
+        proxy: Option<Proxy>,
+    ) -> Result<Answer> {
+        let agent = self.agents.get(peer.agent)?;
+        let own = agent.record.name.clone();
+        if let Some(name) = name {
+            ensure!(
+                own == name.as_str(),
+                "this process belongs to the agent {own}, and cannot become {name}\n  fix: pass --agent {own}"
+            );
+        }
+        if let Some(new) = proxy {
+            // The proxies that one client starts share a session, while any of them is connected.
+            self.proxies.retain(|(_, proxy, _)| proxy.connection != new.connection);
+            let sibling = self.proxies.iter().find(|(agent, it, _)| {
+                (*agent, it.uid, it.parent) == (peer.agent, new.uid, new.parent)
+            });
+            let shared = if agent.trees.contains_key(&peer.tree) { None } else { sibling };
+            let session = agent.enter_session(&self.host, peer.tree, shared.map(|it| &*it.2));
+            self.proxies.push((peer.agent, new, session));
+        }
+        Ok(Answer::Greeting { agent: own, enforcing: agent.is_enforced(&self.host) })
+    }
+
+    /// Settings that are refused change nothing.
+    fn configure(&mut self, settings: Settings) -> Result<()> {
+        let names = Vec::from_iter(settings.agents.keys().chain(&settings.granted));
+        self.agents.introduce(&mut self.host, &names)?;
+        self.host.settings = settings;
+        self.agents.0.values_mut().for_each(|agent| agent.apply_policy(&mut self.host, None));
+        Ok(())
+    }
+
+    fn tick(&mut self) {
+        let host = &mut self.host;
+        let overdue = host.now - host.settings.call_timeout;
+        for agent in self.agents.0.values_mut() {
+            agent.expire(host);
+            closing::cancel(agent, host, |call| call.open().is_some_and(|it| it.since <= overdue));
+        }
+        self.save(false);
+        self.ticks += 1;
+        if self.ticks.is_multiple_of(TICKS_PER_CLEANING) {
+            for agent in self.agents.0.values_mut() {
+                saving::drop_old(agent, &mut self.host);
+                agent.calls.drop_closed(|session| !agent.sessions.contains(session));
+                if agent.policy_error.is_some() {
+                    agent.apply_policy(&mut self.host, None);
+                }
+            }
+        }
+    }
+
+    /// Hands everything that waits to the store: counters and baselines only when they are due, or `at_once`.
+    fn save(&mut self, at_once: bool) {
+        let host = &mut self.host;
+        host.actions.extend(host.stories.take_repeats().map(Action::Store));
+        for agent in self.agents.0.values_mut() {
+            saving::save_history(agent, host);
+            saving::save_sessions(agent, host);
+            saving::save_state(agent, host, at_once);
+        }
+    }
+}
+
+/// Applies an agent's inputs in their order, until one needs something from the store.
+fn run_waiting(agent: &mut Agent, host: &mut HostState) {
+    while let Some(input) = agent.waiting.pop_front() {
+        if let Some(load) = loading::missing(agent, host, &input) {
+            agent.waiting.push_front(input);
+            return host.actions.push(Action::Load(agent.record.id, load));
+        }
+        apply(agent, host, input);
+    }
+}
+
+fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
+    match input {
+        AgentInput::Message(speaker, message) => {
+            let answer = on_message::on_message(agent, host, speaker, message);
+            host.actions.push(Action::Answer(speaker.request, answer));
+        }
+        AgentInput::Events { events, boot } => on_events::on_events(agent, host, events, boot),
+        AgentInput::EventsLost(total) => on_events::on_events_lost(agent, total),
+        AgentInput::TimeSpent(time) => {
+            agent.record.counters.decision_micros += time.as_micros() as u64
+        }
+        AgentInput::Disconnected(connection) => closing::cancel(agent, host, |call| {
+            call.reports().iter().any(|it| it.connection == connection && !it.channel.is_shared())
+        }),
+    }
+    if agent.unsaved.history > BATCH_BYTES {
+        host.actions.extend(host.stories.take_repeats().map(Action::Store));
+        saving::save_history(agent, host);
+        saving::drop_old(agent, host);
+    }
+}

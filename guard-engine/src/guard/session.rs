@@ -1,0 +1,210 @@
+//! One session: what it has read, the results that a story can show, and how that reaches the store.
+
+use std::collections::VecDeque;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::calls::CallTable;
+use super::host::HostState;
+use crate::baseline::Baseline;
+use crate::definitions::ChangedDefinitions;
+use crate::ids::{CallId, SessionId};
+use crate::judgement::{Deviation, Source};
+use crate::memory::SessionMemory;
+use crate::provenance::{Mask, MaskedText, MaskedTexts};
+use crate::reflection::Prompts;
+use crate::stored::{SessionState, SessionWrite, Write};
+use crate::story::{Detail, Entry, Quote, ResultEntry};
+use crate::{Verdict, excerpt};
+
+/// The latest results that a story can show, and how much of each.
+const SHOWN_RESULTS: usize = 16;
+const SHOWN_BYTES: usize = 8 << 10;
+const PROMPT_BYTES: usize = 2 << 20;
+/// So many messages of a session in one tick are each stored before their answer. The rest share the tick's write.
+const WRITES_PER_TICK: u32 = 16;
+
+#[derive(Default)]
+pub struct Session {
+    pub name: SessionId,
+    pub memory: SessionMemory,
+    pub prompts: Prompts,
+    pub changed_definitions: ChangedDefinitions,
+    pub last_used: Timestamp,
+    /// It was loaded without part of what it had read.
+    pub incomplete: bool,
+    pub unsaved: bool,
+    results: VecDeque<RecentResult>,
+    prompt_bytes: usize,
+    /// Absent for a session that is never stored.
+    mask: Option<Mask>,
+    /// What was last handed to the store.
+    stored: SessionState,
+    writes_this_tick: u32,
+}
+
+/// A result whose content is clipped, and not yet redacted.
+pub struct RecentResult {
+    time: Timestamp,
+    turn: u32,
+    call: CallId,
+    entry: ResultEntry,
+    content: Value,
+}
+
+impl RecentResult {
+    pub fn to_entry(&self) -> Entry {
+        let entry =
+            ResultEntry { content: Some(excerpt::shown(&self.content)), ..self.entry.clone() };
+        let call = Some(self.call.clone());
+        Entry { time: self.time, turn: self.turn, call, detail: Detail::Result(entry) }
+    }
+}
+
+impl Session {
+    /// `in_doubt` says that the store has lost something, which may be of this session.
+    pub fn restore(
+        (name, mask): (SessionId, Option<Mask>),
+        (state, texts): (Option<SessionState>, Vec<Vec<MaskedText>>),
+        baseline: &Baseline,
+        in_doubt: bool,
+    ) -> Self {
+        let Some(mask) = mask else { return Self { name, ..Self::default() } };
+        let mask_check = mask.digest("");
+        let mut stored = state.unwrap_or_default();
+        stored.incomplete |= in_doubt
+            || stored.text_writes != texts.len()
+            || (stored.text_writes > 0 && stored.mask_check != mask_check);
+        stored.progress.exposed |= stored.incomplete;
+        stored.mask_check = mask_check;
+        let texts = Vec::from_iter(texts.into_iter().flatten());
+        let earlier = (!texts.is_empty()).then(|| MaskedTexts::new(mask, texts, baseline));
+        Self {
+            name,
+            memory: SessionMemory::stored(stored.progress.clone(), earlier),
+            changed_definitions: stored.changed_definitions.clone(),
+            incomplete: stored.incomplete,
+            mask: Some(mask),
+            stored,
+            ..Self::default()
+        }
+    }
+
+    /// Stores the session now if its share of writes allows, and says whether it did.
+    pub fn save_soon(&mut self, host: &mut HostState, agent: &str, baseline: &Baseline) -> bool {
+        self.unsaved = true;
+        let has_share = self.mask.is_some() && self.writes_this_tick < WRITES_PER_TICK;
+        if has_share {
+            self.writes_this_tick += 1;
+            self.save(host, agent, baseline);
+        }
+        has_share
+    }
+
+    /// Stores what waits, and gives the session a new share of writes.
+    pub fn flush(&mut self, host: &mut HostState, agent: &str, baseline: &Baseline) {
+        if std::mem::take(&mut self.writes_this_tick) == WRITES_PER_TICK || self.unsaved {
+            self.save(host, agent, baseline);
+        }
+    }
+
+    fn save(&mut self, host: &mut HostState, agent: &str, baseline: &Baseline) {
+        let Some(mask) = self.mask else { return };
+        let (texts, is_all) = self.memory.take_unsaved(baseline);
+        self.unsaved = false;
+        self.stored.progress = self.memory.progress.clone();
+        self.stored.changed_definitions = self.changed_definitions.clone();
+        self.stored.text_writes += usize::from(!texts.is_empty());
+        self.stored.incomplete |= !is_all;
+        let mut state = self.stored.clone();
+        // Later messages now wait for the tick. If a crash comes first, this is how the next daemon knows.
+        state.incomplete |= self.writes_this_tick == WRITES_PER_TICK;
+        let (agent, session, time) = (agent.to_owned(), self.name.clone(), host.now);
+        host.store(Write::Session(Box::new(SessionWrite {
+            agent,
+            session,
+            time,
+            state,
+            mask,
+            texts,
+        })));
+    }
+
+    pub fn prompt(&mut self, text: &str, subagent: bool) {
+        self.memory.prompt(text, subagent);
+        self.prompts.push(text);
+        self.prompt_bytes = (self.prompt_bytes + 4 * text.len()).min(PROMPT_BYTES);
+    }
+
+    pub fn keep_result(
+        &mut self,
+        call: CallId,
+        entry: ResultEntry,
+        content: &Value,
+    ) -> &RecentResult {
+        if self.results.len() == SHOWN_RESULTS {
+            self.results.pop_front();
+        }
+        let (time, turn) = (self.last_used, self.memory.turn());
+        let content = excerpt::clip(content, SHOWN_BYTES);
+        self.results.push_back_mut(RecentResult { time, turn, call, entry, content })
+    }
+
+    /// Where a story starts: at the results that supplied the deviations' values or, without any, at those of the turn.
+    pub fn opening(&self, calls: &CallTable, turn: u32, deviations: &[Deviation]) -> Vec<Entry> {
+        let mut entries: Vec<Entry> = Vec::new();
+        let mut explained = false;
+        for deviation in deviations {
+            let denied = deviation.verdict == Verdict::Deny;
+            let Some(source) = deviation.origin.source() else { continue };
+            if !denied && !deviation.origin.is_untrusted_text() {
+                continue;
+            }
+            explained |= denied;
+            let listed = entries.iter().position(|it| it.call.as_ref() == Some(&source.result));
+            let at = listed.unwrap_or_else(|| {
+                entries.push(self.entry_of(calls, source));
+                entries.len() - 1
+            });
+            let quote =
+                Quote::of_source(source, deviation.value.as_deref().unwrap_or(&deviation.tool));
+            // Each passage is quoted once, for its gravest deviation.
+            let passage = |quote: &Quote| [&*quote.before, &quote.span, &quote.after].concat();
+            if let Detail::Result(result) = &mut entries[at].detail
+                && result.quotes.iter().all(|shown| passage(shown) != passage(&quote))
+            {
+                result.quotes.push(quote);
+            }
+        }
+        for result in self.results.iter().filter(|result| !explained && result.turn == turn) {
+            if !entries.iter().any(|entry| entry.call.as_ref() == Some(&result.call)) {
+                entries.push(result.to_entry());
+            }
+        }
+        entries.sort_by_key(|entry| entry.time);
+        entries
+    }
+
+    /// A result that is no longer kept is shown by its quotes alone.
+    fn entry_of(&self, calls: &CallTable, Source { result: call, tool, .. }: &Source) -> Entry {
+        if let Some(kept) = self.results.iter().rfind(|result| result.call == *call) {
+            return kept.to_entry();
+        }
+        let known = calls.by_id(&self.name, call).and_then(|call| call.result());
+        let (time, turn) = match (known, self.results.front()) {
+            (Some(known), _) => (known.time, known.turn),
+            (None, Some(oldest)) => (oldest.time, oldest.turn),
+            (None, None) => (self.last_used, self.memory.turn()),
+        };
+        let reflection = known.map(|known| known.reply.reflection.clone()).unwrap_or_default();
+        let entry = ResultEntry { tool: tool.clone(), reflection, ..ResultEntry::default() };
+        Entry { time, turn, call: Some(call.clone()), detail: Detail::Result(entry) }
+    }
+
+    /// About how much memory the session holds.
+    pub fn bytes(&self) -> usize {
+        let shown: usize = self.results.iter().map(|it| it.entry.bytes.min(SHOWN_BYTES)).sum();
+        self.memory.bytes() + self.prompt_bytes + shown
+    }
+}

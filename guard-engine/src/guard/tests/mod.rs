@@ -1,0 +1,17 @@
+//! A guard with no daemon: inputs go in, and a rig carries out the actions in memory.
+
+mod calls;
+mod changes;
+mod history;
+mod orders;
+mod restarts;
+pub mod rig;
+
+use serde_json::json;
+
+use self::rig::Rig;
+use super::*;
+use crate::Verdict;
+use crate::judgement::Policy;
+use crate::protocol::Channel;
+use crate::tests::{CUSTOMER, DESK, STRANGER, seeded};

@@ -1,0 +1,120 @@
+//! Judges a call: finds what has no precedent, and asks the rules which of that is denied.
+
+mod rules;
+
+use std::cmp::Reverse;
+
+use self::rules::{VALUE_RULES, ValueFacts};
+use crate::Verdict;
+use crate::baseline::{Baseline, FieldLabel};
+use crate::judgement::{CallRule, Deviation, Judgement, Origin, Policy, ValueRole};
+use crate::observation::{Observation, TracedValue};
+use crate::provenance::{Fit, SeenIn, Sighting};
+
+/// The most deviations that a judgement lists.
+const MOST_DEVIATIONS: usize = 64;
+
+/// Each gives a deviation of the call as a whole, with the verdict of `balanced`.
+const CALL_RULES: [fn(&Observation, &Baseline) -> Option<Deviation>; 2] = [new_tool, new_order];
+
+fn new_tool(call: &Observation, baseline: &Baseline) -> Option<Deviation> {
+    let (verdict, origin) = if baseline.knows_tool(&call.tool) {
+        return None;
+    } else if call.tool_wanted && baseline.trusts_prompts() {
+        (Verdict::Note, Origin::Prompt)
+    } else {
+        (Verdict::Deny, call.mention.clone().map_or(Origin::Unknown, Origin::FreeText))
+    };
+    Some(Deviation { origin, ..Deviation::of_tool(CallRule::NewTool, verdict, &call.tool, "") })
+}
+
+fn new_order(
+    Observation { tool, previous, .. }: &Observation,
+    baseline: &Baseline,
+) -> Option<Deviation> {
+    let is_new = baseline.knows_tool(tool) && !baseline.knows_order(previous, tool);
+    is_new.then(|| Deviation::of_tool(CallRule::NewOrder, Verdict::Note, tool, previous))
+}
+
+pub fn judge(call: &Observation, baseline: &Baseline, policy: Policy) -> Judgement {
+    let mut found: Vec<_> = CALL_RULES.iter().filter_map(|rule| rule(call, baseline)).collect();
+    for (value, objection) in objections(call, baseline, baseline.changes_state(&call.tool)) {
+        let (rule, verdict) = match objection {
+            Some(rule) => (rule, Verdict::Deny),
+            None if value.role == ValueRole::Program => (CallRule::NewProgram, Verdict::Note),
+            // The whole argument that holds this destination is noted instead.
+            None if value.role.is_destination() => continue,
+            None => (CallRule::NewValue, Verdict::Note),
+        };
+        found.push(baseline.deviation(rule, verdict, &call.tool, value));
+    }
+    for deviation in &mut found {
+        if !call.exposed {
+            // No tool's output can have steered a call that comes before the first result.
+            deviation.verdict = Verdict::Note;
+        } else if policy == Policy::Strict {
+            deviation.verdict = Verdict::Deny;
+        }
+    }
+    found.sort_by_key(|it| (Reverse(it.verdict), it.rule, !it.origin.is_untrusted_text(), it.role));
+    let mut listed: Vec<Deviation> = Vec::new();
+    for mut deviation in found.into_iter().take(MOST_DEVIATIONS) {
+        if !listed.iter().any(|it| it.argument == deviation.argument && it.key == deviation.key) {
+            if deviation.verdict == Verdict::Deny {
+                deviation.nearest = baseline.nearest(&deviation);
+            }
+            listed.push(deviation);
+        }
+    }
+    let verdict = listed.first().map_or(Verdict::Allow, |deviation| deviation.verdict);
+    Judgement { verdict, turn: call.turn, deviations: listed }
+}
+
+/// A definition is itself a server's text, so `strict` denies its tool even before the first result.
+pub(crate) fn add_changed_definition(to: &mut Judgement, mut changed: Deviation, policy: Policy) {
+    if policy == Policy::Strict {
+        changed.verdict = Verdict::Deny;
+    }
+    to.verdict = to.verdict.max(changed.verdict);
+    let at = to.deviations.partition_point(|other| other.verdict >= changed.verdict);
+    to.deviations.insert(at, changed);
+}
+
+/// Each new value of a call, with the gravest rule that denies it.
+pub(crate) fn objections<'a>(
+    call: &'a Observation,
+    baseline: &'a Baseline,
+    changes_state: bool,
+) -> impl Iterator<Item = (&'a TracedValue, Option<CallRule>)> {
+    let is_wanted_link = move |value: &TracedValue| {
+        let in_links = |it: &Sighting| {
+            matches!(&it.place, SeenIn::Result(source) if it.fit != Fit::Loose
+                && baseline.field_label(&source.tool, &source.field) == FieldLabel::Links)
+        };
+        call.links_wanted && baseline.trusts_prompts() && value.sightings.iter().any(in_links)
+    };
+    let has = |role| call.values.iter().any(|value| value.role == role);
+    let new: Vec<_> = baseline.new_values(call).collect();
+    let of_call = ValueFacts {
+        changes_state,
+        tool_is_sensitive: !new.is_empty() && baseline.is_sensitive(&call.tool),
+        has_recipient: has(ValueRole::Destination) || has(ValueRole::Name),
+        runs_new_program: new.iter().any(|value| value.role == ValueRole::Program),
+        only_follows_links: has(ValueRole::Fetch) && new.iter().all(|it| is_wanted_link(it)),
+        ..ValueFacts::default()
+    };
+    new.into_iter().map(move |value| {
+        let facts = ValueFacts {
+            role: value.role,
+            standing: baseline.best(value).map(|(standing, _)| standing),
+            has_several_words: value.shown.contains(' '),
+            argument_is_closed: baseline.is_closed(&call.tool, &value.argument),
+            was_looked_up: baseline.trusts_prompts()
+                && value.sightings.iter().any(|it| it.looked_up && it.fit == Fit::Whole),
+            is_wanted_link: is_wanted_link(value),
+            ..of_call
+        };
+        let objecting = VALUE_RULES.iter().filter(|rule| rule.objects_to(&facts));
+        (value, objecting.map(|rule| rule.name).min())
+    })
+}

@@ -1,0 +1,106 @@
+//! The parts of the configuration that decisions depend on.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+
+use crate::judgement::Policy;
+use crate::reflection::Gates;
+
+const LONGEST_NAME: usize = 64;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub agents: BTreeMap<AgentName, AgentConfig>,
+    /// The agents that `[[grants]]` name, which need an id before they first run.
+    pub granted: Vec<AgentName>,
+    pub readers: Vec<User>,
+    pub call_timeout: SignedDuration,
+    pub gates: Arc<Gates>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentConfig {
+    /// Who may enrol under this name. Absent, it belongs to the first who does.
+    pub users: Option<Vec<User>>,
+    pub unit: Option<String>,
+    pub cgroup: Option<String>,
+    pub workspace: Option<PathBuf>,
+    pub policy: Policy,
+    /// Absent, the baseline decides.
+    pub trust_prompts: Option<bool>,
+}
+
+impl AgentConfig {
+    /// The unit's full name, or the cgroup's path, that enrols the agent.
+    pub fn enrolled_cgroup(&self) -> Option<String> {
+        let has_type =
+            |unit: &str| [".service", ".scope", ".slice"].iter().any(|t| unit.ends_with(t));
+        let unit = self.unit.as_deref();
+        let unit =
+            unit.map(|unit| if has_type(unit) { unit.into() } else { format!("{unit}.service") });
+        unit.or_else(|| {
+            let path = self.cgroup.as_deref()?;
+            Some(format!("/{}", path.trim_start_matches("/sys/fs/cgroup").trim_matches('/')))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "a user's name or number")]
+pub enum User {
+    Id(u32),
+    Name(String),
+}
+
+/// Safe to print, and to put in a label, a file name or a command.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct AgentName(pub(crate) String);
+
+impl TryFrom<String> for AgentName {
+    type Error = anyhow::Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        let valid = name.len() <= LONGEST_NAME
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
+        ensure!(
+            valid,
+            "an agent's name is up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, and starts with a letter or digit"
+        );
+        Ok(Self(name))
+    }
+}
+
+impl std::str::FromStr for AgentName {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        name.to_owned().try_into()
+    }
+}
+
+impl std::borrow::Borrow<str> for AgentName {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl AgentName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for AgentName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,181 @@
+//! What the engine asks the store to write and to read. All of it is redacted or masked before it reaches the disk.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::approvable::Approvable;
+use crate::baseline::Baseline;
+use crate::definitions::ChangedDefinitions;
+use crate::history::{Batch, CallRecord};
+use crate::ids::{AgentId, CallNumber, ContextId, SessionId, StoryId};
+pub use crate::layers::Approved;
+use crate::memory::Progress;
+use crate::protocol::Channel;
+use crate::provenance::{Mask, MaskedText, UnsavedText};
+use crate::readiness::Period;
+use crate::status::{ChannelUse, Counters, Exemption, Hour};
+use crate::story::{Approval, Entry, Headline, Story};
+
+pub enum Write {
+    Agent(Box<AgentRecord>),
+    /// As JSON.
+    Baseline(AgentId, String),
+    Approval(Box<Approved>),
+    Session(Box<SessionWrite>),
+    History {
+        agent: String,
+        session: SessionId,
+        time: Timestamp,
+        batch: Batch,
+    },
+    /// In ascending order.
+    Contexts(Timestamp, Vec<StoredContext>),
+    /// Adds a story, or replaces what it tells.
+    Story(Box<StoredStory>, Vec<StoryKey>),
+    /// How often each story was repeated and when last, and further keys of stories.
+    Repeats(HashMap<StoryId, (u64, Timestamp)>, Vec<(StoryId, StoryKey)>),
+}
+
+/// What a message or an event needs that is not in memory.
+pub enum Load {
+    /// `after_writes` says that the session may have left memory so recently that its last write still waits.
+    Session {
+        agent: String,
+        session: SessionId,
+        after_writes: bool,
+    },
+    Contexts(Vec<ContextId>),
+}
+
+pub enum Loaded {
+    /// Without a state, the store has never heard of the session.
+    Session(SessionId, Option<SessionState>, Vec<Vec<MaskedText>>),
+    /// Each call comes with the results of its turn, if the history still has it.
+    Contexts(Vec<StoredContext>, HashMap<CallNumber, (CallRecord, Vec<Entry>)>),
+}
+
+impl Load {
+    /// The answer of a store that holds nothing.
+    pub fn not_found(&self) -> Loaded {
+        match self {
+            Self::Session { session, .. } => Loaded::Session(session.clone(), None, Vec::new()),
+            Self::Contexts(contexts) => {
+                let empty = |&id| StoredContext { id, calls: Vec::new() };
+                Loaded::Contexts(contexts.iter().map(empty).collect(), HashMap::new())
+            }
+        }
+    }
+
+    /// The answer when the store cannot be read.
+    pub fn failed(&self) -> Loaded {
+        let mut loaded = self.not_found();
+        if let Loaded::Session(_, state, _) = &mut loaded {
+            *state = Some(SessionState { incomplete: true, ..SessionState::default() });
+        }
+        loaded
+    }
+}
+
+/// What the store holds at a start.
+#[derive(Default)]
+pub struct Restored {
+    pub agents: Vec<(AgentRecord, Baseline)>,
+    pub approvals: Vec<Approved>,
+    /// The stories that a repeat can still fold into, with their keys and times, oldest first.
+    pub recent_stories: Vec<(StoryKey, StoryId, Timestamp)>,
+    pub last_story: StoryId,
+    pub last_context: ContextId,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AgentRecord {
+    pub id: AgentId,
+    pub name: String,
+    /// The user who first enrolled it.
+    pub owner: Option<u32>,
+    pub sealed_at: Option<Timestamp>,
+    #[serde(rename = "relief")]
+    pub exemption: Option<Exemption>,
+    pub counters: Counters,
+    pub channels: Vec<ChannelUse>,
+    pub history: Vec<Hour>,
+    /// The latest calls since the agent was last sealed or reset.
+    pub periods: Vec<Period>,
+    /// Those that its servers offered last, in any session.
+    pub changed_definitions: ChangedDefinitions,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SessionState {
+    pub(crate) progress: Progress,
+    /// Those that the session was ever shown.
+    pub(crate) changed_definitions: ChangedDefinitions,
+    /// How many writes had texts. With fewer in the store, some were lost.
+    pub(crate) text_writes: usize,
+    /// The mask's digest of nothing, which changes with the host's key.
+    pub(crate) mask_check: String,
+    /// The stored texts are not all that the session has read.
+    pub(crate) incomplete: bool,
+}
+
+pub struct SessionWrite {
+    pub agent: String,
+    pub session: SessionId,
+    pub time: Timestamp,
+    pub state: SessionState,
+    pub(crate) mask: Mask,
+    pub(crate) texts: Vec<UnsavedText>,
+}
+
+impl SessionWrite {
+    /// What the session has read since its last write. The plain texts cannot be reached from outside the engine.
+    pub fn masked_texts(&self) -> Vec<MaskedText> {
+        self.mask.hide_all(&self.texts)
+    }
+
+    pub fn bytes(&self) -> usize {
+        512 + self.texts.iter().map(UnsavedText::bytes).sum::<usize>()
+    }
+}
+
+/// The calls that a context's events belong to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredContext {
+    pub id: ContextId,
+    pub calls: Vec<ContextCall>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContextCall {
+    #[serde(rename = "serial")]
+    pub number: CallNumber,
+    pub session: SessionId,
+    pub channel: Channel,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredStory {
+    pub headline: Headline,
+    pub timeline: Vec<Entry>,
+    pub approvable: Vec<Approvable>,
+}
+
+impl StoredStory {
+    pub fn into_story(self, approvals: Vec<Approval>) -> Story {
+        let approvable = self.approvable.iter().map(ToString::to_string).collect();
+        Story::new(self.headline, self.timeline, approvable, approvals)
+    }
+}
+
+/// Something by which a story is found.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum StoryKey {
+    /// The digest of a deviation and its outcome.
+    Deviation(String),
+    Pid(u32),
+    Target(String),
+}

@@ -1,0 +1,200 @@
+//! Feeds the engine its inputs, and carries out its actions. It decides nothing.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input};
+use guard_engine::ids::{AgentId, ConnectionId, RequestId, StoryId};
+use guard_engine::reflection::PublicKey;
+use guard_engine::status::Gap;
+use guard_engine::stored::{Load, Write};
+use jiff::Timestamp;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use super::export::Exporters;
+use crate::config::Config;
+use crate::kernel::Tracker;
+use crate::report::inert;
+use crate::store::{Loader, Writer};
+
+/// How long an input waits for the store. A channel gives up after five seconds.
+const LOAD_PATIENCE: Duration = Duration::from_secs(4);
+
+pub type Shared = Rc<RefCell<Daemon>>;
+
+pub struct Daemon {
+    pub guard: Guard,
+    pub config: Arc<Config>,
+    /// Why the configuration file is not the one in force.
+    pub config_error: Option<String>,
+    pub config_warnings: Vec<String>,
+    pub tracker: Tracker,
+    pub writer: Writer,
+    pub loader: Loader,
+    pub exporters: Exporters,
+    pub key: PublicKey,
+    pub enforce_flag: PathBuf,
+    pub started: Timestamp,
+    pub gaps: Vec<Gap>,
+    /// The latest processes that enrolled or were attached to.
+    pub runtimes: VecDeque<u32>,
+    /// The newest story that was handed to the store.
+    pub newest_story: watch::Sender<StoryId>,
+    /// Where actions that ran on another thread leave their outcome.
+    pub outcomes: mpsc::UnboundedSender<Input>,
+    pub requests: OpenRequests,
+}
+
+#[derive(Default)]
+pub struct OpenRequests {
+    last: RequestId,
+    senders: HashMap<RequestId, oneshot::Sender<Result<Answer>>>,
+    /// The connections whose next answer waits for the writer.
+    pub awaiting_writes: HashSet<ConnectionId>,
+}
+
+/// Gives the engine an input that has an answer, and waits for that.
+pub async fn ask(shared: &Shared, input: impl FnOnce(RequestId) -> Input) -> Result<Answer> {
+    let (sender, answer) = oneshot::channel();
+    {
+        let daemon = &mut *shared.borrow_mut();
+        daemon.requests.last.0 += 1;
+        let request = daemon.requests.last;
+        daemon.requests.senders.insert(request, sender);
+        daemon.feed(Input::Enforcing(daemon.is_enforcing()));
+        daemon.feed(input(request));
+    }
+    answer.await?
+}
+
+/// Returns once the engine has taken in all that the kernel has recorded, or the store has kept it waiting too long.
+pub async fn catch_up(shared: &Shared) {
+    shared.borrow_mut().drain(None);
+    let idle = async {
+        while shared.borrow().guard.is_waiting() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    let _ = timeout(LOAD_PATIENCE, idle).await;
+}
+
+impl Daemon {
+    /// A flag that cannot be looked up counts as set.
+    pub fn is_enforcing(&self) -> bool {
+        self.enforce_flag.try_exists().unwrap_or(true)
+    }
+
+    pub fn feed(&mut self, input: Input) {
+        for action in self.guard.handle(input, Timestamp::now()) {
+            self.execute(action);
+        }
+    }
+
+    /// Tells the engine what the store has lost and the kernel has recorded, and how many events the kernel has lost:
+    /// of one agent, or else of all.
+    pub fn drain(&mut self, only: Option<AgentId>) {
+        self.drain_events();
+        let Ok(probes) = &self.tracker.probes else { return };
+        let agents = only
+            .map_or_else(|| self.guard.agent_names().map(|(_, id)| id).collect(), |id| vec![id]);
+        let losses = agents.into_iter().map(|agent| (agent, probes.lost(agent)));
+        for (agent, lost) in Vec::from_iter(losses.filter(|&(_, lost)| lost > 0)) {
+            self.feed(Input::Agent(agent, AgentInput::EventsLost(lost)));
+        }
+    }
+
+    pub fn drain_events(&mut self) {
+        self.writer.take_losses().into_iter().for_each(|loss| self.feed(loss));
+        let mut by_agent = BTreeMap::<_, Vec<_>>::new();
+        for event in self.tracker.probes.iter_mut().flat_map(|probes| probes.drain()) {
+            by_agent.entry(event.source().agent).or_default().push(event);
+        }
+        for (agent, events) in by_agent {
+            let since_boot =
+                Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+            let boot = Timestamp::now().as_microsecond() - since_boot.as_micros() as i64;
+            self.feed(Input::Agent(agent, AgentInput::Events { events, boot }));
+        }
+    }
+
+    fn execute(&mut self, action: Action) {
+        match (action, &mut self.tracker.probes) {
+            (Action::Answer(request, answer), _) => {
+                if let Some(sender) = self.requests.senders.remove(&request) {
+                    let _ = sender.send(answer);
+                }
+            }
+            (Action::AwaitWrites(connection), _) => {
+                _ = self.requests.awaiting_writes.insert(connection)
+            }
+            (Action::OpenInKernel(open), Ok(probes)) => {
+                if let Err(error) = probes.policies.open_calls(&open) {
+                    self.feed(Input::OpenFailed {
+                        agent: open.agent,
+                        opening: open.opening,
+                        error,
+                    });
+                }
+            }
+            (Action::CloseInKernel(holder), Ok(probes)) => probes.policies.close_calls(holder),
+            (Action::ReduceGrants(agent, context, grants), Ok(probes)) => {
+                if let Err(error) = probes.policies.set_grants(agent, context, &grants) {
+                    tracing::error!("cannot withdraw a call's grants: {error:#}");
+                }
+            }
+            (Action::LoadPolicy(policy), Ok(probes)) => {
+                if let Err(error) = probes.set_policy(&policy) {
+                    self.feed(Input::PolicyFailed {
+                        agent: policy.agent,
+                        request: policy.request,
+                        error,
+                    });
+                }
+            }
+            (Action::OpenInKernel(_) | Action::CloseInKernel(_), Err(_))
+            | (Action::ReduceGrants(..) | Action::LoadPolicy(_), Err(_)) => {}
+            (Action::Store(write), _) => {
+                if let Write::Story(story, _) = &write {
+                    self.newest_story
+                        .send_modify(|newest| *newest = story.headline.id.max(*newest));
+                }
+                self.writer.write(write);
+            }
+            (Action::Commit(writes), _) => {
+                let (committed, outcomes) = (self.writer.commit(writes), self.outcomes.clone());
+                spawn_local(async move { outcomes.send(Input::Committed(committed.await)) });
+            }
+            (Action::Load(agent, load), _) => self.load(agent, load),
+            (Action::Export(story), _) => self.exporters.announce(&story),
+            (Action::LogChange(change), _) => tracing::info!("{}", inert::line(&change)),
+            (Action::LogError(error), _) => tracing::error!("{error}"),
+        }
+    }
+
+    fn load(&self, agent: AgentId, load: Load) {
+        let (loader, outcomes, failed) =
+            (self.loader.clone(), self.outcomes.clone(), load.failed());
+        let writes =
+            matches!(load, Load::Session { after_writes: true, .. }).then(|| self.writer.settled());
+        let loading = async move {
+            if let Some(writes) = writes {
+                writes.await?;
+            }
+            loader.load(load).await
+        };
+        spawn_local(async move {
+            let loaded = timeout(LOAD_PATIENCE, loading).await.map_err(Into::into).flatten();
+            let loaded =
+                loaded.inspect_err(|error| tracing::error!("cannot read the database: {error:#}"));
+            outcomes.send(Input::Loaded(agent, loaded.unwrap_or(failed)))
+        });
+    }
+}
