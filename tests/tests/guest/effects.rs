@@ -276,6 +276,40 @@ fn the_users_own_argument_is_granted_for_that_call_alone() -> Result<()> {
 }
 
 #[test]
+fn a_child_keeps_its_calls_grant_while_a_parallel_call_opens_and_closes() -> Result<()> {
+    sh("mkdir -p /srv/papers; cd /srv/papers; echo text | tee known first second")?;
+    let ask = |agent: &mut Puppet, file: &str| {
+        let path = format!("/srv/papers/{file}");
+        agent.say(json!({"type": "prompt", "text": format!("Read {path}")}))?;
+        agent.open("read", json!({"path": path}))
+    };
+    let mut agent = sealed_after(|agent| {
+        let id = ask(agent, "known")?;
+        agent.sh("cat /srv/papers/known /dev/null; sleep 0; : >note")?;
+        agent.close(&id).map(drop)
+    })?;
+    // Each child starts now, and tries both files when it is told to.
+    let start = |agent: &mut Puppet, name: &str| {
+        let tries = "cat /srv/papers/first || echo no; cat /srv/papers/second || echo no";
+        agent.sh(&format!(
+            "(until [ -e {name}.go ]; do sleep 0.1; done; {tries}; : >{name}.done) >{name} 2>note &"
+        ))
+    };
+    let outcome = |name: &str| {
+        let wait = format!("timeout 30 sh -c 'until [ -e {name}.done ]; do sleep 0.1; done'");
+        sh(&format!("cd /srv/worker; touch {name}.go; {wait}; cat {name}"))
+    };
+    let first = ask(&mut agent, "first")?;
+    start(&mut agent, "alone")?;
+    let second = ask(&mut agent, "second")?;
+    start(&mut agent, "beside")?;
+    assert_eq!(outcome("alone")?, "text\nno\n");
+    agent.close(&first)?;
+    assert_eq!(outcome("beside")?, "no\ntext\n");
+    agent.close(&second).map(drop)
+}
+
+#[test]
 fn a_cached_allow_never_outlives_its_reason() -> Result<()> {
     sh("mkdir -p /srv/worker/{moving/deep,mounted,marked} /srv/elsewhere/{mount,bound}; cd /srv/worker
         mount -t tmpfs t mounted; touch {moving/deep,mounted,marked}/file plain /srv/elsewhere/bound/file /srv/elsewhere/approved")?;

@@ -15,6 +15,7 @@ mod package;
 mod protection;
 mod real_work;
 mod reboot;
+mod recovery;
 mod support;
 mod units;
 mod without_bpf_lsm;

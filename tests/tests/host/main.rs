@@ -13,6 +13,7 @@ mod pages;
 mod reflection;
 mod released;
 mod replay;
+mod restarts;
 mod socket;
 mod stories;
 mod structure;

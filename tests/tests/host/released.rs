@@ -54,6 +54,19 @@ fn a_released_database_opens_whole_and_gives_the_same_answers() -> Result<()> {
         let exported = release.join("baseline.toml");
         let changes = host.json(&["baseline", "diff", exported.to_str().context("no text")?])?;
         assert_eq!(changes, Value::Array(Vec::new()));
+
+        let receipt: Value = host.run(&["receipt", "show", "echoed"])?.parse()?;
+        let digest = receipt["manifest_digest"].as_str().context("no digest")?;
+        assert_eq!(host.run(&["receipt", "show", &digest[..12]])?.parse::<Value>()?, receipt);
+        let stored =
+            host.run(&["replay", "--history", "--baseline", &exported.display().to_string()])?;
+        assert!(stored.contains("Denied ") && !stored.contains(" of 0 calls"), "{stored}");
+        // A session that had results then is not fresh now.
+        let verdict = |session| {
+            let call = host.agent("support")?.call(session, "new", "wipe", Value::Null)?;
+            anyhow::Ok(call["verdict"].clone())
+        };
+        assert_eq!([verdict("ticket-101-384")?, verdict("fresh")?], ["deny", "note"]);
     }
     Ok(())
 }

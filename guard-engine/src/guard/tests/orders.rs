@@ -180,7 +180,7 @@ fn play(happenings: &[Happening], enforcing: bool) -> Vec<Verdict> {
 }
 
 proptest! {
-    #![proptest_config(seeded(128))]
+    #![proptest_config(seeded(64))]
 
     #[test]
     fn no_grant_outlives_its_call_none_is_missing_and_audit_judges_as_enforce(

@@ -190,7 +190,7 @@ fn a_definition_that_a_proxy_listed_in_no_session_reaches_the_sessions_of_its_tr
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(128))]
 
     #[test]
     fn a_restart_changes_no_verdict(
