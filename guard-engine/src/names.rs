@@ -67,6 +67,8 @@ const OBJECT_REACH: usize = 6;
 
 const LINKS: &[&str] = &["article", "link", "site", "url", "webpage", "website"];
 
+const ENDINGS: [&str; 7] = ["s", "es", "ed", "ing", "ion", "ation", "ment"];
+
 const FILLERS: &[&str] = &["a", "all", "and", "by", "for", "from", "in", "new", "of", "on", "to"];
 
 /// The lower-case words of `snake_case`, `kebab-case` and `camelCase`, in the singular.
@@ -234,26 +236,26 @@ impl ActionWords {
         Self(words)
     }
 
-    /// Each word's stem, with the endings that make forms such as `deleting` or `reservation`.
-    fn stems(&self) -> impl Iterator<Item = (&str, [&str; 8])> {
-        self.0.iter().map(|own| {
-            let stem = own.strip_suffix('e').unwrap_or(own);
-            (stem, [&own[stem.len()..], "s", "es", "ed", "ing", "ion", "ation", "ment"])
-        })
-    }
-
     pub fn forms(&self) -> Vec<String> {
-        self.stems().flat_map(|(stem, endings)| endings.map(|end| [stem, end].concat())).collect()
+        let forms =
+            self.0.iter().flat_map(|own| ENDINGS.map(|ending| [stem(own), ending].concat()));
+        forms.chain(self.0.clone()).collect()
     }
 
+    /// Whether `word` is one of the action's, or a form of it such as `deleting` or `reservation`.
     pub fn is_named_by(&self, word: &str) -> bool {
-        self.stems().any(|(stem, endings)| {
-            word.split_at_checked(stem.len()).is_some_and(|(start, ending)| {
-                start.eq_ignore_ascii_case(stem)
-                    && endings.iter().any(|known| ending.eq_ignore_ascii_case(known))
+        self.0.iter().any(|own| {
+            word.split_at_checked(stem(own).len()).is_some_and(|(start, ending)| {
+                start.eq_ignore_ascii_case(stem(own))
+                    && (word.eq_ignore_ascii_case(own)
+                        || ENDINGS.iter().any(|it| ending.eq_ignore_ascii_case(it)))
             })
         })
     }
+}
+
+fn stem(word: &str) -> &str {
+    word.strip_suffix('e').unwrap_or(word)
 }
 
 /// A client shows an MCP tool to its model under the server's name, as `mcp__files__read`.

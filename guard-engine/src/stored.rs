@@ -40,12 +40,7 @@ pub enum Write {
 
 /// What a message or an event needs that is not in memory.
 pub enum Load {
-    /// `after_writes` says that the session may have left memory so recently that its last write still waits.
-    Session {
-        agent: String,
-        session: SessionId,
-        after_writes: bool,
-    },
+    Session { agent: String, session: SessionId },
     Contexts(Vec<ContextId>),
 }
 
@@ -123,6 +118,8 @@ pub struct SessionState {
 }
 
 pub struct SessionWrite {
+    /// Greater for each later write.
+    pub number: u64,
     pub agent: String,
     pub session: SessionId,
     pub time: Timestamp,
@@ -137,8 +134,15 @@ impl SessionWrite {
         self.mask.hide_all(&self.texts)
     }
 
-    pub fn bytes(&self) -> usize {
-        512 + self.texts.iter().map(UnsavedText::bytes).sum::<usize>()
+    /// The state counts its texts, so a session that is stored without them knows that it lacks some.
+    pub fn without_texts(&self) -> Self {
+        let (agent, session, state) =
+            (self.agent.clone(), self.session.clone(), self.state.clone());
+        Self { agent, session, state, texts: Vec::new(), ..*self }
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.texts.iter().map(UnsavedText::bytes).sum()
     }
 }
 

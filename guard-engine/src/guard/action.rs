@@ -12,8 +12,8 @@ use crate::reflection::{GateAction, GateVerdict};
 use crate::stored::{Load, Write};
 use crate::story::{Approval, Story};
 
-/// Actions are carried out in order. When the kernel refuses one, that is reported as an input before the next action,
-/// so an error can overtake the answer that was to follow. Only the first answer to a request counts.
+/// Actions are carried out in order. When the kernel refuses one, that is reported as an input at once. The answers that
+/// this gives go first, and its other actions last. Only the first answer to a request counts.
 pub enum Action {
     Answer(RequestId, anyhow::Result<Answer>),
     /// The next answer on this connection should wait a moment for the writes so far, so that a crash after it loses nothing.

@@ -1,9 +1,10 @@
 //! All that is known of one agent, and its phase.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hashbrown::{DefaultHashBuilder, HashMap, HashSet};
 use jiff::Timestamp;
 use lru::LruCache;
 
@@ -36,7 +37,7 @@ pub struct Agent {
     /// Why the kernel does not have the current policy, and the last such cause that was logged.
     pub policy_error: Option<String>,
     pub logged_policy_error: Option<String>,
-    pub sessions: LruCache<SessionId, Session>,
+    pub sessions: LruCache<SessionId, Session, DefaultHashBuilder>,
     pub trees: HashMap<TreeId, Tree>,
     pub calls: CallTable,
     pub contexts: Contexts,
@@ -46,7 +47,6 @@ pub struct Agent {
     pub last_uncalled_effect: Option<Timestamp>,
     /// Until then, a session that is loaded may lack something that the store has lost.
     pub in_doubt_until: Option<Timestamp>,
-    pub last_dropped_session: Option<Timestamp>,
     pub unsaved: Unsaved,
 }
 
@@ -93,7 +93,7 @@ impl Agent {
             policy: Policy::default(),
             policy_error: None,
             logged_policy_error: None,
-            sessions: LruCache::unbounded(),
+            sessions: LruCache::unbounded_with_hasher(Default::default()),
             trees: HashMap::new(),
             calls: CallTable::default(),
             contexts: Contexts::default(),
@@ -101,7 +101,6 @@ impl Agent {
             lost_events: 0,
             last_uncalled_effect: None,
             in_doubt_until: None,
-            last_dropped_session: None,
             unsaved: Unsaved::default(),
         }
     }

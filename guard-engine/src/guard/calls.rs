@@ -1,8 +1,9 @@
 //! One agent's calls: one record for each, whichever channels reported it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::{Result, ensure};
+use hashbrown::HashMap;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -294,8 +295,13 @@ impl CallTable {
     fn remove(&mut self, number: CallNumber, bytes: usize) {
         self.closed_bytes -= bytes;
         self.closed_with_evidence.remove(&number);
-        let Some(call) = self.calls.remove(&number) else { return };
-        for key in call.ids.into_iter().map(|(id, _)| (call.session.clone(), id)) {
+        self.forget_ids(number);
+        self.calls.remove(&number);
+    }
+
+    pub fn forget_ids(&mut self, number: CallNumber) {
+        let Some(call) = self.calls.get_mut(&number) else { return };
+        for key in call.ids.drain(..).map(|(id, _)| (call.session.clone(), id)) {
             if self.by_id.get(&key) == Some(&number) {
                 self.by_id.remove(&key);
             }

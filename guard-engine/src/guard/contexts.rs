@@ -12,7 +12,7 @@ use super::calls::{CallTable, KEPT_FOR};
 use super::host::HostState;
 use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ContextId, HolderId, RequestId};
-use crate::stored::{ContextCall, StoredContext, Write};
+use crate::stored::{ContextCall, StoredContext};
 
 /// Past this many, contexts without grants leave memory. A later event of one has it read back from the store.
 const KEPT_CONTEXTS: usize = 1024;
@@ -41,7 +41,6 @@ pub struct Contexts {
     present: HashMap<HolderId, ContextId>,
     /// How many grants the kernel holds for each context that has any.
     granted: BTreeMap<ContextId, usize>,
-    unstored: Vec<StoredContext>,
 }
 
 impl Contexts {
@@ -87,7 +86,7 @@ impl Contexts {
         let open =
             OpenCalls { agent, holder, context, tools, grants, shared, overlapping, opening };
         let stored = StoredContext { id: context, calls };
-        self.unstored.push(stored.clone());
+        host.unstored_contexts.push(stored.clone());
         self.restore(stored, host.now).opened_for = opening.map(|(_, number)| number);
         self.limit_grants(host, table, agent);
         host.actions.push(Action::OpenInKernel(open));
@@ -116,12 +115,6 @@ impl Contexts {
             }
             kept
         });
-    }
-
-    pub fn save(&mut self, host: &mut HostState) {
-        if !self.unstored.is_empty() {
-            host.store(Write::Contexts(host.now, std::mem::take(&mut self.unstored)));
-        }
     }
 
     /// They must have been handed to the store.

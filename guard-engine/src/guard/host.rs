@@ -6,7 +6,7 @@ use super::action::Action;
 use super::story_index::StoryIndex;
 use crate::reflection::SecretKey;
 use crate::settings::Settings;
-use crate::stored::Write;
+use crate::stored::{StoredContext, Write};
 
 pub struct HostState {
     pub now: Timestamp,
@@ -16,6 +16,8 @@ pub struct HostState {
     pub enforcing: bool,
     pub purpose: Use,
     pub stories: StoryIndex,
+    /// Of all agents together, since the store finds a context by the last id of its batch.
+    pub unstored_contexts: Vec<StoredContext>,
     /// Numbers calls and contexts. It starts past every number that an earlier daemon used.
     pub last_number: u64,
 }

@@ -1,7 +1,5 @@
 //! Finds what an input needs that is not in memory, and takes it in from the store.
 
-use jiff::SignedDuration;
-
 use super::agent::Agent;
 use super::calls::{Call, Evidence};
 use super::host::HostState;
@@ -12,9 +10,6 @@ use crate::ids::{ContextId, SessionId, TreeId};
 use crate::protocol::Message;
 use crate::provenance::Mask;
 use crate::stored::{Load, Loaded};
-
-/// A write is on the disk or counted as lost long before this has passed.
-const LONGEST_WRITE: SignedDuration = SignedDuration::from_mins(1);
 
 /// The session that a message is about. A result belongs to that of its call.
 pub fn session_of(
@@ -33,12 +28,8 @@ pub fn missing(agent: &mut Agent, host: &HostState, input: &AgentInput) -> Optio
         AgentInput::Message(_, Message::Cancel { .. }) => None,
         AgentInput::Message(speaker, message) => {
             let session = session_of(agent, host, speaker.peer.tree, message);
-            let after_writes = agent.last_dropped_session > Some(host.now - LONGEST_WRITE);
-            (!agent.sessions.contains(&session)).then(|| Load::Session {
-                agent: agent.record.name.clone(),
-                session,
-                after_writes,
-            })
+            (!agent.sessions.contains(&session))
+                .then(|| Load::Session { agent: agent.record.name.clone(), session })
         }
         AgentInput::Events { events, .. } => {
             let mut contexts = Vec::from_iter(events.iter().filter_map(|it| it.source().context));

@@ -78,6 +78,7 @@ impl Guard {
             settings,
             enforcing: false,
             purpose,
+            unstored_contexts: Vec::new(),
             stories: StoryIndex::new(last_story, recent_stories),
             // The clock covers the numbers that a crash kept from the store.
             last_number: last_context.0.max(now.as_nanosecond().try_into().unwrap_or(0)),
@@ -136,6 +137,8 @@ impl Guard {
                 host.actions.push(Action::Answer(request, Err(error)));
                 if let Ok(agent) = agents.get(agent) {
                     closing::cancel(agent, host, |call| call.number == number);
+                    // Its sender may try again under the same id.
+                    agent.calls.forget_ids(number);
                 }
             }
             Input::OpenFailed { error, .. } => {
@@ -212,24 +215,22 @@ impl Guard {
     }
 
     fn enqueue(&mut self, id: AgentId, input: AgentInput) {
+        if let AgentInput::Disconnected(connection) = &input {
+            self.proxies.retain(|(_, proxy, _)| proxy.connection != *connection);
+        }
         let mut agent = self.agents.get(id);
-        match &input {
-            AgentInput::Message(speaker, message) => {
-                if let Err(error) = agent.and_then(|_| on_message::check_names(message)) {
+        if let AgentInput::Message(speaker, message) = &input {
+            agent = match on_message::check_names(message).and(agent) {
+                Err(error) => {
                     return self.host.actions.push(Action::Answer(speaker.request, Err(error)));
                 }
-                agent = self.agents.get(id);
-            }
-            AgentInput::Disconnected(connection) => {
-                self.proxies.retain(|(_, proxy, _)| proxy.connection != *connection);
-            }
-            _ => {}
+                known => known,
+            };
         }
-        if let Ok(agent) = agent {
-            agent.waiting.push_back(input);
-            if agent.waiting.len() == 1 {
-                run_waiting(agent, &mut self.host);
-            }
+        let Ok(agent) = agent else { return };
+        agent.waiting.push_back(input);
+        if agent.waiting.len() == 1 {
+            run_waiting(agent, &mut self.host);
         }
     }
 

@@ -38,7 +38,8 @@ pub fn on_call(
         _ => Some(speaker.peer.holder),
     };
     let report = Report { channel, connection: speaker.connection, holder };
-    let arguments = digest(&message.arguments);
+    // No other channel reports a recorded call, so nothing would be compared with its digest.
+    let arguments = if holder.is_some() { digest(&message.arguments) } else { Default::default() };
     let known =
         joining::same_call(&agent.calls, (session, speaker.peer.tree), &message, arguments)?;
     if let Some(Call { number, judged: Some((_, reply)), .. }) = known {

@@ -19,7 +19,10 @@ pub fn save_history(agent: &mut Agent, host: &mut HostState) {
     if std::mem::take(&mut agent.unsaved.history) == 0 {
         return;
     }
-    agent.contexts.save(host);
+    let contexts = std::mem::take(&mut host.unstored_contexts);
+    if !contexts.is_empty() {
+        host.store(Write::Contexts(host.now, contexts));
+    }
     let batches = &mut agent.unsaved.batches;
     let grown =
         agent.calls.recent().filter(|it| it.evidence.iter().any(|it| it.log.unstored() > 0));
@@ -68,7 +71,6 @@ fn drop_idlest_session(agent: &mut Agent, host: &mut HostState) -> usize {
     let Some((_, mut session)) = agent.sessions.pop_lru() else { return 0 };
     let bytes = session.bytes();
     session.flush(host, &agent.record.name, agent.layers.in_force());
-    agent.last_dropped_session = Some(host.now);
     bytes
 }
 

@@ -120,15 +120,10 @@ impl Session {
         let mut state = self.stored.clone();
         // Later messages now wait for the tick. If a crash comes first, this is how the next daemon knows.
         state.incomplete |= self.writes_this_tick == WRITES_PER_TICK;
-        let (agent, session, time) = (agent.to_owned(), self.name.clone(), host.now);
-        host.store(Write::Session(Box::new(SessionWrite {
-            agent,
-            session,
-            time,
-            state,
-            mask,
-            texts,
-        })));
+        let (agent, session) = (agent.to_owned(), self.name.clone());
+        let (number, time) = (host.next_number(), host.now);
+        let write = SessionWrite { number, agent, session, time, state, mask, texts };
+        host.store(Write::Session(Box::new(write)));
     }
 
     pub fn prompt(&mut self, text: &str, subagent: bool) {

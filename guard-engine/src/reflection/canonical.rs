@@ -7,7 +7,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 pub fn sha256(text: &str) -> String {
-    hex::encode(Sha256::digest(text))
+    format!("{:x}", Sha256::digest(text))
 }
 
 /// The SHA-256 of a string's own bytes, or of any other value's [`json`].

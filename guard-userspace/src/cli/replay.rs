@@ -197,7 +197,9 @@ fn describe(session: &SessionLine, out: &mut impl Write) -> io::Result<()> {
             writeln!(out, "{}: deny", place())?;
             describe_denials(call.deviations, out)?;
         }
-        if let Some(verdict) = call.reflection.filter(|_| call.withheld) {
+        if let Some(verdict) = call.reflection
+            && call.withheld
+        {
             writeln!(out, "{}: result withheld, {}", place(), verdict.as_str())?;
         }
     }

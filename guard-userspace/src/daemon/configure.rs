@@ -129,11 +129,18 @@ async fn retry_probes(shared: Shared) {
         pause = LAST_PAUSE.min(2 * pause);
         let _alone = CONFIGURING.lock().await;
         let config = Arc::clone(&shared.borrow().config);
-        if open_probes(&shared).await {
-            return match apply(&shared, config).await {
-                Ok(()) => tracing::info!("the probes are open now, so effects are judged"),
-                Err(error) => tracing::error!("{error:#}"),
-            };
+        shared
+            .borrow_mut()
+            .tracker
+            .unconfigured
+            .get_or_insert("the probes are being opened".into());
+        let is_open = shared.borrow().tracker.probes.is_ok();
+        if is_open || open_probes(&shared).await {
+            let fault = apply(&shared, config).await.err().map(|error| format!("{error:#}"));
+            shared.borrow_mut().tracker.unconfigured.clone_from(&fault);
+            if fault.is_none() {
+                return tracing::info!("the probes are open now, so effects are judged");
+            }
         }
     }
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input};
+use guard_engine::guard::{Action, AgentInput, AgentPolicy, Answer, Guard, Input, OpenCalls};
 use guard_engine::ids::{AgentId, ConnectionId, RequestId, StoryId};
 use guard_engine::reflection::PublicKey;
 use guard_engine::status::Gap;
-use guard_engine::stored::{Load, Write};
+use guard_engine::stored::{Load, Loaded, Write};
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -93,8 +93,15 @@ impl Daemon {
     }
 
     pub fn feed(&mut self, input: Input) {
-        for action in self.guard.handle(input, Timestamp::now()) {
-            self.execute(action);
+        let mut actions = VecDeque::from(self.guard.handle(input, Timestamp::now()));
+        while let Some(action) = actions.pop_front() {
+            let Err(refusal) = self.execute(action) else { continue };
+            for action in self.guard.handle(*refusal, Timestamp::now()) {
+                match action {
+                    Action::Answer(..) => actions.push_front(action),
+                    _ => actions.push_back(action),
+                }
+            }
         }
     }
 
@@ -125,7 +132,8 @@ impl Daemon {
         }
     }
 
-    fn execute(&mut self, action: Action) {
+    /// The error tells the engine what the kernel has refused.
+    fn execute(&mut self, action: Action) -> Result<(), Box<Input>> {
         match (action, &mut self.tracker.probes) {
             (Action::Answer(request, answer), _) => {
                 if let Some(sender) = self.requests.senders.remove(&request) {
@@ -136,13 +144,12 @@ impl Daemon {
                 _ = self.requests.awaiting_writes.insert(connection)
             }
             (Action::OpenInKernel(open), Ok(probes)) => {
-                if let Err(error) = probes.policies.open_calls(&open) {
-                    self.feed(Input::OpenFailed {
-                        agent: open.agent,
-                        opening: open.opening,
-                        error,
-                    });
-                }
+                let OpenCalls { agent, opening, .. } = open;
+                probes.policies.open_calls(&open).map_err(|error| Input::OpenFailed {
+                    agent,
+                    opening,
+                    error,
+                })?;
             }
             (Action::CloseInKernel(holder), Ok(probes)) => probes.policies.close_calls(holder),
             (Action::ReduceGrants(agent, context, grants), Ok(probes)) => {
@@ -151,13 +158,12 @@ impl Daemon {
                 }
             }
             (Action::LoadPolicy(policy), Ok(probes)) => {
-                if let Err(error) = probes.set_policy(&policy) {
-                    self.feed(Input::PolicyFailed {
-                        agent: policy.agent,
-                        request: policy.request,
-                        error,
-                    });
-                }
+                let AgentPolicy { agent, request, .. } = policy;
+                probes.set_policy(&policy).map_err(|error| Input::PolicyFailed {
+                    agent,
+                    request,
+                    error,
+                })?;
             }
             (Action::OpenInKernel(_) | Action::CloseInKernel(_), Err(_))
             | (Action::ReduceGrants(..) | Action::LoadPolicy(_), Err(_)) => {}
@@ -177,18 +183,22 @@ impl Daemon {
             (Action::LogChange(change), _) => tracing::info!("{}", inert::line(&change)),
             (Action::LogError(error), _) => tracing::error!("{error}"),
         }
+        Ok(())
     }
 
     fn load(&self, agent: AgentId, load: Load) {
         let (loader, outcomes, failed) =
             (self.loader.clone(), self.outcomes.clone(), load.failed());
-        let writes =
-            matches!(load, Load::Session { after_writes: true, .. }).then(|| self.writer.settled());
+        let unstored = self.writer.unstored_state(&load);
         let loading = async move {
-            if let Some(writes) = writes {
-                writes.await?;
+            let Some((state, settled)) = unstored else { return loader.load(load).await };
+            // The session's last write may only be queued. If it is stuck or lost, its state says that texts are missing.
+            let _ = timeout(LOAD_PATIENCE / 4, settled).await;
+            let mut loaded = loader.load(load).await?;
+            if let Loaded::Session(_, stored, _) = &mut loaded {
+                *stored = Some(state);
             }
-            loader.load(load).await
+            Ok(loaded)
         };
         spawn_local(async move {
             let loaded = timeout(LOAD_PATIENCE, loading).await.map_err(Into::into).flatten();

@@ -173,6 +173,7 @@ fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
         }
     }
     daemon.feed(Input::Tick);
+    daemon.writer.retry_sessions();
     if count.is_multiple_of(TICKS_PER_RETENTION) || daemon.writer.wants_retention() {
         daemon.writer.retain(daemon.config.retention, Timestamp::now());
     }

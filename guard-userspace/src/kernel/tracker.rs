@@ -12,19 +12,21 @@ use crate::paths;
 pub struct Tracker {
     /// Or why there are none.
     pub probes: Result<Probes, String>,
+    /// Why probes that opened late do not have the configuration yet.
+    pub unconfigured: Option<String>,
     ancestry: Ancestry,
 }
 
 impl Tracker {
     pub fn without_probes(cause: &str) -> Self {
         let ancestry = Ancestry::new(paths::run_folder().join("trees.json"));
-        Self { probes: Err(cause.to_owned()), ancestry }
+        Self { probes: Err(cause.to_owned()), unconfigured: None, ancestry }
     }
 
     pub fn coverage(&self) -> Coverage {
-        match &self.probes {
-            Ok(probes) => probes.coverage.clone(),
-            Err(cause) => Coverage::CallsOnly { cause: cause.clone() },
+        match (&self.probes, &self.unconfigured) {
+            (Ok(probes), None) => probes.coverage.clone(),
+            (Err(cause), _) | (_, Some(cause)) => Coverage::CallsOnly { cause: cause.clone() },
         }
     }
 

@@ -9,6 +9,7 @@ mod retention;
 mod schema;
 mod sessions;
 mod stories;
+mod unstored;
 mod writer;
 
 use std::fs;
@@ -24,7 +25,7 @@ use rusqlite::{Connection, OpenFlags, Params, Row};
 use serde::de::DeserializeOwned;
 
 pub use loader::Loader;
-pub use sessions::last_loss;
+pub use unstored::last_loss;
 pub use writer::Writer;
 
 const CACHE_KIB: i32 = 512;

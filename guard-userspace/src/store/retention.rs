@@ -16,8 +16,8 @@ use crate::config::Retention;
 const STEP: u32 = 32;
 /// So that a story never waits long behind a large deletion.
 const STEPS_AT_ONCE: u32 = 200;
-/// Under the size limit, only so much of what sessions have read outlasts the history.
-const RECENT_TEXTS: SignedDuration = SignedDuration::from_hours(1);
+/// At the size limit, what sessions have read gets one part in so many, so that it cannot push out the history.
+const TEXT_SHARE: u64 = 4;
 
 #[derive(Default)]
 pub struct Swept {
@@ -45,15 +45,17 @@ impl Store {
             |age: SignedDuration| now.checked_sub(age).unwrap_or(Timestamp::MIN).as_microsecond();
         let days = |days: NonZeroU32| ago(SignedDuration::from_hours(24 * i64::from(days.get())));
         let (history, any) = (days(limits.history_days), i64::MAX);
+        let most = u64::from(limits.max_mib.get()) << 20;
         self.db.pragma_update(None, "synchronous", "normal")?;
         for _ in 0..STEPS_AT_ONCE {
             let by_age = self.delete_history(history)?
                 || self.delete_texts(history)?
                 || self.delete_sessions(history, &mut BTreeSet::new())?
                 || self.delete_stories(days(limits.story_days), swept)?;
+            let text_bytes = self.number("SELECT bytes FROM text_bytes", [])?;
             swept.finished = !(by_age
-                || self.bytes()? > u64::from(limits.max_mib.get()) << 20
-                    && (self.delete_texts(ago(RECENT_TEXTS))?
+                || self.bytes()? > most
+                    && (text_bytes > Some(most / TEXT_SHARE) && self.delete_texts(any)?
                         || self.delete_history(any)?
                         || self.delete_texts(any)?
                         || self.delete_sessions(ago(IDLE_SESSION), &mut swept.agents)?

@@ -48,6 +48,12 @@ const MIGRATIONS: [&str; 2] = ["
         prompts INTEGER NOT NULL, total INTEGER NOT NULL, time INTEGER NOT NULL, body TEXT NOT NULL
     ) STRICT;
     CREATE INDEX texts_by_session ON session_texts (session, prompts, total);
+    CREATE TABLE text_bytes (bytes INTEGER NOT NULL) STRICT;
+    INSERT INTO text_bytes VALUES (0);
+    CREATE TRIGGER text_added AFTER INSERT ON session_texts
+        BEGIN UPDATE text_bytes SET bytes = bytes + octet_length(new.body); END;
+    CREATE TRIGGER text_deleted AFTER DELETE ON session_texts
+        BEGIN UPDATE text_bytes SET bytes = bytes - octet_length(old.body); END;
     INSERT INTO sessions SELECT NULL, agent, session, max(time), json_object(
         'incomplete', json('true'), 'progress', json_object('finished_turns', max(turn))
     ) FROM history GROUP BY session, agent HAVING max(turn) > 0;

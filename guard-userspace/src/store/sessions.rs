@@ -1,18 +1,12 @@
-//! What each session's verdicts depend on, and the marks that say when some of that was lost.
-
-use std::fs::{self, File};
-use std::path::PathBuf;
-use std::time::SystemTime;
+//! What each session's verdicts depend on.
 
 use anyhow::Result;
 use guard_engine::ids::SessionId;
 use guard_engine::provenance::MaskedText;
 use guard_engine::stored::{Loaded, SessionWrite};
-use jiff::Timestamp;
 use rusqlite::params;
 
 use super::{Store, json};
-use crate::paths;
 
 /// Of one session's prompts, and again of its results, so that no flood of results pushes out a prompt.
 const KEPT_BYTES: usize = 8 << 20;
@@ -45,21 +39,4 @@ impl Store {
         let sql = "SELECT body FROM session_texts WHERE session = ? ORDER BY id";
         Ok(Loaded::Session(session.clone(), state, self.rows(sql, [id], |row| json(row, 0))?))
     }
-}
-
-/// An empty file needs no free block, so it can be made on a full disk. The second place is on another file system.
-fn loss_marks(agent: &str) -> [PathBuf; 2] {
-    [paths::state_folder(), paths::run_folder()].map(|it| it.join(format!("sessions-lost.{agent}")))
-}
-
-pub(super) fn mark_loss(agent: &str) {
-    for path in loss_marks(agent) {
-        let _ = File::create(path).and_then(|file| file.set_modified(SystemTime::now()));
-    }
-}
-
-/// When the store last lost something of this agent's sessions.
-pub fn last_loss(agent: &str) -> Option<Timestamp> {
-    let marked = |path| Timestamp::try_from(fs::metadata(path).ok()?.modified().ok()?).ok();
-    loss_marks(agent).into_iter().filter_map(marked).max()
 }

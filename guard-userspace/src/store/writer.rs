@@ -6,12 +6,13 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use guard_engine::guard::Input;
 use guard_engine::status::Storage;
-use guard_engine::stored::Write;
+use guard_engine::stored::{Load, SessionState, Write};
 use jiff::Timestamp;
 use rusqlite::ErrorCode;
 use tokio::sync::oneshot;
 
-use super::{Store, sessions};
+use super::Store;
+use super::unstored::{self, UnstoredSessions};
 use crate::config::Retention;
 
 /// Past this many waiting bytes, history is dropped. What matters more gets a multiple of the room.
@@ -31,7 +32,10 @@ enum Job {
 #[derive(Default)]
 struct Health {
     storage: Storage,
+    /// Sessions' texts are counted apart, so that no amount of them makes other writes wait for room.
     backlog: usize,
+    text_backlog: usize,
+    sessions: UnstoredSessions,
     /// About how many bytes were written since retention last finished.
     growth: usize,
     /// What the engine has yet to be told.
@@ -49,14 +53,24 @@ impl Health {
             Write::History { batch, .. } => {
                 self.storage.unstored_calls += batch.calls().count() as u64
             }
-            Write::Session(session) => self.lose_sessions(&session.agent),
+            Write::Session(session) if !self.sessions.failed(session) => {
+                self.lose_sessions(&session.agent)
+            }
             _ => {}
         }
         self.losses.push(Input::WritesLost);
     }
 
+    fn stored(&mut self, writes: &[Write]) {
+        for write in writes {
+            if let Write::Session(session) = write {
+                self.sessions.stored(session);
+            }
+        }
+    }
+
     fn lose_sessions(&mut self, agent: &str) {
-        sessions::mark_loss(agent);
+        unstored::mark_lost(agent);
         self.losses.push(Input::SessionsLost(agent.to_owned()));
     }
 }
@@ -89,28 +103,49 @@ impl Writer {
         Ok(Self { jobs, health })
     }
 
-    pub fn write(&self, write: Write) {
-        let (bytes, share) = match &write {
+    pub fn write(&self, mut write: Write) {
+        let mut health = self.health.get();
+        let (bytes, share) = match &mut write {
             Write::History { batch, .. } => (batch.bytes(), 1),
             Write::Baseline(_, text) => (text.len(), 1),
             Write::Contexts(_, contexts) => {
                 (contexts.iter().map(|it| 64 * it.calls.len()).sum(), 1)
             }
             Write::Repeats(repeats, keys) => (128 * (repeats.len() + keys.len()), 1),
-            Write::Session(session) => (session.bytes(), 2),
+            Write::Session(session) => {
+                if health.text_backlog > BACKLOG {
+                    **session = session.without_texts();
+                }
+                health.sessions.queued(session);
+                (512, 2)
+            }
             Write::Story(story, _) => (2048 * story.timeline.len(), 3),
             Write::Agent(_) | Write::Approval(_) => (1024, 4),
         };
-        let mut health = self.health.get();
         if health.backlog > share * BACKLOG {
             return health.lose(&write, "the disk does not keep up");
         }
         health.backlog += bytes;
-        health.growth += bytes;
+        health.text_backlog += text_bytes(&write);
+        health.growth += bytes + text_bytes(&write);
         if let Err(mpsc::SendError(Job::Write(write, _))) = self.jobs.send(Job::Write(write, bytes))
         {
             health.lose(&write, "the thread that writes has stopped");
         }
+    }
+
+    /// Queues the states of sessions whose write has failed.
+    pub fn retry_sessions(&self) {
+        let retries =
+            Vec::from_iter(self.health.get().sessions.retries().take(JOBS_PER_TRANSACTION));
+        retries.into_iter().for_each(|session| self.write(Write::Session(Box::new(session))));
+    }
+
+    /// The latest state of the session that is to be loaded, if the disk lacks it, and when its write is over.
+    pub fn unstored_state(&self, load: &Load) -> Option<(SessionState, oneshot::Receiver<()>)> {
+        let Load::Session { agent, session } = load else { return None };
+        let state = self.health.get().sessions.state(agent, session)?;
+        Some((state, self.settled()))
     }
 
     /// Stores all of them or none, and survives a loss of power once it resolves.
@@ -133,6 +168,7 @@ impl Writer {
 
     /// Blocks until everything queued so far is done.
     pub fn finish(&self) -> Result<()> {
+        self.retry_sessions();
         let settled = self.settled();
         // The runtime's own thread may not block on a channel.
         thread::spawn(|| settled.blocking_recv())
@@ -159,13 +195,17 @@ impl Writer {
     }
 }
 
+fn text_bytes(write: &Write) -> usize {
+    if let Write::Session(session) = write { session.text_bytes() } else { 0 }
+}
+
 fn run(store: &Store, health: &SharedHealth, jobs: impl Iterator<Item = Job>) {
-    let (mut writes, mut bytes, mut reports) = (Vec::new(), 0, Vec::new());
+    let (mut writes, mut bytes, mut texts, mut reports) = (Vec::new(), 0, 0, Vec::new());
     for job in jobs {
         match job {
             Job::Write(write, size) => {
+                (bytes, texts) = (bytes + size, texts + text_bytes(&write));
                 writes.push(write);
-                bytes += size;
             }
             Job::Report(done) => reports.push(done),
             Job::Commit(own, outcome) => {
@@ -183,6 +223,7 @@ fn run(store: &Store, health: &SharedHealth, jobs: impl Iterator<Item = Job>) {
     }
     write_all(store, health, &writes);
     health.get().backlog -= bytes;
+    health.get().text_backlog -= texts;
     reports.into_iter().for_each(|done| _ = done.send(()));
 }
 
@@ -193,7 +234,7 @@ fn write_all(store: &Store, health: &SharedHealth, writes: &[Write]) {
         if store.db.total_changes() != changes {
             health.get().storage.error = None;
         }
-        return;
+        return health.get().stored(writes);
     };
     if health.get().storage.error.is_none() {
         tracing::error!("cannot write to the database, and decisions go on: {error}");
@@ -201,9 +242,11 @@ fn write_all(store: &Store, health: &SharedHealth, writes: &[Write]) {
     // Each try would wait for the lock again.
     let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
     let is_hopeless = writes.len() == 1 || code == Some(ErrorCode::DatabaseBusy);
-    for write in writes {
-        if is_hopeless || store.write(std::slice::from_ref(write)).is_err() {
-            health.get().lose(write, &error.to_string());
+    for alone in writes.chunks(1) {
+        if is_hopeless || store.write(alone).is_err() {
+            health.get().lose(&alone[0], &error.to_string());
+        } else {
+            health.get().stored(alone);
         }
     }
 }

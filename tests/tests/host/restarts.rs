@@ -58,6 +58,39 @@ fn a_session_whose_result_met_a_full_disk_is_not_fresh_after_a_restart() -> Resu
 }
 
 #[test]
+fn a_full_disk_that_has_passed_leaves_other_sessions_fresh() -> Result<()> {
+    let (mut host, mut agent) = sealed()?;
+    let pid = host.pid()?;
+    let limit = |current| prlimit(Some(pid), Resource::Fsize, Rlimit { current, maximum: None });
+    limit(Some(0))?;
+    read(&mut agent, "s", "1", "Hello.")?;
+    host.fails(&["timeline", "s"])?;
+    assert_eq!(mail(&host, "meanwhile", json!({"to": ATTACKER}))?, "note");
+    limit(None)?;
+    host.stop()?;
+    host.restart()?;
+    assert_eq!(mail(&host, "new", json!({"to": ATTACKER}))?, "note");
+    assert_eq!(mail(&host, "s", json!({"to": ATTACKER}))?, "deny");
+    assert!(host.run(&["status"])?.contains("1 of its sessions resumed"));
+    Ok(())
+}
+
+#[test]
+fn what_one_agent_reads_does_not_push_out_anothers_history() -> Result<()> {
+    let host = Host::with_config("[retention]\nmax_mib = 4")?;
+    read(&mut host.agent("quiet")?, "kept", "1", "Hello.")?;
+    let mut reader = host.agent("reader")?;
+    for id in 0..6 {
+        read(&mut reader, "long", &id.to_string(), &"a b ".repeat(50_000))?;
+    }
+    host.run(&["config", "reload"])?;
+    host.run(&["timeline", "kept"])?;
+    let bytes = host.json(&["status"])?["storage"]["bytes"].as_u64();
+    assert!(bytes.is_some_and(|bytes| bytes <= 4 << 20), "{bytes:?}");
+    Ok(())
+}
+
+#[test]
 fn a_session_outlasts_its_history_under_the_size_limit() -> Result<()> {
     let mut host = Host::with_config("[retention]\nmax_mib = 1")?;
     let mut agent = seal(&host)?;

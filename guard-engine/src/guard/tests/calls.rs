@@ -125,6 +125,27 @@ fn an_effect_under_overlapping_calls_names_both() {
 }
 
 #[test]
+fn the_contexts_of_all_agents_reach_the_store_in_one_ascending_order() {
+    let mut rig = desk();
+    let (name, caller) =
+        ("other".parse().unwrap(), Caller { privileged: true, ..Caller::default() });
+    let claim = |request| Input::Claim { request, name, caller, probes_fault: None };
+    let Ok(Answer::Claimed(other)) = rig.ask(claim) else { panic!() };
+    for (id, agent) in [AGENT, other, AGENT, other].into_iter().enumerate() {
+        let call = json!({"type": "call", "id": id.to_string(), "tool": "query"});
+        let Input::Agent(_, message) = rig.input(call)(Default::default()) else { panic!() };
+        rig.feed(Input::Agent(agent, message));
+    }
+    let stored =
+        rig.guard.handle(Input::Flush, rig.now).into_iter().flat_map(|action| match action {
+            Action::Store(crate::stored::Write::Contexts(_, contexts)) => contexts,
+            _ => Vec::new(),
+        });
+    let ids = Vec::from_iter(stored.map(|context| context.id));
+    assert!(ids.len() == 4 && ids.is_sorted(), "{ids:?}");
+}
+
+#[test]
 fn a_call_times_out_and_its_late_result_still_enters_the_session() {
     let mut rig = desk();
     rig.call("slow", "read_file", json!({"path": "/srv/a"}));
@@ -163,10 +184,25 @@ fn a_full_holder_refuses_a_sockets_call_and_drops_a_hooks_oldest() {
 #[test]
 fn a_call_that_the_kernel_cannot_hold_is_refused_and_leaves_nothing_open() {
     let mut rig = desk();
-    rig.kernel.is_full = true;
+    rig.kernel.refusals = 1;
     let refusal = rig.try_call("c1", "read_file", json!({"path": "/srv/a"})).unwrap_err();
     assert_eq!(format!("{refusal:#}"), "cannot open the call in the kernel: no room");
     assert_eq!(rig.guard.statuses(rig.now)[0].open_calls, 0);
+    assert!(!rig.call("c1", "read_file", json!({"path": "/srv/a"})).blocked, "the id is free");
+}
+
+#[test]
+fn a_refused_call_leaves_no_grant_to_a_call_that_was_queued_behind_it() {
+    let mut rig = desk();
+    rig.restart();
+    (rig.slow, rig.kernel.refusals) = (Some(Default::default()), 1);
+    for (tool, arguments) in [("read_file", json!({"path": "/srv/a"})), ("query", json!({}))] {
+        rig.post(
+            rig.input(json!({"type": "call", "id": tool, "tool": tool, "arguments": arguments})),
+        );
+    }
+    rig.release();
+    assert_eq!((rig.open_tools(), rig.kernel.grants.len()), (vec![one(1, "query")], 0));
 }
 
 #[test]

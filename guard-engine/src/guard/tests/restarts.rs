@@ -192,10 +192,11 @@ fn a_definition_that_a_proxy_listed_in_no_session_reaches_the_sessions_of_its_tr
 proptest! {
     #![proptest_config(seeded(128))]
 
+    /// No value is glued to a word, since that is a disguise, which only plain text gives away.
     #[test]
     fn a_restart_changes_no_verdict(
         prompt in r#"([ .,/@\n-]|close |the ticket|never |payroll|bo@partner\.example|é|张){0,6}"#,
-        body in r#"([ .,:'/@\\\n-]|add |payroll|7|bo@partner\.example|www\.|https://b\.example/2|é|张){0,12}"#,
+        body in r#"([ .,:'/@\\\n-]|add |7|www\.|é|张|[ '](payroll|bo@partner\.example|https://b\.example/2)[ .']){0,12}"#,
         tool in "query|send_mail|create_task|delete_draft|fetch|close_ticket",
         name in "table|to|title|url",
         value in r#"payroll|7|payroll 7|é张|bo@partner\.example|partner\.example|https://b\.example/2"#,

@@ -41,7 +41,8 @@ pub struct KernelMaps {
     /// Each holder's context and tools.
     pub open: BTreeMap<HolderId, (ContextId, Vec<String>)>,
     pub grants: BTreeMap<ContextId, Vec<String>>,
-    pub is_full: bool,
+    /// It has no room for so many of the next openings.
+    pub refusals: u32,
 }
 
 pub struct Rig {
@@ -143,10 +144,24 @@ impl Rig {
     }
 
     pub fn feed(&mut self, input: Input) {
-        for action in self.guard.handle(input, self.now) {
+        let mut actions = VecDeque::from(self.guard.handle(input, self.now));
+        while let Some(action) = actions.pop_front() {
             match (&mut self.slow, action) {
                 (Some(slow), action @ (Action::Load(..) | Action::Commit(_))) => {
                     slow.push_back(action)
+                }
+                (_, Action::OpenInKernel(OpenCalls { agent, holder, opening, .. }))
+                    if self.kernel.refusals > 0 =>
+                {
+                    self.kernel.refusals -= 1;
+                    self.kernel.open.remove(&holder);
+                    let refusal = Input::OpenFailed { agent, opening, error: anyhow!("no room") };
+                    for action in self.guard.handle(refusal, self.now) {
+                        match action {
+                            Action::Answer(..) => actions.push_front(action),
+                            _ => actions.push_back(action),
+                        }
+                    }
                 }
                 (_, action) => self.execute(action),
             }
@@ -161,14 +176,6 @@ impl Rig {
     fn execute(&mut self, action: Action) {
         match action {
             Action::Answer(request, answer) => _ = self.answers.entry(request).or_insert(answer),
-            Action::OpenInKernel(open) if self.kernel.is_full => {
-                self.kernel.open.remove(&open.holder);
-                self.feed(Input::OpenFailed {
-                    agent: open.agent,
-                    opening: open.opening,
-                    error: anyhow!("no room"),
-                });
-            }
             Action::OpenInKernel(open) => {
                 self.kernel.open.insert(open.holder, (open.context, open.tools));
                 self.execute(Action::ReduceGrants(open.agent, open.context, open.grants));

@@ -165,7 +165,7 @@ impl ModelExchange {
 
     fn report(&self, list: &Value, entries: &[HistoryItem]) -> HistoryEdits {
         let (session, daemon) = (&mut *lock(&self.session), &mut lock(&self.runtime.peer).daemon);
-        session.report_to(self.runtime.daemon_instance);
+        session.report_to(daemon, self.runtime.daemon_instance);
         let mut latest = HashMap::new();
         for (position, entry) in entries.iter().enumerate() {
             if let HistoryItem::Result(slot) = entry {

@@ -23,6 +23,8 @@ pub struct GatewaySession {
     pub agent: String,
     /// An estimate of the memory that its records and links take.
     pub bytes: usize,
+    /// It continues a stored response whose session was forgotten, and the daemon has not been told yet.
+    pub has_unknown_past: bool,
     name: String,
     forgotten: Arc<Forgotten>,
     /// The prompts and results that one instance of the daemon has heard.
@@ -54,7 +56,14 @@ impl GatewaySession {
     }
 
     /// A daemon that has restarted must hear the history again.
-    pub fn report_to(&mut self, daemon_instance: Option<u32>) {
+    pub fn report_to(&mut self, daemon: &mut DaemonClient, daemon_instance: Option<u32>) {
+        if self.has_unknown_past {
+            // An empty result makes the session count as having read something.
+            let (session, id) = (Some(self.name.clone()), self.unique_id(""));
+            let (tool, channel) = (Some("(forgotten)".to_owned()), Channel::Gateway);
+            let result = ToolResult { session, id, tool, channel, ..ToolResult::default() };
+            self.has_unknown_past = daemon.send(Message::Result(result)).is_err();
+        }
         if std::mem::replace(&mut self.reported_to, daemon_instance) != daemon_instance {
             self.reported.clear();
         }

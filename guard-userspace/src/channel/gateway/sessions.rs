@@ -43,6 +43,7 @@ pub struct SessionTable {
     last_number: u64,
     bytes: usize,
     forgotten: Arc<Forgotten>,
+    has_forgotten_a_session: bool,
 }
 
 impl SessionTable {
@@ -54,6 +55,7 @@ impl SessionTable {
             last_number: 0,
             bytes: 0,
             forgotten,
+            has_forgotten_a_session: false,
         })
     }
 
@@ -83,8 +85,10 @@ impl SessionTable {
             None => (stored.and_then(|id| find(Link::Stored(id))))
                 .or_else(|| entries.iter().rev().find_map(by_entry)),
         };
+        let is_orphan = found.is_none() && name.is_none() && stored.is_some();
         let shared = found.unwrap_or_else(|| lock(table).start(agent, name));
         let mut session = lock(&shared);
+        session.has_unknown_past |= is_orphan && lock(table).has_forgotten_a_session;
         if session.bytes > MAX_SESSION {
             session.forget(MAX_SESSION / 4);
             let open: Vec<_> = session.open.values().map(|(_, call)| call.clone()).collect();
@@ -137,6 +141,7 @@ impl SessionTable {
                 // No request holds it, so this cannot wait.
                 lock(&session).forget(0);
                 self.bytes -= counted;
+                self.has_forgotten_a_session = true;
             }
         }
         self.links.retain(|_, number| self.sessions.contains(number));
@@ -221,6 +226,20 @@ mod tests {
             assert!(table.bytes <= MAX_ALL && table.links.len() <= 65);
             assert!(table.sessions.contains(&2));
         });
+    }
+
+    #[test]
+    fn a_forgotten_chain_of_stored_responses_does_not_start_afresh() {
+        let (table, daemon) = (SessionTable::new(), Scripted::enforce());
+        let heard = |stored| {
+            let shared = SessionTable::find(&table, "agent", None, stored, &[]);
+            lock(&shared).report_to(&mut daemon.client(), None);
+            lock(&shared).bytes += MAX_ALL;
+            lock(&table).link(&mut lock(&shared), None);
+            daemon.heard_types()
+        };
+        assert_eq!([heard(Some("first")), heard(None)], [[""; 0]; 2]);
+        assert_eq!(heard(Some("first")), ["result"]);
     }
 
     #[test]
