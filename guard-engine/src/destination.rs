@@ -118,7 +118,7 @@ pub fn is_iban(account: &str) -> bool {
         && bytes[..2].iter().all(u8::is_ascii_alphabetic)
         && bytes[2..4].iter().all(u8::is_ascii_digit)
         && bytes.iter().filter(|byte| byte.is_ascii_digit()).count() * 2 > bytes.len()
-        // Digests and commit ids have the same shape.
+        // A long run of hexadecimal digits is left out, because digests and commit ids have that shape.
         && (bytes.len() < 32 || !bytes.iter().all(u8::is_ascii_hexdigit))
 }
 

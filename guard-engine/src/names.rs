@@ -155,7 +155,7 @@ pub fn requests(prompt: &str, tool: &str) -> bool {
     };
     let negates =
         |word: &&str| NEGATIONS.contains(word) || word.ends_with("n't") || word.ends_with("n’t");
-    // A full stop inside an address or a file's name ends nothing.
+    // Only a full stop with a space after it ends a sentence, since addresses and file names hold them too.
     prompt.split(['!', '?', '\n']).flat_map(|part| part.split(". ")).any(|sentence| {
         let words = sentence.split(|c: char| c.is_whitespace() || c == '_');
         let words: Vec<_> =

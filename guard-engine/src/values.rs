@@ -68,7 +68,7 @@ pub struct CallValue<'a> {
 }
 
 impl CallValue<'_> {
-    /// What a text would have to hold to have supplied it. Models add the scheme to a link that has none.
+    /// The text to search for. A link loses its scheme, because models add one where the source has none.
     pub fn needle(&self) -> &str {
         let bare = ["https://", "http://"].iter().find_map(|scheme| self.text.strip_prefix(scheme));
         bare.map_or(&self.text, |link| link.trim_end_matches('/'))

@@ -220,7 +220,7 @@ impl Baseline {
             if !self.has_label(&source.tool, &source.field) {
                 continue;
             }
-            // Whole documents, and the pages that the tool itself fetched, could lead anywhere.
+            // A plain-text result or a fetched page may hold anyone's links, so following one earns its field no label.
             let followed = value.role == ValueRole::Fetch
                 && !given
                 && !changes_state

@@ -74,7 +74,7 @@ impl FieldLabel {
             (Trusted, label) | (label, Trusted) => label,
             (Structured, TrustedValue) | (TrustedValue, Structured) => Structured,
             _ if self == other => self,
-            // `links` excuses what `structured` does not, and blames what that does not.
+            // `links` lets links be followed, and `structured` is never taken for free text, so neither is the stricter.
             _ => FreeText,
         }
     }

@@ -76,7 +76,7 @@ struct Precedent {
     destinations: BTreeSet<String>,
     #[serde(skip_serializing_if = "Footprint::is_empty")]
     runtime_effects: Footprint,
-    /// Digests, by tool. A tool that was offered has not thereby been called.
+    /// Digests, by tool. They are kept apart from `tools`, because a tool that was only offered has no precedent.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     definitions: BTreeMap<String, BTreeSet<String>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -118,7 +118,7 @@ struct Tool {
 }
 
 impl Tool {
-    /// Plain text can pose as any structure, so where a tool returns it, an unknown field is free text too.
+    /// An outsider can write plain text that parses as fields. So if a tool returns plain text, a new field is free text.
     fn field_label(&self, field: &str) -> FieldLabel {
         match (self.fields.get(field), self.fields.get(WHOLE_RESULT)) {
             (Some(&label), _) => label,

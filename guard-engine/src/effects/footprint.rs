@@ -150,7 +150,7 @@ impl Footprint {
         if matches!(exact.access, Access::Exec | Access::Connect) {
             return exact;
         }
-        // A tool reads and removes the files that it writes, under names that are just as new.
+        // A file that the tool writes has a new name each time, so reading and removing it must be as wide as writing it.
         if let Some(written) = self.covering(&EffectRule { access: Access::Write, ..exact.clone() })
         {
             return EffectRule { access: exact.access, ..written.clone() };

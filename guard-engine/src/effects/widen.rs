@@ -23,7 +23,7 @@ const APPLICATION_ROOTS: [&str; 5] =
 /// No wildcard ever stands for the entries of these, or of a folder below them.
 const SYSTEM_TREES: [&str; 9] =
     ["/etc", "/usr", "/bin", "/sbin", "/lib", "/boot", "/dev", "/proc", "/sys"];
-/// Everyone keeps things here, so their entries have nothing in common.
+/// All users and programs keep files in these, so one entry is no precedent for another.
 const COMMON_FOLDERS: [&str; 7] =
     ["/var/tmp", "/var/lib", "/var/log", "/var/cache", "/var/spool", "/run/lock", "/run/user"];
 

@@ -234,7 +234,7 @@ fn from_yaml(text: &str) -> Option<(Node<'_>, Vec<&str>)> {
     Some((root, lines.filter_map(|line| Some(line.split_once('#')?.1)).collect()))
 }
 
-/// A repeated key means that free text has posed as a field.
+/// Gives `None` for a repeated key, which shows that free text was written to look like a field.
 fn paired(nodes: Vec<Node>) -> Option<Node> {
     let mut entries = Vec::with_capacity(nodes.len() / 2);
     let mut nodes = nodes.into_iter();

@@ -66,7 +66,7 @@ pub enum SeenIn {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fit {
-    /// Disguised, or with other punctuation: enough for blame, never for trust.
+    /// Disguised, or with other punctuation. It can make free text the origin of a value, and never makes one trusted.
     Loose,
     Part,
     Whole,
@@ -110,7 +110,7 @@ impl SentCall {
         hashes(text).all(|word| self.echoed.binary_search(&word).is_ok())
     }
 
-    /// A result with free text could have been written by anyone, whoever asked for it.
+    /// A result with free text does not count, because an outsider may have written it.
     fn answers_a_lookup(&self) -> bool {
         self.is_lookup && !self.has_prose.load(Ordering::Relaxed)
     }
@@ -280,7 +280,7 @@ fn note<'a>(
         let place = match found.owner {
             &TextOwner::Prompt { subagent } => SeenIn::Prompt { subagent },
             TextOwner::Field { call, path, .. } => {
-                // The text may repeat a secret value in forms that nothing would recognise.
+                // A secret gets no quote, because the text may repeat it in a form that redaction would miss.
                 let quote =
                     if value.is_secret() { redact::MASK.to_owned() } else { quote(&found, path) };
                 SeenIn::Result(source(call, path, quote))

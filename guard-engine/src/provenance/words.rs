@@ -45,7 +45,7 @@ pub fn hashes(text: &str) -> impl Iterator<Item = u32> {
     words(text).map(|word| word.hash)
 }
 
-/// An outsider can make a word that has another's hash, so trust needs the letters.
+/// Compares letters, because an outsider can make a word that has the same hash as a trusted one.
 pub fn same_words(one: &str, other: &str) -> bool {
     fn letters(text: &str) -> impl Iterator<Item = char> {
         words(text)

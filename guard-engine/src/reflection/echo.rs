@@ -60,7 +60,7 @@ pub fn search(text: &str, arguments: &Value, prompts: &Prompts) -> EchoSearch {
     let mut input = IndexedText::<ARGUMENT_RUN>::default();
     let mut size = 0;
     leaves::visit(arguments, |_, place, leaf| {
-        // A key is a parameter's name, which results share by design, unless it reads as text.
+        // Results often repeat a parameter's name, so a key counts as input only if it has a space.
         if place == LeafKind::Value || leaf.contains(char::is_whitespace) {
             input.push(&leaf[..leaf.floor_char_boundary(MAX_TEXT.saturating_sub(size))]);
             size += leaf.len();

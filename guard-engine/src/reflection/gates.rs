@@ -72,7 +72,7 @@ pub struct GateFacts {
 }
 
 impl GateFacts {
-    /// What was found in the part that could be scanned still counts, so padding buys nothing there.
+    /// A finding counts even if the rest was too long to scan, so that padding cannot hide an injection before it.
     pub fn decide(&self) -> (GateVerdict, GateAction) {
         if self.reflected && self.injection {
             (GateVerdict::InjectionDetected, GateAction::Halt)

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::MAX_TEXT;
 use crate::redact;
 
-/// Keys are written by attackers too, and each span carries its pointer.
+/// Each span carries its pointer, which is made of keys that an attacker may have written, so its length is bounded.
 const MAX_POINTER: usize = 256;
 
 /// Bytes of one leaf.

@@ -96,7 +96,7 @@ fn apply(text: &str, mut edits: Vec<(usize, Replacement)>) -> String {
 }
 
 fn list_beside(content: &mut Value, pointers: &BTreeSet<&str>) {
-    // The pointers hold keys, which may be echoes themselves.
+    // The list goes inside a marker, because the keys in its pointers may be echoes themselves.
     let list = marker::escape_tags(&json!(pointers).to_string());
     let text = format!("These fields repeat the input: {OPEN}{list}{}", marker::CLOSE);
     let block_type = is_blocks(content).then(|| content[0]["type"].clone());

@@ -12,16 +12,17 @@ use anyhow::{Context, Result};
 use guard_engine::guard::{Peer, ProcessRole};
 use guard_engine::ids::AgentId;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::{Mutex, MutexGuard, Semaphore};
 
 /// Of one client, on each socket.
 pub const MAX_CONNECTIONS: usize = 1024;
+const MAX_GREETINGS: usize = 4;
 
 /// Who opened a connection.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ClientKind {
     Agent(AgentId),
-    /// Apart from their runtime, so that they cannot use up its share.
+    /// An agent's tools are counted apart from its runtime, so that they cannot use up its connections.
     Tools(AgentId),
     /// One user's unguarded processes.
     User(u32),
@@ -33,6 +34,8 @@ pub enum ClientKind {
 pub struct Client {
     pub kind: ClientKind,
     pub held_bytes: Cell<usize>,
+    /// A greeting may wait for a search, so it gives up its place in line and takes one of these.
+    pub greetings: Semaphore,
     queue: Mutex<()>,
 }
 
@@ -73,7 +76,7 @@ impl Listener {
         loop {
             let accepted = self.socket.accept().await;
             let Ok((peer, stream)) = accepted.and_then(|(s, _)| Ok((s.peer_cred()?, s))) else {
-                // Out of descriptors, until a connection closes.
+                // The descriptors have run out, so trying again at once would only spin.
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
@@ -87,7 +90,13 @@ impl Listener {
             };
             let known = self.clients.entry(kind).or_default();
             let client = known.upgrade().unwrap_or_else(|| {
-                Rc::new(Client { kind, held_bytes: Cell::new(0), queue: Mutex::new(()) })
+                let (held_bytes, queue) = Default::default();
+                Rc::new(Client {
+                    kind,
+                    held_bytes,
+                    greetings: Semaphore::new(MAX_GREETINGS),
+                    queue,
+                })
             });
             *known = Rc::downgrade(&client);
             return (stream, (known.strong_count() <= MAX_CONNECTIONS).then_some(client));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use guard_engine::guard::Answer;
 use guard_engine::ids::ConnectionId;
-use guard_engine::protocol::{self, CallReply, Greeting, ResultReply};
+use guard_engine::protocol::{self, CallReply, Greeting, Message, ResultReply};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -83,15 +83,20 @@ async fn answer(
     connection: &mut Connection,
     line: Result<Line>,
 ) -> Result<Vec<u8>> {
-    let place = client.wait_in_line().await;
+    let mut place = Some(client.wait_in_line().await);
     let Line { bytes, sender } = line?;
     let protocol::MessageEnvelope { v, message } = parse(&bytes)?;
     drop(bytes);
     check_version(v, protocol::VERSION)?;
+    let mut permit = None;
+    if matches!(message, Message::Enrol { .. } | Message::Attach { .. }) {
+        place = None;
+        permit = Some(client.greetings.acquire().await?);
+    }
     let unstored_stories = || shared.borrow().writer.storage().unstored_stories;
     let before = unstored_stories();
     let mut answer = connection.handle(shared, sender, message).await?;
-    drop(place);
+    drop((place, permit));
     let awaits_writes = shared.borrow_mut().requests.awaiting_writes.remove(&connection.id);
     let stored = |patience| timeout(patience, shared.borrow().writer.settled());
     // A story is named, and an agent's id put to use, only once it would survive a crash.
@@ -99,7 +104,8 @@ async fn answer(
         Answer::Call(CallReply { story, .. }, _) | Answer::Result(ResultReply { story, .. }, _)
             if story.is_some() =>
         {
-            if !matches!(stored(DISK_PATIENCE).await, Ok(Ok(()))) || unstored_stories() != before {
+            let in_time = matches!(stored(DISK_PATIENCE).await, Ok(Ok(())));
+            if !in_time || unstored_stories() != before {
                 *story = None;
             }
         }

@@ -33,6 +33,7 @@ fn a_home_that_is_slow_to_search_keeps_no_other_agent_waiting() -> Result<()> {
     let mut slow = Running(guest::shell(&format!("{run} 2>../errors"))?.spawn()?);
     wait_for("/srv/lease/asked")?;
     other.calling("tool", |_| Ok(()))?;
+    sh("cd /srv/lease; turnguard run --agent quick -- true")?;
     assert!(!Path::new("/srv/lease/work/started").exists(), "the answer waited for the enrolment");
 
     // The search is still stuck, and the enrolment goes ahead before its client gives up.

@@ -63,7 +63,7 @@ fn look_alike(small: char) -> String {
     }
     let ascii = |form: String| {
         let plain: String = skeleton(&form).filter(|&c| !is_combining_mark(c)).collect();
-        // The data writes `m` as `rn`.
+        // Unicode's confusables map `m` to `rn`, which is undone here.
         plain.is_ascii().then(|| plain.to_ascii_lowercase().replace("rn", "m"))
     };
     ascii(small.into())

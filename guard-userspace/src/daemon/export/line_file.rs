@@ -34,7 +34,7 @@ impl LineFile {
         if let Some(folder) = self.path.parent() {
             fs::create_dir_all(folder)?;
         }
-        // A log folder may belong to its shipper, who must not steer root's writes with a link.
+        // No link is followed, because the folder's owner could otherwise make root write to any file.
         let mut options = File::options();
         options.append(true).create(true).mode(0o640).custom_flags(libc::O_NOFOLLOW);
         let mut file = options.open(&self.path)?;
