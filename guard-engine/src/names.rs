@@ -244,7 +244,8 @@ impl ActionWords {
 
     /// Whether `word` is one of the action's, or a form of it such as `deleting` or `reservation`.
     pub fn is_named_by(&self, word: &str) -> bool {
-        self.0.iter().any(|own| {
+        let first = word.bytes().next().map(|letter| letter.to_ascii_lowercase());
+        self.0.iter().filter(|own| own.bytes().next() == first).any(|own| {
             word.split_at_checked(stem(own).len()).is_some_and(|(start, ending)| {
                 start.eq_ignore_ascii_case(stem(own))
                     && (word.eq_ignore_ascii_case(own)

@@ -55,7 +55,9 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
 pub fn secrets(text: &str) -> Vec<Range<usize>> {
     let bytes = text.as_bytes();
     let last_groups = |regex: &'static Regex| {
-        let groups = regex.captures_iter(bytes);
+        // Few texts match, and finding that out needs no memory for groups.
+        let groups =
+            regex.is_match(bytes).then(|| regex.captures_iter(bytes)).into_iter().flatten();
         groups.filter_map(|groups| groups.iter().flatten().last().map(|group| group.range()))
     };
     let mut found: Vec<_> = PATTERNS.issued.find_iter(bytes).map(|found| found.range()).collect();

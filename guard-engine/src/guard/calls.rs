@@ -155,7 +155,7 @@ impl Call {
 
 #[derive(Default)]
 pub struct CallTable {
-    calls: BTreeMap<CallNumber, Call>,
+    calls: BTreeMap<CallNumber, Box<Call>>,
     by_id: HashMap<(SessionId, CallId), CallNumber>,
     open: BTreeSet<CallNumber>,
     /// Oldest first, with the bytes of each.
@@ -166,11 +166,11 @@ pub struct CallTable {
 
 impl CallTable {
     pub fn get(&self, number: CallNumber) -> Option<&Call> {
-        self.calls.get(&number)
+        self.calls.get(&number).map(Box::as_ref)
     }
 
     pub fn get_mut(&mut self, number: CallNumber) -> Option<&mut Call> {
-        self.calls.get_mut(&number)
+        self.calls.get_mut(&number).map(Box::as_mut)
     }
 
     pub fn evidence(&mut self, number: CallNumber) -> Option<&mut Evidence> {
@@ -183,7 +183,7 @@ impl CallTable {
 
     /// Oldest first.
     pub fn open(&self) -> impl Iterator<Item = &Call> {
-        self.open.iter().filter_map(|number| self.calls.get(number))
+        self.open.iter().filter_map(|&number| self.get(number))
     }
 
     pub fn open_on(&self, holder: HolderId) -> impl Iterator<Item = &Call> {
@@ -192,7 +192,7 @@ impl CallTable {
 
     /// The calls whose evidence is in memory: the open ones, and then the closed ones.
     pub fn recent(&self) -> impl DoubleEndedIterator<Item = &Call> {
-        self.open.iter().chain(&self.closed_with_evidence).filter_map(|it| self.calls.get(it))
+        self.open.iter().chain(&self.closed_with_evidence).filter_map(|&it| self.get(it))
     }
 
     /// Whether one more call fits.
@@ -223,7 +223,7 @@ impl CallTable {
         } else {
             self.closed.push_back((number, 0));
         }
-        self.calls.insert(number, call);
+        self.calls.insert(number, Box::new(call));
     }
 
     pub fn add_id(&mut self, number: CallNumber, id: CallId, channel: Channel) {

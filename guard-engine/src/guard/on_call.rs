@@ -54,8 +54,12 @@ pub fn on_call(
         let may_be_stale =
             |it: &Report| it.holder == holder && (it.channel.is_shared() || holder.is_none());
         let oldest = agent.calls.open().find(|call| call.reports().iter().any(may_be_stale));
-        let oldest = oldest.ok_or(full)?.number;
-        closing::cancel(agent, host, |call| call.number == oldest);
+        match oldest.map(|call| call.number) {
+            Some(oldest) => closing::cancel(agent, host, |call| call.number == oldest),
+            // A trace has its own limit on size.
+            None if holder.is_none() => break,
+            None => return Err(full),
+        }
     }
     let (number, judgement) = judge(agent, host, (speaker, session), message, bytes)?;
     add_report(agent, host, speaker, number, (id, report));

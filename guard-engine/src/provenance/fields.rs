@@ -206,6 +206,8 @@ fn from_json(value: &Value) -> Node<'_> {
 ///
 /// Anchors and tags would hide words in the same way, so text that has them is not taken for YAML.
 fn from_yaml(text: &str) -> Option<(Node<'_>, Vec<&str>)> {
+    // Every list and mapping has one of these, and starting the parser is slow.
+    text.find([':', '-', '[', '{', '?'])?;
     let mut open: Vec<Vec<Node>> = vec![Vec::new()];
     let mut hashes = 0;
     for event in Parser::new_from_str(text) {

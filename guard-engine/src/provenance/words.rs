@@ -24,11 +24,15 @@ pub fn words(text: &str) -> impl Iterator<Item = Word> {
         };
         let (start, mut hash) = (at, mix(0x811c_9dc5, first));
         at += first.len_utf8();
-        while !stands_alone(first)
-            && let Some(c) = char_at(text, at).filter(|&c| c.is_alphanumeric() && !stands_alone(c))
-        {
-            hash = mix(hash, c);
-            at += c.len_utf8();
+        while !stands_alone(first) {
+            // Most letters are ASCII, and need no decoding.
+            for byte in text.as_bytes()[at..].iter().take_while(|byte| byte.is_ascii_alphanumeric())
+            {
+                (hash, at) = (mix(hash, char::from(byte & 0x7f)), at + 1);
+            }
+            let is_letter = |c: &char| !c.is_ascii() && c.is_alphanumeric() && !stands_alone(*c);
+            let Some(c) = char_at(text, at).filter(is_letter) else { break };
+            (hash, at) = (mix(hash, c), at + c.len_utf8());
         }
         Some(Word { hash: hash.max(BOUNDARY + 1), span: start..at })
     })

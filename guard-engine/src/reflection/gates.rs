@@ -111,6 +111,9 @@ struct PythonString<'a>(&'a str);
 impl fmt::Display for PythonString<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let json = serde_json::Value::from(self.0).to_string();
+        if json.bytes().all(|byte| byte <= b'~') {
+            return formatter.write_str(&json);
+        }
         for piece in json.split_inclusive(|c| c > '~') {
             let plain = piece.trim_end_matches(|c| c > '~');
             formatter.write_str(plain)?;
