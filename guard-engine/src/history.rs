@@ -18,7 +18,7 @@ use crate::values::fingerprint;
 use crate::{excerpt, redact};
 
 /// How much of a call's arguments is kept.
-const KEPT_ARGUMENTS: usize = 8 << 10;
+pub(crate) const KEPT_ARGUMENTS: usize = 8 << 10;
 /// Starts the digest that stands for a value or name which is not among the kept arguments.
 const DIGEST: &str = "unkept:";
 

@@ -131,15 +131,6 @@ pub fn names_secret(name: &str) -> bool {
     PATTERNS.name.is_match(name.as_bytes())
 }
 
-pub fn holds_secret(name: &str, value: &str) -> bool {
-    names_secret(name) || !secrets(value).is_empty()
-}
-
-/// The value of a field or argument.
-pub fn named<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
-    if names_secret(name) { Cow::Borrowed(MASK) } else { text(value) }
-}
-
 pub fn json(value: &Value) -> Value {
     match value {
         Value::String(string) => text(string).into(),

@@ -11,7 +11,7 @@ use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
 use super::{closing, joining};
 use crate::approvable::Approvable;
-use crate::history::{CallRecord, LearnedAs, Record};
+use crate::history::{CallRecord, KEPT_ARGUMENTS, LearnedAs, Record};
 use crate::ids::{CallId, CallNumber, SessionId, StoryId};
 use crate::judgement::{Judgement, Origin};
 use crate::memory::Tracing;
@@ -21,9 +21,8 @@ use crate::values::whole_arguments;
 use crate::{Verdict, excerpt, learning, policy};
 
 const LONGEST_PATH: usize = 4096;
-/// About the most that a call adds to its batch besides its arguments, and the most that those add.
+/// About the most that a call adds to its batch besides its arguments.
 const RECORD_BYTES: usize = 1024;
-const ARGUMENT_BYTES: usize = 8 << 10;
 
 pub fn on_call(
     agent: &mut Agent,
@@ -151,7 +150,7 @@ fn judge(
         }
         evidence
     });
-    agent.unsaved.history += RECORD_BYTES + bytes.min(ARGUMENT_BYTES);
+    agent.unsaved.history += RECORD_BYTES + bytes.min(KEPT_ARGUMENTS);
     (call.tree, call.state) = (speaker.peer.tree, CallState::Blocked);
     if !blocked {
         // A blocked call does not run, so the next one does not come after it.

@@ -164,13 +164,14 @@ async fn serve(config: Config) -> Result<()> {
 }
 
 fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
-    daemon.drain_events();
     if count.is_multiple_of(TICKS_PER_HOUSEKEEPING) {
         daemon.drain(None);
         lock.touch();
         if let Err(error) = daemon.tracker.tick() {
             tracing::warn!("{error:#}");
         }
+    } else {
+        daemon.drain_events();
     }
     daemon.feed(Input::Tick);
     daemon.writer.retry_sessions();
