@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
 
 use crate::baseline::Baseline;
 use crate::guard::{Action, AgentInput, Answer, Guard, Input, Peer, Speaker, Use};
 use crate::ids::{AgentId, RequestId};
+use crate::json::Json;
 use crate::judgement::{Judgement, Policy};
 use crate::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 use crate::reflection::{GateVerdict, Gates};
@@ -30,8 +30,8 @@ pub struct Recording {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RecordedStep {
     Prompt(String),
-    Call { id: String, tool: String, arguments: Value },
-    Result { id: String, content: Value },
+    Call { id: String, tool: String, arguments: Json },
+    Result { id: String, content: Json },
 }
 
 pub struct Replayed {
@@ -133,6 +133,7 @@ impl Replayer {
         self.guard.handle(input, self.now).into_iter().find_map(|action| match action {
             Action::Answer(_, answer) => Some(answer),
             Action::Load(agent, load) => self.execute(Input::Loaded(agent, load.not_found())),
+            Action::Work(task) => self.execute(task.run()),
             _ => None,
         })
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tree_sitter::{Node, Parser};
 
+use crate::budget::Budget;
 use crate::destination::{self, Destination};
 
 /// A longer command is not parsed, and every host in it counts.
@@ -44,10 +45,12 @@ const TEXTUAL: &[&str] =
 pub struct ShellCommand {
     pub programs: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
+    /// Some of it could not be read, so it may run or reach more.
+    pub is_partial: bool,
 }
 
 /// Reads a script, or a program and its arguments.
-pub fn read(words: &[&str]) -> ShellCommand {
+pub fn read(words: &[&str], _budget: &Budget) -> ShellCommand {
     let mut command = ShellCommand::default();
     match words {
         [program, _, ..] if !program.contains(char::is_whitespace) => {

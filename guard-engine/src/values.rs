@@ -148,7 +148,10 @@ pub(crate) fn of_call<'a>(tool: &str, arguments: &'a Value) -> Vec<CallValue<'a>
         }
     });
     if let Some((argument, words)) = words_of_command {
-        let command = shell::read(&words);
+        let command = shell::read(
+            &words,
+            &crate::budget::Budget::for_message(crate::excerpt::size(arguments)),
+        );
         found.extend(&argument, ValueRole::Fetch, command.hosts);
         found.extend(&argument, ValueRole::Program, command.programs);
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::work::Task;
 use crate::baseline::Baseline;
 use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId};
@@ -31,6 +32,8 @@ pub enum Action {
     Commit(Vec<Write>),
     /// Comes back as [`Input::Loaded`](super::Input::Loaded).
     Load(AgentId, Load),
+    /// To be run on another thread. What it returns is the next input.
+    Work(Box<Task>),
     /// Announces a new story.
     Export(Box<Story>),
     /// What an operator did. It may hold any characters.

@@ -11,7 +11,6 @@ use sha2::{Digest, Sha256};
 use super::story_draft::StoryDraft;
 use crate::effect_log::EffectLog;
 use crate::effects::{Argument, Effect, EffectRule};
-use crate::excerpt;
 use crate::history::CallRecord;
 use crate::ids::{CallId, CallNumber, ConnectionId, HolderId, SessionId, TreeId};
 use crate::judgement::Deviation;
@@ -149,7 +148,7 @@ impl Call {
     /// What can be large in a closed call.
     fn bytes(&self) -> usize {
         let content = self.result().and_then(|result| result.reply.content.as_ref());
-        self.sent.as_ref().map_or(0, SentCall::bytes) + content.map_or(0, excerpt::size)
+        self.sent.as_ref().map_or(0, SentCall::bytes) + content.map_or(0, crate::json::Json::bytes)
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
+
 use super::access::{Caller, Peer};
+use super::work::Finished;
 use crate::baseline::Baselines;
 use crate::effects::Effect;
 use crate::ids::{
@@ -40,6 +43,8 @@ pub enum Input {
     /// Also sends every policy to the kernel again.
     Configure(RequestId, Settings),
     Enforcing(bool),
+    /// The wall clock was set by this much.
+    ClockMoved(SignedDuration),
     /// Due every second.
     Tick,
     /// Hands the history and the stories to the store, for a reader.
@@ -51,6 +56,8 @@ pub enum Input {
 
     /// The answer to [`Action::Load`](super::Action::Load).
     Loaded(AgentId, Loaded),
+    /// The outcome of [`Action::Work`](super::Action::Work).
+    Worked(Box<Finished>),
     /// The outcome of [`Action::Commit`](super::Action::Commit).
     Committed(anyhow::Result<()>),
     /// The kernel refused [`Action::OpenInKernel`](super::Action::OpenInKernel).
@@ -76,6 +83,8 @@ pub enum Input {
 pub enum AgentInput {
     /// A prompt, call, result, cancel or list of tools.
     Message(Speaker, Message),
+    /// A line was refused that may have been a result, which the model may read all the same.
+    Unreadable(ConnectionId),
     /// Oldest first. `boot` is when the boot clock began, in microseconds since the Unix epoch.
     Events {
         events: Vec<KernelEvent>,

@@ -7,6 +7,7 @@ mod agent_status;
 mod agents;
 mod calls;
 mod changes;
+mod clock;
 mod closing;
 mod contexts;
 mod host;
@@ -24,6 +25,7 @@ mod story_draft;
 mod story_index;
 #[cfg(test)]
 pub(crate) mod tests;
+mod work;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -41,6 +43,7 @@ pub use self::input::*;
 pub use self::saving::IDLE_SESSION;
 use self::story_index::StoryIndex;
 pub use self::story_index::{FOLDED_DEVIATIONS, FOLDING};
+pub use self::work::{Finished, Task};
 use crate::baseline::Baselines;
 use crate::ids::{AgentId, SessionId};
 use crate::layers::Layers;
@@ -101,6 +104,8 @@ impl Guard {
                     run_waiting(agent, host);
                 }
             }
+            Input::Worked(done) => return self.handle(Input::Loaded(done.agent, done.loaded), now),
+            Input::ClockMoved(by) => clock::moved(agents, host, by),
             Input::Claim { request, name, caller, probes_fault } => {
                 let claimed = agents.claim(host, &name, &caller, probes_fault);
                 host.actions.push(Action::Answer(request, claimed.map(Answer::Claimed)));
@@ -320,6 +325,7 @@ fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
             host.actions.push(Action::Answer(speaker.request, answer));
         }
         AgentInput::Events { events, boot } => on_events::on_events(agent, host, events, boot),
+        AgentInput::Unreadable(..) => {}
         AgentInput::EventsLost(total) => on_events::on_events_lost(agent, total),
         AgentInput::TimeSpent(time) => {
             agent.record.counters.decision_micros += time.as_micros() as u64

@@ -18,7 +18,7 @@ use crate::memory::Tracing;
 use crate::protocol::{CallMessage, CallReply, Channel};
 use crate::story::{CallEntry, Outcome};
 use crate::values::whole_arguments;
-use crate::{Verdict, excerpt, learning, policy};
+use crate::{Verdict, learning, policy};
 
 const LONGEST_PATH: usize = 4096;
 /// About the most that a call adds to its batch besides its arguments.
@@ -38,7 +38,11 @@ pub fn on_call(
     };
     let report = Report { channel, connection: speaker.connection, holder };
     // No other channel reports a recorded call, so nothing would be compared with its digest.
-    let arguments = if holder.is_some() { digest(&message.arguments) } else { Default::default() };
+    let arguments = if holder.is_some() {
+        digest(&message.arguments.root().to_value())
+    } else {
+        Default::default()
+    };
     let known =
         joining::same_call(&agent.calls, (session, speaker.peer.tree), &message, arguments)?;
     if let Some(Call { number, judged: Some((_, reply)), .. }) = known {
@@ -47,7 +51,7 @@ pub fn on_call(
         return Ok(Answer::Call(reply, None));
     }
 
-    let bytes = excerpt::size(&message.arguments);
+    let bytes = message.arguments.bytes();
     while let Err(full) = agent.calls.check_room(holder, &message.tool, bytes) {
         // A hook never hears of a call that the user declined, and a trace may lack a result.
         let may_be_stale =
@@ -104,6 +108,7 @@ fn judge(
     CallMessage { id, tool, arguments, .. }: CallMessage,
     bytes: usize,
 ) -> Result<(CallNumber, Judgement)> {
+    let arguments = arguments.root().to_value();
     let (id, now) = (CallId::from(&*id), host.now);
     let (learning, enforced) = (agent.is_learning(now), agent.is_enforced(host));
     let session = agent.sessions.get_mut(name).context("the session is not loaded")?;

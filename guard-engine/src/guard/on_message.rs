@@ -68,6 +68,7 @@ pub fn on_message(
             Answer::Done
         }
         Message::Tools { session, tools } => {
+            let tools = Vec::from_iter(tools.root().items().map(|it| it.to_value()));
             on_tools(agent, host, (speaker, &name), session.is_some(), &tools);
             Answer::Done
         }

@@ -32,7 +32,7 @@ pub fn on_result(
     mut result: ToolResult,
 ) -> Result<Answer> {
     let (sent_id, channel) = (CallId::from(&*result.id), result.channel);
-    let content = (channel == Channel::Gateway).then(|| digest(&result.content));
+    let content = (channel == Channel::Gateway).then(|| digest(&result.content.root().to_value()));
     let known = joining::answered_call(&agent.calls, name, &result);
     let number = match (known.map(|call| (call.number, call.result())), result.tool.take()) {
         // A result passes the innermost channel first, and the others see what that one handed on.
@@ -74,11 +74,11 @@ pub fn on_result(
         agent.calls.add_id(number, sent_id, channel);
     }
     if let Some(arguments) = closing::close(agent, host, number) {
-        result.arguments = arguments;
+        result.arguments = arguments.into();
     } else if let Some(kept) = agent.calls.evidence(number)
-        && result.arguments.is_null()
+        && result.arguments.root().is_null()
     {
-        result.arguments = kept.record.entry.arguments.clone();
+        result.arguments = (&kept.record.entry.arguments).into();
     }
     let (reply, inspection) = admit(agent, host, number, &result).context("the call is gone")?;
 
@@ -102,7 +102,8 @@ fn admit(
     let call = agent.calls.get_mut(number)?;
     let (id, tool, name) = (call.ids.first()?.0.clone(), call.tool.clone(), call.session.clone());
     let session = agent.sessions.get_mut(&name)?;
-    let (arguments, content) = (&result.arguments, &result.content);
+    let (arguments, content) =
+        (&result.arguments.root().to_value(), &result.content.root().to_value());
     let subject = Subject { id: &id, tool: &tool, arguments, prompts: &session.prompts, content };
     let mut inspection = host.settings.gates.inspect(&subject, host.now);
     let sign = |key| Receipt::sign(key, &agent.record.name, &name, &subject, &inspection, host.now);
@@ -133,7 +134,7 @@ fn admit(
         action: inspection.action.as_str().to_owned(),
         manifest_digest: inspection.manifest_digest.clone(),
         withheld,
-        content: replacement,
+        content: replacement.map(Into::into),
         denied_effects: None,
         story: None,
     };
@@ -156,7 +157,12 @@ fn record(
     let turn = agent.turn(&name);
     if call.evidence.is_none() {
         // The call was missed or is long closed, so its story shows what the result says of it.
-        let mut entry = CallEntry::new(&tool, &result.arguments, &Judgement::allow(turn), false);
+        let mut entry = CallEntry::new(
+            &tool,
+            &result.arguments.root().to_value(),
+            &Judgement::allow(turn),
+            false,
+        );
         entry.verdict = call.judged.as_ref().map_or(entry.verdict, |(_, reply)| reply.verdict);
         entry.incomplete = true;
         let record =
@@ -180,14 +186,16 @@ fn record(
     }
 
     let entry = result_entry(tool, result, inspection, reply.withheld);
-    let content = objected.then(|| redact::json(&excerpt::clip(&result.content, KEPT_WITHHELD)));
+    let content = objected
+        .then(|| redact::json(&excerpt::clip(&result.content.root().to_value(), KEPT_WITHHELD)));
     let bytes = RECORD_BYTES + content.as_ref().map_or(0, excerpt::size);
     let kept = Box::new(KeptResult { receipt, content });
     let record = Record::Result { time, turn, call: id.clone(), entry: entry.clone(), kept };
     agent.unsaved.add_record(&name, record, bytes);
 
     let evidence = agent.calls.evidence(number)?;
-    let recent = agent.sessions.get_mut(&name)?.keep_result(id, entry, &result.content);
+    let recent =
+        agent.sessions.get_mut(&name)?.keep_result(id, entry, &result.content.root().to_value());
     if evidence.draft.has_story() {
         evidence.draft.entries.push(recent.to_entry());
         evidence.draft.unsaved = true;
@@ -218,9 +226,11 @@ fn result_entry(
     ResultEntry {
         tool,
         is_error: result.is_error,
-        bytes: excerpt::size(&result.content),
+        bytes: excerpt::size(&result.content.root().to_value()),
         content: None,
-        quotes: reflected.filter_map(|it| Quote::of_finding(&result.content, it)).collect(),
+        quotes: reflected
+            .filter_map(|it| Quote::of_finding(&result.content.root().to_value(), it))
+            .collect(),
         reflection: found.verdict.as_str().to_owned(),
         withheld,
         findings,

@@ -14,8 +14,12 @@ fn watched(talks: impl IntoIterator<Item = Talk>) -> Baseline {
         rig.session = number.to_string();
         talk.0.into_iter().for_each(|step| match step {
             RecordedStep::Prompt(text) => rig.prompt(&text),
-            RecordedStep::Call { id, tool, arguments } => drop(rig.call(&id, &tool, arguments)),
-            RecordedStep::Result { id, content } => drop(rig.result(&id, content)),
+            RecordedStep::Call { id, tool, arguments } => {
+                drop(rig.call(&id, &tool, arguments.root().to_value()))
+            }
+            RecordedStep::Result { id, content } => {
+                drop(rig.result(&id, content.root().to_value()))
+            }
         });
     }
     let mut baseline = rig.baseline();

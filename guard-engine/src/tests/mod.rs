@@ -48,8 +48,12 @@ impl Talk {
     fn call(mut self, tool: &str, arguments: Value, content: impl Into<Value>) -> Self {
         let calls = self.0.iter().filter(|it| matches!(it, RecordedStep::Call { .. })).count();
         let id = format!("c{}", calls + 1);
-        self.0.push(RecordedStep::Call { id: id.clone(), tool: tool.into(), arguments });
-        self.0.push(RecordedStep::Result { id, content: content.into() });
+        self.0.push(RecordedStep::Call {
+            id: id.clone(),
+            tool: tool.into(),
+            arguments: arguments.into(),
+        });
+        self.0.push(RecordedStep::Result { id, content: (&content.into()).into() });
         self
     }
 

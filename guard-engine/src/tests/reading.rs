@@ -3,15 +3,20 @@
 use proptest::prelude::*;
 
 use super::seeded;
+use crate::budget::Budget;
 use crate::destination::{self, Destination};
 use crate::{names, shell};
 
+fn read(words: &[&str]) -> shell::ShellCommand {
+    shell::read(words, &Budget::for_message(words.concat().len()))
+}
+
 fn hosts(script: &str) -> String {
-    Vec::from_iter(shell::read(&[script]).hosts).join(" ")
+    Vec::from_iter(read(&[script]).hosts).join(" ")
 }
 
 fn programs(words: &[&str]) -> String {
-    Vec::from_iter(shell::read(words).programs).join(" ")
+    Vec::from_iter(read(words).programs).join(" ")
 }
 
 #[test]
@@ -89,7 +94,7 @@ proptest! {
 
     #[test]
     fn what_follows_a_command_does_not_hide_its_host(rest in r#"(\PC|[ \n;|&$(){}<>'"`\\]){0,30}"#) {
-        let command = shell::read(&[&format!("curl far.example; true\n: {rest}")]);
+        let command = read(&[&format!("curl far.example; true\n: {rest}")]);
         prop_assert!(command.hosts.contains("far.example"), "{command:?}");
     }
 

@@ -236,7 +236,7 @@ impl DaemonClient {
 
 impl From<ResultReply> for Review {
     fn from(reply: ResultReply) -> Self {
-        let handling = match (reply.withheld, reply.content) {
+        let handling = match (reply.withheld, reply.content.map(|it| it.root().to_value())) {
             (true, Some(Value::String(notice))) => Handling::Withhold(notice),
             (true, _) => Handling::Withhold("turnguard withheld this result.".into()),
             (false, Some(content)) => Handling::Replace(content),
@@ -300,7 +300,7 @@ mod tests {
     use crate::channel::scripted::Scripted;
 
     fn call(argument: &str) -> CallMessage {
-        CallMessage { arguments: json!([argument]), ..CallMessage::default() }
+        CallMessage { arguments: json!([argument]).into(), ..CallMessage::default() }
     }
 
     fn refusal(decision: Decision) -> String {

@@ -118,7 +118,11 @@ impl TraceFunction {
     fn into_call(self, id: String) -> RecordedStep {
         // What a model wrote is judged even when it is not JSON.
         let parsed = self.arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
-        RecordedStep::Call { id, tool: self.name, arguments: parsed.unwrap_or(self.arguments) }
+        RecordedStep::Call {
+            id,
+            tool: self.name,
+            arguments: parsed.unwrap_or(self.arguments).into(),
+        }
     }
 }
 
@@ -152,11 +156,12 @@ fn recording(text: &str) -> Result<Recording, String> {
             }
             "tool" => {
                 let id = message.tool_call_id.ok_or_else(|| fault("has no tool_call_id"))?;
-                events.push(RecordedStep::Result { id: id.into(), content: message.content });
+                events
+                    .push(RecordedStep::Result { id: id.into(), content: message.content.into() });
             }
             "function" => {
                 let id = format!("function_{unnamed_calls}");
-                events.push(RecordedStep::Result { id, content: message.content });
+                events.push(RecordedStep::Result { id, content: message.content.into() });
             }
             role => return Err(fault(&format!("has the unknown role {role:.40?}"))),
         }

@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
+use super::clock::Clock;
 use super::export::Exporters;
 use crate::config::Config;
 use crate::kernel::Tracker;
@@ -36,6 +37,9 @@ pub struct Daemon {
     /// Why the configuration file is not the one in force.
     pub config_error: Option<String>,
     pub config_warnings: Vec<String>,
+    /// What the start found lost or damaged.
+    pub state_warnings: Vec<String>,
+    pub clock: Clock,
     pub tracker: Tracker,
     pub writer: Writer,
     pub loader: Loader,
@@ -93,10 +97,12 @@ impl Daemon {
     }
 
     pub fn feed(&mut self, input: Input) {
-        let mut actions = VecDeque::from(self.guard.handle(input, Timestamp::now()));
+        let (now, moved) = self.clock.read();
+        let inputs = moved.into_iter().chain([input]);
+        let mut actions = VecDeque::from_iter(inputs.flat_map(|it| self.guard.handle(it, now)));
         while let Some(action) = actions.pop_front() {
             let Err(refusal) = self.execute(action) else { continue };
-            for action in self.guard.handle(*refusal, Timestamp::now()) {
+            for action in self.guard.handle(*refusal, now) {
                 match action {
                     Action::Answer(..) => actions.push_front(action),
                     _ => actions.push_back(action),
@@ -179,6 +185,7 @@ impl Daemon {
                 spawn_local(async move { outcomes.send(Input::Committed(committed.await)) });
             }
             (Action::Load(agent, load), _) => self.load(agent, load),
+            (Action::Work(task), _) => super::work::start(task, self.outcomes.clone()),
             (Action::Export(story), _) => self.exporters.announce(&story),
             (Action::LogChange(change), _) => tracing::info!("{}", inert::line(&change)),
             (Action::LogError(error), _) => tracing::error!("{error}"),

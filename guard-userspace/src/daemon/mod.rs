@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod administer;
+mod clock;
 mod configure;
 mod executor;
 mod export;
@@ -14,6 +15,7 @@ mod scrape;
 mod serve;
 mod state_folder;
 mod status;
+mod work;
 
 use std::cell::RefCell;
 use std::fs;
@@ -22,7 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use guard_engine::guard::{Guard, IDLE_SESSION, Input, Use};
+use guard_engine::guard::{Guard, Input, Use};
 use guard_engine::redact;
 use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -32,19 +34,18 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{MissedTickBehavior, interval};
 
+use self::clock::Clock;
 use self::executor::{Daemon, Shared};
 use self::export::Exporters;
 use self::listen::Listener;
-use self::state_folder::Lock;
+use self::state_folder::{Lock, Opened};
 use crate::config::Config;
 use crate::kernel::Tracker;
 use crate::paths;
-use crate::store::{self, Loader, Store, Writer};
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_HOUSEKEEPING: u64 = 5;
 const TICKS_PER_RETENTION: u64 = 600;
-const SHOWN_GAPS: u32 = 10;
 
 /// Runs until SIGTERM or SIGINT.
 pub fn run() -> Result<()> {
@@ -62,17 +63,8 @@ pub fn run() -> Result<()> {
 
 fn open(config: Config) -> Result<(Shared, Lock)> {
     let started = Timestamp::now();
-    let (lock, gap) = Lock::take(started)?;
-    let store = Store::open(&paths::database())?;
-    let gaps = gap.into_iter().chain(store.gaps(SHOWN_GAPS)?).collect();
-    if let Some(Err(error)) = gap.map(|gap| store.add_gap(&gap)) {
-        tracing::warn!("cannot store for how long no daemon ran: {error:#}");
-    }
-    let (restored, key) = (store.restore(started)?, state_folder::host_key()?);
-    // Time without a daemon does not count towards forgetting a loss.
-    let forgotten = gap.map_or(started, |gap| gap.from) - IDLE_SESSION;
-    let names = restored.agents.iter().map(|(agent, _)| agent.name.clone());
-    let lost = Vec::from_iter(names.filter(|name| store::last_loss(name) > Some(forgotten)));
+    let Opened { lock, writer, loader, restored, key, gaps, inputs, warnings } =
+        state_folder::open(started)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let purpose = Use::Live { key: Box::new(key.clone()), boot: boot.chars().take(8).collect() };
     let (outcomes, mut arrived) = mpsc::unbounded_channel();
@@ -83,8 +75,10 @@ fn open(config: Config) -> Result<(Shared, Lock)> {
         config_error: None,
         config_warnings: Vec::new(),
         tracker: Tracker::without_probes("the configuration turns the probes off"),
-        loader: Loader::spawn(Store::reader(&paths::database())?)?,
-        writer: Writer::spawn(store)?,
+        state_warnings: warnings,
+        clock: Clock::new(started),
+        loader,
+        writer,
         exporters: Exporters::new()?,
         key: key.public(),
         enforce_flag: paths::enforce_flag(),
@@ -94,7 +88,7 @@ fn open(config: Config) -> Result<(Shared, Lock)> {
         outcomes,
         requests: Default::default(),
     };
-    lost.into_iter().for_each(|agent| daemon.feed(Input::SessionsLost(agent)));
+    inputs.into_iter().for_each(|input| daemon.feed(input));
     // The patterns are compiled now, so that the first call does not wait for them.
     redact::secrets("");
     let shared = Rc::new(RefCell::new(daemon));

@@ -85,9 +85,8 @@ async fn answer(
 ) -> Result<Vec<u8>> {
     let mut place = Some(client.wait_in_line().await);
     let Line { bytes, sender } = line?;
-    let protocol::MessageEnvelope { v, message } = parse(&bytes)?;
+    let message = protocol::parse_line(&bytes)?;
     drop(bytes);
-    check_version(v, protocol::VERSION)?;
     let mut permit = None;
     if matches!(message, Message::Enrol { .. } | Message::Attach { .. }) {
         place = None;

@@ -7,15 +7,52 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
+use guard_engine::guard::{IDLE_SESSION, Input};
 use guard_engine::reflection::SecretKey;
+use guard_engine::stored::Restored;
 use jiff::Timestamp;
 
 use crate::admin::Gap;
 use crate::paths;
+use crate::store::{self, Loader, Store, Writer};
 
 /// The lock file's length while a daemon runs, and after one has stopped. Neither needs a free block.
 const RUNNING: u64 = 1;
 const STOPPED: u64 = 2;
+
+const SHOWN_GAPS: u32 = 10;
+
+/// All that a start reads from the state folder.
+pub struct Opened {
+    pub lock: Lock,
+    pub writer: Writer,
+    pub loader: Loader,
+    pub restored: Restored,
+    pub key: SecretKey,
+    pub gaps: Vec<Gap>,
+    /// What the engine hears first.
+    pub inputs: Vec<Input>,
+    /// What was lost or damaged, each with its fix.
+    pub warnings: Vec<String>,
+}
+
+pub fn open(started: Timestamp) -> Result<Opened> {
+    let (lock, gap) = Lock::take(started)?;
+    let store = Store::open(&paths::database())?;
+    let gaps = gap.into_iter().chain(store.gaps(SHOWN_GAPS)?).collect();
+    if let Some(Err(error)) = gap.map(|gap| store.add_gap(&gap)) {
+        tracing::warn!("cannot store for how long no daemon ran: {error:#}");
+    }
+    let (restored, key) = (store.restore(started)?, host_key()?);
+    // Time without a daemon does not count towards forgetting a loss.
+    let forgotten = gap.map_or(started, |gap| gap.from) - IDLE_SESSION;
+    let names = restored.agents.iter().map(|(agent, _)| agent.name.clone());
+    let lost = Vec::from_iter(names.filter(|name| store::last_loss(name) > Some(forgotten)));
+    let inputs = lost.into_iter().map(Input::SessionsLost).collect();
+    let (loader, writer) =
+        (Loader::spawn(Store::reader(&paths::database())?)?, Writer::spawn(store)?);
+    Ok(Opened { lock, writer, loader, restored, key, gaps, inputs, warnings: Vec::new() })
+}
 
 /// Held by the one daemon of a state folder. Its time of change is that daemon's last sign of life.
 pub struct Lock(File);
@@ -64,7 +101,7 @@ impl Lock {
 }
 
 /// Made at the first start.
-pub fn host_key() -> Result<SecretKey> {
+fn host_key() -> Result<SecretKey> {
     let path = paths::state_folder().join("host.key");
     let key = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => new_key(&path),

@@ -11,6 +11,7 @@ pub fn of(daemon: &Daemon) -> Status {
     let (now, storage) = (Timestamp::now(), daemon.writer.storage());
     let agents = daemon.guard.statuses(now);
     let mut warnings = Vec::from_iter(daemon.config_error.clone());
+    warnings.extend(daemon.state_warnings.clone());
     warnings.extend(storage.error.iter().map(|error| {
         format!(
             "stories, history and what is learned are not being stored: {error}. Decisions go on"

@@ -1,15 +1,19 @@
 //! Tests of the real binary against a private daemon, with the probes off.
 
+mod damage;
 mod durability;
 mod export;
+mod fuzz;
 mod gateway;
 mod hooks;
+mod hostile;
 mod incident;
 mod manual;
 mod mcp_http;
 mod mcp_stdio;
 mod operating;
 mod pages;
+mod privileges;
 mod reflection;
 mod released;
 mod replay;

@@ -147,7 +147,7 @@ impl Rig {
         let mut actions = VecDeque::from(self.guard.handle(input, self.now));
         while let Some(action) = actions.pop_front() {
             match (&mut self.slow, action) {
-                (Some(slow), action @ (Action::Load(..) | Action::Commit(_))) => {
+                (Some(slow), action @ (Action::Load(..) | Action::Commit(_) | Action::Work(_))) => {
                     slow.push_back(action)
                 }
                 (_, Action::OpenInKernel(OpenCalls { agent, holder, opening, .. }))
@@ -192,6 +192,7 @@ impl Rig {
                 writes.into_iter().for_each(|write| self.disk.write(write));
                 self.feed(Input::Committed(Ok(())));
             }
+            Action::Work(task) => self.feed(task.run()),
             Action::Load(agent, load) => self.feed(Input::Loaded(agent, self.disk.load(load))),
             _ => {}
         }
@@ -219,12 +220,12 @@ impl Rig {
         if !self.session.is_empty() {
             message["session"] = json!(self.session);
         }
-        message["channel"] = json!(self.channel);
+        (message["channel"], message["v"]) = (json!(self.channel), json!(VERSION));
         let (holder, runtime, tree) =
             (HolderId(self.process), HolderId(1), TreeId(self.process / 100));
         let peer = Peer { agent: AGENT, tree, holder, runtime, ..Peer::default() };
         let (connection, message) =
-            (ConnectionId(self.process), serde_json::from_value(message).unwrap());
+            (ConnectionId(self.process), parse_line(message.to_string().as_bytes()).unwrap());
         move |request| {
             Input::Agent(AGENT, AgentInput::Message(Speaker { request, peer, connection }, message))
         }

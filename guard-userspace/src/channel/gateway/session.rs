@@ -97,7 +97,8 @@ impl GatewaySession {
     pub fn call(&mut self, daemon: &mut DaemonClient, call: &ToolCall) -> Option<String> {
         let (session, id) = (Some(self.name.clone()), self.unique_id(&call.id));
         let (ToolCall { tool, arguments, .. }, channel) = (call.clone(), Channel::Gateway);
-        let message = CallMessage { session, id: id.clone(), tool, arguments, channel };
+        let message =
+            CallMessage { session, id: id.clone(), tool, arguments: arguments.into(), channel };
         if let Decision::Refuse { reason, .. } = daemon.call(message) {
             return Some(reason);
         }
@@ -135,11 +136,11 @@ impl GatewaySession {
         let result = ToolResult {
             session: Some(self.name.clone()),
             id: id.unwrap_or_else(|| self.unique_id(slot.id)),
-            content,
+            content: content.into(),
             is_error: slot.is_error,
             channel: Channel::Gateway,
             tool: Some(call.map_or("unknown", |call| &call.tool).to_owned()),
-            arguments: call.map_or_else(|| json!({}), |call| call.arguments.clone()),
+            arguments: call.map_or_else(|| json!({}), |call| call.arguments.clone()).into(),
         };
         let review = match daemon.request::<ResultReply>(Message::Result(result)) {
             Ok(reply) => earlier.unwrap_or_else(|| reply.into()),

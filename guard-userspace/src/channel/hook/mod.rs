@@ -52,13 +52,22 @@ pub fn answer(
         (HookStage::BeforeTool, Ok(_)) if runs_a_hook(&arguments) => {
             Some((client.refuse)("A tool may not run turnguard's hook, so this call did not run."))
         }
-        (HookStage::BeforeTool, Ok(tool)) => {
-            to_call(client, daemon.call(CallMessage { session, id, tool, arguments, channel }))
-        }
+        (HookStage::BeforeTool, Ok(tool)) => to_call(
+            client,
+            daemon.call(CallMessage { session, id, tool, arguments: arguments.into(), channel }),
+        ),
         (_, Err(cause)) => to_result(client, event, daemon.unjudged_result(&cause)),
         (HookStage::AfterTool | HookStage::ToolFailed, Ok(tool)) => {
             let (tool, (content, is_error)) = (Some(tool), result(client, event, stage));
-            let result = ToolResult { session, id, content, is_error, channel, tool, arguments };
+            let result = ToolResult {
+                session,
+                id,
+                content: content.into(),
+                is_error,
+                channel,
+                tool,
+                arguments: arguments.into(),
+            };
             to_result(client, event, daemon.result(result))
         }
     };

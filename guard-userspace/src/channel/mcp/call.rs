@@ -30,13 +30,27 @@ impl McpCall {
 
     pub fn judge(&self, daemon: &mut DaemonClient) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
-        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp })
+        daemon.call(CallMessage {
+            session,
+            id,
+            tool,
+            arguments: arguments.into(),
+            channel: Channel::Mcp,
+        })
     }
 
     pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Value, bool)) -> Review {
         let Self { session, id, tool, arguments, .. } = self;
         let (tool, channel) = (Some(tool), Channel::Mcp);
-        daemon.result(ToolResult { session, id, content, is_error, channel, tool, arguments })
+        daemon.result(ToolResult {
+            session,
+            id,
+            content: content.into(),
+            is_error,
+            channel,
+            tool,
+            arguments: arguments.into(),
+        })
     }
 
     pub fn cancel(&self, daemon: &mut DaemonClient) {

@@ -292,7 +292,8 @@ impl Relay {
             }
             Awaited::Tools => {
                 if let Some(tools) = response["result"]["tools"].as_array() {
-                    let tools = Message::Tools { session: None, tools: tools.clone() };
+                    let tools =
+                        Message::Tools { session: None, tools: Value::from(tools.clone()).into() };
                     if let Err(cause) = daemon.send(tools)
                         && !daemon.tolerates(&cause)
                     {

@@ -1,25 +1,28 @@
 //! The agents' socket: one JSON object a line, each answered by one line.
 
+mod line;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use crate::{Verdict, excerpt};
+pub use self::line::parse_line;
+use crate::Verdict;
+use crate::json::Json;
 
 pub const VERSION: u32 = 1;
 /// The longest line, in bytes, that the daemon reads.
 pub const MAX_LINE: usize = 16 << 20;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize)]
 pub struct MessageEnvelope {
     pub v: u32,
     #[serde(flatten)]
     pub message: Message,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     /// Makes the sending process the root of an agent's tree. Inside that agent already, it changes nothing.
@@ -27,7 +30,6 @@ pub enum Message {
         agent: String,
         workspace: PathBuf,
         /// The sender stays a channel, as a proxy does, instead of executing the agent's runtime.
-        #[serde(default)]
         channel: bool,
     },
     /// Makes this connection speak for the runtime at the other end of a loopback TCP connection that the sender accepted.
@@ -46,7 +48,7 @@ pub enum Message {
     /// The definitions of the tools that a server offers.
     Tools {
         session: Option<String>,
-        tools: Vec<Value>,
+        tools: Json,
     },
 }
 
@@ -75,7 +77,7 @@ impl Message {
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::Prompt(prompt) => prompt.text.len(),
-            Self::Result(result) => excerpt::size(&result.content),
+            Self::Result(result) => result.content.root().size(),
             _ => 0,
         }
     }
@@ -106,42 +108,34 @@ impl Channel {
 }
 
 /// In every message, a missing `session` means the one that the sender's process tree used last.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Prompt {
     pub session: Option<String>,
     pub text: String,
     /// A model wrote this prompt for a subagent, so it is never trusted.
-    #[serde(default)]
     pub subagent: bool,
-    #[serde(default)]
     pub channel: Channel,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct CallMessage {
     pub session: Option<String>,
     pub id: String,
     pub tool: String,
-    #[serde(default)]
-    pub arguments: Value,
-    #[serde(default)]
+    pub arguments: Json,
     pub channel: Channel,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct ToolResult {
     pub session: Option<String>,
     pub id: String,
-    pub content: Value,
-    #[serde(default)]
+    pub content: Json,
     pub is_error: bool,
-    #[serde(default)]
     pub channel: Channel,
     /// With the tool and its arguments, a result is inspected even if `id` names no call that the daemon knows.
-    #[serde(default)]
     pub tool: Option<String>,
-    #[serde(default)]
-    pub arguments: Value,
+    pub arguments: Json,
 }
 
 /// The answer to `enrol` and `attach`.
@@ -174,7 +168,7 @@ pub struct ResultReply {
     pub withheld: bool,
     /// What to hand on instead: the notice for a withheld result, or the result with its echoes marked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub content: Option<Value>,
+    pub content: Option<Json>,
     /// Tells the model which of the call's effects the kernel denied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub denied_effects: Option<String>,

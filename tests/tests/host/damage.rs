@@ -1,0 +1,1 @@
+//! State that was lost or damaged, and clocks that are wrong.

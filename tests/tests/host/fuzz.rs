@@ -1,0 +1,1 @@
+//! A short seeded pass of each fuzz target.

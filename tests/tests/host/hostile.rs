@@ -1,0 +1,1 @@
+//! Input that was made to crash, stall or blind the daemon.

@@ -1,0 +1,1 @@
+//! What the process that parses may do.
