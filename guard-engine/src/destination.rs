@@ -1,14 +1,21 @@
 //! Recognises the places that a call can send something to: addresses, hosts and accounts.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::ops::Range;
 
-use url::{Host, Url};
+use url::Host;
 
 /// Endings that make a bare name a host rather than a file or a member of an object.
 const DOMAINS: &[&str] = &[
     "com", "org", "net", "edu", "gov", "io", "co", "biz", "xyz", "uk", "de", "fr", "ru", "cn", "eu",
 ];
+
+/// A longer host is kept as it is written, since IDNA's work grows with the square of a label's length.
+pub const LONGEST_HOST: usize = 512;
+
+/// Schemes after which a client takes any number of slashes or backslashes, and decodes the host.
+const WEB_SCHEMES: &[&str] = &["http", "https", "ws", "wss", "ftp"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -80,18 +87,74 @@ fn recognise(word: &str) -> Option<Destination> {
 }
 
 /// The host that a client would reach for this URL or bare name.
+///
+/// A URL's host that cannot be understood counts as it is written, because some client may understand it.
 pub fn host(text: &str) -> Option<String> {
-    let url = Url::parse(text).ok().filter(|url| url.has_host() || text.contains("://"));
-    let url = url.or_else(|| {
-        Url::parse(&format!("http://{}", text.strip_prefix("//").unwrap_or(text))).ok()
-    })?;
-    let name = url.host_str()?.trim_end_matches('.').to_lowercase();
+    let text = text.trim_matches(|c| c <= ' ');
+    let breaks = ['\t', '\n', '\r'];
+    let text: Cow<str> =
+        if text.contains(breaks) { text.replace(breaks, "").into() } else { text.into() };
+    let (scheme, written, port) = authority(&text);
+    if written.len() > LONGEST_HOST {
+        return (scheme.is_some() || !written.contains(' ')).then(|| written.to_lowercase());
+    }
+    let parsed = match scheme {
+        Some(scheme) if !is_web(scheme) => Host::parse_opaque(written),
+        _ => Host::parse(written),
+    };
+    let name = match (parsed, scheme) {
+        (Ok(_), None) if !port.is_empty() && port.parse::<u16>().is_err() => return None,
+        (Ok(host), _) => host.to_string(),
+        (Err(_), Some(_)) => written.to_owned(),
+        (Err(_), None) => return None,
+    };
+    let name = name.trim_end_matches('.').to_lowercase();
     // `+0000` parses as a host, but it is a number.
     let named = name.contains(|c: char| c.is_alphabetic() || matches!(c, '.' | ':'));
     named.then(|| name.trim_start_matches("www.").to_owned())
 }
 
+/// What `host` may cost for this text, in a budget's steps.
+pub fn steps_for_host(text: &str) -> usize {
+    const STEPS_PER_IDNA_BYTE: usize = 64;
+    let (_, written, _) = authority(text);
+    let is_plain = written.is_ascii() && !written.contains('%') && !written.contains("--");
+    text.len() + if is_plain { 0 } else { STEPS_PER_IDNA_BYTE * written.len().min(LONGEST_HOST) }
+}
+
+fn is_web(scheme: &str) -> bool {
+    WEB_SCHEMES.iter().any(|web| web.eq_ignore_ascii_case(scheme))
+}
+
+/// A URL's scheme, host and port as they are written. Only the host goes to the parser, so padding elsewhere costs little.
+fn authority(text: &str) -> (Option<&str>, &str, &str) {
+    let is_scheme = |scheme: &str| {
+        scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+            && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+    };
+    let (scheme, rest) = match text.split_once(':') {
+        Some((scheme, rest)) if is_web(scheme) || (is_scheme(scheme) && rest.starts_with("//")) => {
+            (Some(scheme), rest)
+        }
+        _ => (None, text),
+    };
+    let (rest, ends) = match scheme {
+        Some(scheme) if !is_web(scheme) => (&rest[2..], &['/', '?', '#'][..]),
+        _ => (rest.trim_start_matches(['/', '\\']), &['/', '?', '#', '\\'][..]),
+    };
+    let authority = rest.split(ends).next().unwrap_or(rest);
+    let place = authority.rsplit('@').next().unwrap_or(authority);
+    let brackets = if place.starts_with('[') { place.find(']').unwrap_or(0) } else { 0 };
+    match place[brackets..].find(':') {
+        Some(colon) => (scheme, &place[..brackets + colon], &place[brackets + colon + 1..]),
+        None => (scheme, place, ""),
+    }
+}
+
 pub fn is_loopback(host: &str) -> bool {
+    if host.len() > LONGEST_HOST {
+        return false;
+    }
     match Host::parse(host) {
         Ok(Host::Domain(name)) => name == "localhost",
         Ok(Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),

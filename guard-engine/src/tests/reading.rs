@@ -62,12 +62,6 @@ fn a_url_that_is_only_text_or_on_this_machine_is_no_host() {
 }
 
 #[test]
-fn every_host_counts_in_a_command_that_is_too_long_or_deep_to_parse() {
-    assert_eq!(hosts(&format!("echo https://far.example{}", " ".repeat(256 << 10))), "far.example");
-    assert_eq!(hosts(&format!("{}echo https://far.example", "eval ".repeat(12))), "far.example");
-}
-
-#[test]
 fn destinations_are_told_from_file_names_versions_and_digests() {
     let text = "Mail <Bo@A.example>, see (https://WWW.b.example./x) or c.com, 192.0.2.7:80 and \
                 GB00ABCD12345678901234. Not setup.py, v1.2.3, left-pad@1.3.0 or \

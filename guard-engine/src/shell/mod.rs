@@ -1,0 +1,51 @@
+//! Reads a shell command for the programs that it runs and the hosts that it names. Paths are left to the kernel.
+//!
+//! The reader builds no tree and rejects no syntax. Text that Bash would refuse is read on as commands, so an error
+//! hides nothing that stands before or after it.
+
+mod escapes;
+mod findings;
+mod hosts;
+mod options;
+mod programs;
+mod syntax;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use self::findings::Findings;
+use self::programs::Words;
+use crate::budget::Budget;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct ShellCommand {
+    pub programs: BTreeSet<String>,
+    pub hosts: BTreeSet<String>,
+    /// Some of the command was not read, so it may run more programs and name more hosts.
+    pub is_partial: bool,
+}
+
+/// Reads a script, or a program and its arguments.
+pub fn read(words: &[&str], budget: &Budget) -> ShellCommand {
+    let length = words.iter().map(|word| word.len()).sum();
+    let mut found = Findings::new(length, budget, syntax::read);
+    // Bash drops NUL bytes from a script, and `Words` ends each word with one.
+    match words {
+        [program, _, ..] if !program.contains(char::is_whitespace) => {
+            let mut joined = String::with_capacity(length + words.len());
+            words.iter().for_each(|word| joined.extend(word.split('\0').chain(["\0"])));
+            programs::run(Words::new(&joined), &mut found);
+        }
+        scripts => {
+            for script in scripts {
+                if script.contains('\0') {
+                    syntax::read(&script.replace('\0', ""), &mut found);
+                } else {
+                    syntax::read(script, &mut found);
+                }
+            }
+        }
+    }
+    ShellCommand { programs: found.programs, hosts: found.hosts, is_partial: found.is_partial }
+}
