@@ -1,6 +1,6 @@
 //! Lists, pipelines, compound commands and redirections.
 
-use super::Scanner;
+use super::ShellScanner;
 use super::words::{WordKind, WordPlace};
 use crate::shell::hosts;
 use crate::shell::programs::{self, InputUse, Words};
@@ -10,7 +10,7 @@ pub const MOST_OPEN: usize = 256;
 
 /// What the next word is.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Expected {
+enum NextWord {
     /// A keyword, an assignment or a program.
     #[default]
     Command,
@@ -53,7 +53,7 @@ struct Compound {
 
 #[derive(Default)]
 struct CommandList {
-    expected: Expected,
+    expected: NextWord,
     words: String,
     open: Vec<Compound>,
     pipeline: PipeMark,
@@ -64,7 +64,7 @@ struct CommandList {
     shell_ended: Option<PipeMark>,
 }
 
-impl Scanner<'_, '_> {
+impl ShellScanner<'_, '_> {
     /// Reads to the end of the text, or of the open substitution. Tells whether a command runs its input as a script.
     pub(super) fn list(&mut self) -> bool {
         let mut list = CommandList { pipeline: self.mark(), ..CommandList::default() };
@@ -72,11 +72,11 @@ impl Scanner<'_, '_> {
             self.skip_blanks();
             self.pay();
             let Some(byte) = self.peek() else { break };
-            let in_condition = matches!(list.expected, Expected::Condition | Expected::Regex);
+            let in_condition = matches!(list.expected, NextWord::Condition | NextWord::Regex);
             match byte {
                 b'#' => _ = self.until(|byte| byte == b'\n'),
                 b'\n' => self.newline(&mut list),
-                b'(' | b'|' if list.expected == Expected::Regex => self.next_word(&mut list),
+                b'(' | b'|' if list.expected == NextWord::Regex => self.next_word(&mut list),
                 b'<' | b'>' if self.is_process_substitution() => self.next_word(&mut list),
                 b'(' | b')' | b'<' | b'>' | b'&' | b'|' if in_condition => self.at += 1,
                 b'<' | b'>' => self.redirection(&mut list),
@@ -99,7 +99,7 @@ impl Scanner<'_, '_> {
     }
 
     fn newline(&mut self, list: &mut CommandList) {
-        use Expected::*;
+        use NextWord::*;
         self.at += 1;
         let goes_on = matches!(list.expected, CaseIn | FirstPattern | LoopIn | Condition)
             || (list.expected == Command && list.follows_pipe);
@@ -119,7 +119,7 @@ impl Scanner<'_, '_> {
         }
         let is_or = self.eat_pair(b'|', b'|');
         if !is_or && self.eat(b'|') {
-            if list.expected != Expected::Pattern {
+            if list.expected != NextWord::Pattern {
                 self.eat(b'&');
                 self.end_command(list, true);
                 list.follows_pipe = true;
@@ -135,14 +135,14 @@ impl Scanner<'_, '_> {
         self.end_command(list, false);
         self.end_pipeline(list);
         if ends_case_item {
-            list.expected = Expected::FirstPattern;
+            list.expected = NextWord::FirstPattern;
         }
     }
 
     fn opening(&mut self, list: &mut CommandList) {
         self.at += 1;
-        if list.expected == Expected::FirstPattern {
-            list.expected = Expected::Pattern;
+        if list.expected == NextWord::FirstPattern {
+            list.expected = NextWord::Pattern;
             return;
         }
         self.end_command(list, false);
@@ -161,9 +161,9 @@ impl Scanner<'_, '_> {
     /// Tells whether it ends the substitution.
     fn closing(&mut self, list: &mut CommandList) -> bool {
         self.at += 1;
-        if list.expected == Expected::Pattern {
+        if list.expected == NextWord::Pattern {
             list.words.clear();
-            list.expected = Expected::Command;
+            list.expected = NextWord::Command;
             return false;
         }
         self.end_command(list, false);
@@ -194,7 +194,7 @@ impl Scanner<'_, '_> {
     }
 
     fn next_word(&mut self, list: &mut CommandList) {
-        use Expected::*;
+        use NextWord::*;
         let start = list.words.len();
         let place = match list.expected {
             Command | Timed | Coprocess | CoprocessBody | Program => WordPlace::Command,
@@ -249,7 +249,7 @@ impl Scanner<'_, '_> {
         list.expected = next;
     }
 
-    fn enter_keyword(&mut self, list: &mut CommandList, nesting: Nesting, next: Expected) {
+    fn enter_keyword(&mut self, list: &mut CommandList, nesting: Nesting, next: NextWord) {
         self.end_command(list, false);
         match nesting {
             Nesting::Opens => self.open(list, false),
@@ -312,7 +312,7 @@ impl Scanner<'_, '_> {
             self.feed(&InputUse::Script, ended, self.mark());
         }
         list.has_shell |= input == InputUse::Script;
-        (list.expected, list.follows_pipe) = (Expected::Command, false);
+        (list.expected, list.follows_pipe) = (NextWord::Command, false);
     }
 
     fn end_pipeline(&mut self, list: &mut CommandList) {
@@ -345,10 +345,10 @@ impl CommandList {
     /// After a redirection no word is a keyword.
     fn follow_redirection(&mut self) {
         match self.expected {
-            Expected::Command | Expected::Timed | Expected::Coprocess => {
-                self.expected = Expected::Program;
+            NextWord::Command | NextWord::Timed | NextWord::Coprocess => {
+                self.expected = NextWord::Program;
             }
-            Expected::CoprocessBody => self.expected = Expected::Argument,
+            NextWord::CoprocessBody => self.expected = NextWord::Argument,
             _ => {}
         }
     }
@@ -360,16 +360,16 @@ enum Nesting {
     Stays,
 }
 
-fn keyword(word: &str) -> Option<(Nesting, Expected)> {
+fn keyword(word: &str) -> Option<(Nesting, NextWord)> {
     Some(match word {
-        "{" | "if" | "until" | "while" => (Nesting::Opens, Expected::Command),
-        "for" | "select" => (Nesting::Opens, Expected::LoopVariable),
-        "case" => (Nesting::Opens, Expected::CaseSubject),
-        "}" | "done" | "esac" | "fi" => (Nesting::Closes, Expected::Command),
-        "!" | "do" | "elif" | "else" | "then" => (Nesting::Stays, Expected::Command),
-        "[[" => (Nesting::Stays, Expected::Condition),
-        "coproc" => (Nesting::Stays, Expected::Coprocess),
-        "function" => (Nesting::Stays, Expected::FunctionName),
+        "{" | "if" | "until" | "while" => (Nesting::Opens, NextWord::Command),
+        "for" | "select" => (Nesting::Opens, NextWord::LoopVariable),
+        "case" => (Nesting::Opens, NextWord::CaseSubject),
+        "}" | "done" | "esac" | "fi" => (Nesting::Closes, NextWord::Command),
+        "!" | "do" | "elif" | "else" | "then" => (Nesting::Stays, NextWord::Command),
+        "[[" => (Nesting::Stays, NextWord::Condition),
+        "coproc" => (Nesting::Stays, NextWord::Coprocess),
+        "function" => (Nesting::Stays, NextWord::FunctionName),
         _ => return None,
     })
 }

@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 
 use super::words::WordPlace;
-use super::{HereDocument, Scanner};
+use super::{HereDocument, ShellScanner};
 use crate::shell::programs::InputUse;
 
 /// Here-documents that wait for the same line's end. Bash allows no more either.
 pub const MOST_AWAITED: usize = 16;
 
-impl<'a> Scanner<'a, '_> {
+impl<'a> ShellScanner<'a, '_> {
     /// Reads what follows `<<`.
     pub(super) fn announce_here_document(&mut self) {
         let strips_tabs = self.eat(b'-');
@@ -43,8 +43,9 @@ impl<'a> Scanner<'a, '_> {
             let start = self.piped.len();
             if document.expands && written.contains(['$', '`', '\\']) {
                 let piped = &mut self.piped;
-                self.found
-                    .inner(written.len(), |found| Scanner::new(written, found).expand(piped, None));
+                self.found.inner(written.len(), |found| {
+                    ShellScanner::new(written, found).expand(piped, None)
+                });
             } else {
                 self.piped.push_str(written);
             }

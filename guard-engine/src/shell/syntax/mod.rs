@@ -11,7 +11,7 @@ use super::programs::InputUse;
 pub fn read(mut script: &str, found: &mut Findings) -> bool {
     let mut has_shell = false;
     loop {
-        let mut scanner = Scanner::new(script, found);
+        let mut scanner = ShellScanner::new(script, found);
         has_shell |= scanner.list();
         let Some(error) = scanner.error_at else { return has_shell };
         // Bash drops the rest of that line, with whatever it opens, and runs the next.
@@ -21,7 +21,7 @@ pub fn read(mut script: &str, found: &mut Findings) -> bool {
     }
 }
 
-struct Scanner<'a, 'b> {
+struct ShellScanner<'a, 'b> {
     text: &'a str,
     at: usize,
     /// How far the budget has been paid.
@@ -47,7 +47,7 @@ struct HereDocument {
     input: InputUse,
 }
 
-impl<'a, 'b> Scanner<'a, 'b> {
+impl<'a, 'b> ShellScanner<'a, 'b> {
     fn new(text: &'a str, found: &'a mut Findings<'b>) -> Self {
         Self {
             text,

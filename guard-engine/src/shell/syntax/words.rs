@@ -2,7 +2,7 @@
 //!
 //! A word is written out without its quoting. Variables stay as they are written, and a command's output becomes `OUTPUT`.
 
-use super::Scanner;
+use super::ShellScanner;
 use crate::shell::programs::OUTPUT;
 use crate::shell::{escapes, hosts};
 
@@ -48,7 +48,7 @@ fn ends_word(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b';' | b'&' | b'|' | b'(' | b')' | b'<' | b'>')
 }
 
-impl Scanner<'_, '_> {
+impl ShellScanner<'_, '_> {
     pub(super) fn word(&mut self, out: &mut String, place: WordPlace) -> WordKind {
         let start = out.len();
         let mut kind = self.assigned_name(out, place);
@@ -259,7 +259,7 @@ impl Scanner<'_, '_> {
                     self.quoting(&mut quoted, byte);
                     quotes_command |= quoted.contains(['(', '`']) && quoted.contains(['$', '`']);
                     self.found.inner(quoted.len(), |found| {
-                        Scanner::new(&quoted, found).expand(out, None)
+                        ShellScanner::new(&quoted, found).expand(out, None)
                     });
                 }
                 b'\\' | b'"' | b'`' | b'$' => self.quoting(out, byte),
@@ -274,7 +274,7 @@ impl Scanner<'_, '_> {
             // That substitution can reach past the closing quote.
             let inside = &self.text[start..self.at];
             self.found.inner(inside.len(), |found| {
-                Scanner::new(inside, found).expand(&mut String::new(), None)
+                ShellScanner::new(inside, found).expand(&mut String::new(), None)
             });
         }
     }
@@ -332,7 +332,7 @@ impl Scanner<'_, '_> {
     }
 }
 
-impl<'a> Scanner<'a, '_> {
+impl<'a> ShellScanner<'a, '_> {
     /// Takes the text before an `end` that no backslash escapes, and passes that end.
     fn escaped_until(&mut self, end: u8) -> &'a str {
         let start = self.at;
