@@ -28,6 +28,22 @@ pub fn result(id: u32, text: &str) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "result": {"content": [{"type": "text", "text": text}]}})
 }
 
+/// JSON of about 2 MiB in the shapes that take the most memory as a tree, and as a compact value.
+pub fn costly_json() -> [String; 2] {
+    [r#"{"":0}"#, "0"]
+        .map(|item| format!("[{}]", vec![item; (2 << 20) / (item.len() + 1)].join(",")))
+}
+
+/// The most that a channel's peak may grow for one of those.
+pub const COSTLY_MIB: u64 = 10 * 2 + 16;
+
+/// A size in MiB from the status of a process, such as `VmHWM`, its peak.
+pub fn mib(process: &Child, field: &str) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    Ok(kib.context("no size")?.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
+}
+
 /// Killed when dropped.
 pub struct Running(pub Child);
 

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use guard_engine::json::Json;
 use guard_engine::protocol::{
     CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply, ToolResult, VERSION,
 };
+use guard_engine::redact;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::paths;
 
@@ -30,11 +31,13 @@ pub enum DaemonError {
         socket.display()
     )]
     Unreachable { socket: PathBuf, cause: io::Error },
-    /// The daemon's own words.
-    #[error("{0}")]
+    /// The daemon's own words, which may quote the message.
+    #[error("{}", redact::text(.0))]
     Refused(String),
     #[error("it is larger than the {} MiB that can be judged", MAX_LINE >> 20)]
     TooLarge,
+    #[error("its message holds too many results for calls of that size")]
+    AllowanceSpent,
 }
 
 /// What a channel does with a call.
@@ -62,7 +65,7 @@ pub enum Handling {
     #[default]
     Pass,
     /// The content that was sent, with its echoes marked.
-    Replace(Value),
+    Replace(Json),
     /// The notice that stands in for the result.
     Withhold(String),
 }
@@ -75,6 +78,8 @@ pub struct DaemonClient {
     connection: Option<DaemonSocket>,
     resting_until: Option<Instant>,
     warned: bool,
+    /// How many more bytes of arguments may go with the results of the message in hand.
+    allowance: usize,
 }
 
 impl Default for DaemonClient {
@@ -94,6 +99,7 @@ impl DaemonClient {
             connection: None,
             resting_until: None,
             warned: false,
+            allowance: usize::MAX,
         }
     }
 
@@ -110,12 +116,27 @@ impl DaemonClient {
         Ok(())
     }
 
+    /// Each result goes with its call's arguments. Without an allowance, a message of many results for one large call would
+    /// take work in the square of its size.
+    pub fn start_message(&mut self, bytes: usize) {
+        self.allowance = MAX_LINE + 4 * bytes;
+    }
+
+    pub fn check_allowance(&self) -> Result<(), DaemonError> {
+        if self.allowance == 0 { Err(DaemonError::AllowanceSpent) } else { Ok(()) }
+    }
+
     /// Sends a message whose answer carries nothing.
     pub fn send(&mut self, message: Message) -> Result<(), DaemonError> {
         self.request::<IgnoredAny>(message).map(drop)
     }
 
     pub fn request<T: DeserializeOwned>(&mut self, message: Message) -> Result<T, DaemonError> {
+        if let Message::Result(ToolResult { arguments, tool, .. }) = &message {
+            self.check_allowance()?;
+            let repeated = arguments.root().size() + tool.as_ref().map_or(0, String::len);
+            self.allowance = self.allowance.saturating_sub(repeated);
+        }
         let line = encode(message)?;
         let now = Instant::now();
         if self.resting_until.is_some_and(|until| now < until) && !self.enforcing() {
@@ -236,9 +257,11 @@ impl DaemonClient {
 
 impl From<ResultReply> for Review {
     fn from(reply: ResultReply) -> Self {
-        let handling = match (reply.withheld, reply.content.map(|it| it.root().to_value())) {
-            (true, Some(Value::String(notice))) => Handling::Withhold(notice),
-            (true, _) => Handling::Withhold("turnguard withheld this result.".into()),
+        let handling = match (reply.withheld, reply.content) {
+            (true, notice) => {
+                let notice = notice.as_ref().and_then(|notice| notice.root().as_str());
+                Handling::Withhold(notice.unwrap_or("turnguard withheld this result.").into())
+            }
             (false, Some(content)) => Handling::Replace(content),
             (false, None) => Handling::Pass,
         };

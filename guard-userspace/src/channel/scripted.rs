@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
+use guard_engine::json::Json;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -66,8 +67,9 @@ impl Scripted {
 
 fn serve(mut stream: &UnixStream, record: &Sender<Value>) {
     for line in BufReader::new(stream).lines().map_while(Result::ok) {
-        let message: Value = serde_json::from_str(&line).unwrap();
-        let answer = answer(&message);
+        let message = Json::parse(&line).unwrap();
+        let (content, message) = (message.root().get("content"), message.root().to_value());
+        let answer = answer(&message, &content.map(|it| it.to_string()).unwrap_or_default());
         _ = record.send(message);
         if !line.contains("K_SILENCE") {
             _ = writeln!(stream, "{answer}");
@@ -78,8 +80,7 @@ fn serve(mut stream: &UnixStream, record: &Sender<Value>) {
     }
 }
 
-fn answer(message: &Value) -> Value {
-    let content = message["content"].to_string();
+fn answer(message: &Value, content: &str) -> Value {
     match message["type"].as_str().unwrap() {
         "call" => {
             let blocked = message["arguments"].to_string().contains("K_DENY");
@@ -92,7 +93,8 @@ fn answer(message: &Value) -> Value {
                 answer["content"] = "NOTICE".into();
                 answer["story"] = "s2".into();
             } else if content.contains("K_MARK") {
-                answer["content"] = content.replace("K_MARK", "<m>").parse().unwrap();
+                answer["content"] =
+                    Json::parse(&content.replace("K_MARK", "<m>")).unwrap().root().to_value();
             }
             if content.contains("K_EFFECT") {
                 answer["denied_effects"] = "DENIED".into();

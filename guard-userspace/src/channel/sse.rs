@@ -15,11 +15,12 @@ pub struct SseEvent {
 }
 
 impl SseEvent {
-    /// An event's bytes. `data` must hold no line break, as compact JSON does not.
+    /// An event's bytes. `data` is JSON, in which a line break is only white space, and can go.
     pub fn render(name: Option<&str>, id: Option<&str>, data: &[u8]) -> Vec<u8> {
         let field = |field, value: Option<&str>| value.map(|value| format!("{field}: {value}\n"));
         let head: String = field("event", name).into_iter().chain(field("id", id)).collect();
-        [head.as_bytes(), b"data: ", data, b"\n\n"].concat()
+        let data = data.iter().filter(|byte| !matches!(byte, b'\n' | b'\r'));
+        head.as_bytes().iter().chain(b"data: ").chain(data).chain(b"\n\n").copied().collect()
     }
 }
 
@@ -43,9 +44,9 @@ impl Splitter {
         Self { limit, first_line: true, ..Self::default() }
     }
 
-    /// The events that `chunk` completes. A comment between events is one too, without data, so that it is not delayed.
-    pub fn push(&mut self, mut chunk: &[u8]) -> Result<Vec<SseEvent>, TooLarge> {
-        let mut events = Vec::new();
+    /// Takes bytes from `chunk` until they complete an event. A comment between events is one too, without data, so that
+    /// it is not delayed.
+    pub fn take(&mut self, chunk: &mut &[u8]) -> Result<Option<SseEvent>, TooLarge> {
         while !chunk.is_empty() {
             let end = memchr::memchr2(b'\n', b'\r', chunk);
             let taken = match end {
@@ -54,7 +55,7 @@ impl Splitter {
                 None => chunk.len(),
             };
             let (piece, rest) = chunk.split_at(taken);
-            chunk = rest;
+            *chunk = rest;
             let line_end = end.map(|end| self.event.raw.len() + end);
             self.event.raw.extend_from_slice(piece);
             if self.event.raw.len() > self.limit {
@@ -67,11 +68,12 @@ impl Splitter {
                 self.read_line(line_end);
             }
             if !self.has_field {
-                events.push(mem::take(&mut self.event));
+                self.line_start = 0;
+                return Ok(Some(mem::take(&mut self.event)));
             }
             self.line_start = self.event.raw.len();
         }
-        Ok(events)
+        Ok(None)
     }
 
     /// The bytes of an event that has not ended. At the end of the stream, they mean that it was cut.
@@ -113,6 +115,12 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    impl Splitter {
+        fn push(&mut self, mut chunk: &[u8]) -> Result<Vec<SseEvent>, TooLarge> {
+            std::iter::from_fn(|| self.take(&mut chunk).transpose()).collect()
+        }
+    }
 
     fn data(events: &[SseEvent]) -> Vec<&[u8]> {
         events.iter().filter_map(|event| event.data.as_deref()).collect()

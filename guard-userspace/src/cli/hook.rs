@@ -11,7 +11,6 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::channel::client::{self, DaemonClient};
 use crate::channel::hook::{self, HookAnswer};
-use crate::channel::json::{self, Outline};
 use crate::channel::mcp::MAX_MESSAGE;
 use crate::clients::{self, CodingClient};
 
@@ -63,15 +62,9 @@ fn read_and_answer(client: &CodingClient) -> HookAnswer {
     if let Err(cause) = io::stdin().take(MAX_MESSAGE as u64 + 1).read_to_end(&mut bytes) {
         return hook::give_up(&format!("cannot read the event: {cause}"), &mut daemon);
     }
-    let cause = if bytes.len() > MAX_MESSAGE {
+    if bytes.len() > MAX_MESSAGE {
         // An agent may take a broken pipe for a failed hook, and go on.
         _ = io::copy(&mut io::stdin(), &mut io::sink());
-        client::DaemonError::TooLarge.to_string()
-    } else {
-        match json::parse(&bytes) {
-            Ok(event) => return hook::answer(client, &event, None, &mut daemon),
-            Err(cause) => format!("the event is not valid JSON: {cause}"),
-        }
-    };
-    hook::answer(client, &Outline::of(&bytes), Some(&cause), &mut daemon)
+    }
+    hook::answer(client, &bytes, &mut daemon)
 }

@@ -1,8 +1,13 @@
 //! Claude Code.
 
-use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
-use super::{CodingClient, HookStage, add_context, is_mcp_tool, with_denied};
+use guard_engine::json::{Json, Node};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::{CodingClient, HookStage, ToolEvent, add_context, raw, with_denied};
 
 pub const CLIENT: CodingClient = CodingClient {
     name: "claude-code",
@@ -33,67 +38,83 @@ pub const CLIENT: CodingClient = CodingClient {
     relaunching_package: None,
     session_headers: &["x-claude-code-session-id"],
     mcp_session: None,
-    mcp_call: Some("/claudecode~1toolUseId"),
+    mcp_call: Some(&["claudecode/toolUseId"]),
 };
 
 /// No hook can replace the output of a tool that failed.
-fn replace(event: &Value, response: Value, denied: Option<&str>) -> Option<Value> {
-    let old = &event["tool_response"];
-    let has_text = old.is_string() || old.is_array() || old.is_object();
-    (event["hook_event_name"] == "PostToolUse" && has_text).then(|| {
-        let mut answer = add_context(event, denied);
-        answer["hookSpecificOutput"]["updatedToolOutput"] = response;
-        answer
+fn replace(event: &ToolEvent, response: &RawValue, denied: Option<&str>) -> Option<Box<RawValue>> {
+    let has_text = event.response.get().starts_with(['"', '[', '{']);
+    (event.name == "PostToolUse" && has_text).then(|| {
+        let (name, context) = (raw(&event.name), denied.map(|denied| raw(&denied)));
+        let mut output =
+            BTreeMap::from([("hookEventName", &*name), ("updatedToolOutput", response)]);
+        output.extend(context.as_deref().map(|context| ("additionalContext", context)));
+        raw(&BTreeMap::from([("hookSpecificOutput", output)]))
     })
 }
 
-fn withhold(event: &Value, notice: &str, denied: Option<&str>) -> Value {
-    let response = match &event["tool_response"] {
-        Value::String(_) => notice.into(),
-        _ if is_mcp_tool(event) => json!([{"type": "text", "text": notice}]),
+fn withhold(event: &ToolEvent, notice: &str, denied: Option<&str>) -> Box<RawValue> {
+    let response = match event.response {
+        text if text.get().starts_with('"') => raw(&notice),
+        _ if event.is_mcp_tool => raw(&json!([{"type": "text", "text": notice}])),
         response => emptied(response, notice),
     };
-    replace(event, response, denied).unwrap_or_else(|| {
+    replace(event, &response, denied).unwrap_or_else(|| {
         // The model will read the text, so the turn stops before it can act on it unattended.
         let mut answer = add_context(event, Some(&with_denied(notice, denied)));
         (answer["continue"], answer["stopReason"]) = (false.into(), notice.into());
-        answer
+        raw(&answer)
     })
 }
 
 /// Claude Code ignores a replacement that lacks the tool's own shape. So the shape stays, the longest text
 /// becomes the notice, and all other text goes.
-fn emptied(response: &Value, notice: &str) -> Value {
-    let mut emptied = response.clone();
-    if let Some(members) = emptied.as_object_mut() {
-        // Claude Code would show the saved copy of a long output instead.
-        members.retain(|key, _| !key.starts_with("persistedOutput"));
-    }
-    let mut texts = Vec::new();
-    collect_texts(&mut emptied, &mut texts);
-    texts.sort_by_key(|text| text.len());
-    texts.iter_mut().for_each(|text| text.clear());
-    if let Some(longest) = texts.last_mut() {
-        longest.push_str(notice);
-    }
-    emptied
+fn emptied(response: &RawValue, notice: &str) -> Box<RawValue> {
+    let response = Json::from(response);
+    let longest = longest_text(response.root()).map(|(_, position)| position);
+    raw(&Emptied { node: response.root(), longest, notice })
 }
 
-fn collect_texts<'a>(value: &'a mut Value, texts: &mut Vec<&'a mut String>) {
-    match value {
-        Value::String(text) => texts.push(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| collect_texts(item, texts)),
-        Value::Object(members) => {
-            for (key, member) in members {
-                let one_word =
-                    member.as_str().is_some_and(|word| word.len() <= 32 && !word.contains(' '));
-                let selects_the_shape =
-                    one_word && ["type", "mode", "status"].contains(&key.as_str());
-                if !selects_the_shape {
-                    collect_texts(member, texts);
+/// Its length and position.
+fn longest_text(node: Node) -> Option<(usize, usize)> {
+    let members = kept_members(node).filter(|&(key, member)| !selects_the_shape(key, member));
+    let inside = members.map(|(_, member)| member).chain(node.items()).filter_map(longest_text);
+    node.as_str().map(|text| (text.len(), node.position())).or_else(|| inside.max())
+}
+
+/// Given the path of a long output's saved copy, Claude Code would show that instead.
+fn kept_members(node: Node<'_>) -> impl Iterator<Item = (&str, Node<'_>)> {
+    node.members().filter(|(key, _)| !key.starts_with("persistedOutput"))
+}
+
+fn selects_the_shape(key: &str, member: Node) -> bool {
+    ["type", "mode", "status"].contains(&key)
+        && member.as_str().is_some_and(|word| word.len() <= 32 && !word.contains(' '))
+}
+
+#[derive(Clone, Copy)]
+struct Emptied<'a> {
+    node: Node<'a>,
+    longest: Option<usize>,
+    notice: &'a str,
+}
+
+impl Serialize for Emptied<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { node, longest, notice } = *self;
+        if node.is_string() {
+            serializer.serialize_str(if longest == Some(node.position()) { notice } else { "" })
+        } else if node.is_array() {
+            serializer.collect_seq(node.items().map(|node| Self { node, ..*self }))
+        } else if node.is_object() {
+            serializer.collect_map(kept_members(node).map(|(key, node)| match node.as_str() {
+                Some(word) if selects_the_shape(key, node) => {
+                    (key, Self { node, longest: Some(node.position()), notice: word })
                 }
-            }
+                _ => (key, Self { node, ..*self }),
+            }))
+        } else {
+            node.serialize(serializer)
         }
-        _ => {}
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{CodingClient, HookStage, with_denied};
+use super::{CodingClient, HookStage, raw, with_denied};
 
 pub const CLIENT: CodingClient = CodingClient {
     name: "codex",
@@ -17,7 +17,9 @@ pub const CLIENT: CodingClient = CodingClient {
     prompt_appendix: None,
     read_response: |_| None,
     refuse: super::deny_permission,
-    withhold: |_, notice, denied| json!({"decision": "block", "reason": with_denied(notice, denied)}),
+    withhold: |_, notice, denied| {
+        raw(&json!({"decision": "block", "reason": with_denied(notice, denied)}))
+    },
     // It can replace a result only with an error, which is too much for marking an echo.
     replace: |_, _, _| None,
     system_settings: "/etc/codex/hooks.json",
@@ -36,6 +38,6 @@ pub const CLIENT: CodingClient = CodingClient {
     relaunching_package: None,
     // Releases differ in which they send.
     session_headers: &["session-id", "session_id"],
-    mcp_session: Some("/x-codex-turn-metadata/session_id"),
-    mcp_call: Some("/callId"),
+    mcp_session: Some(&["x-codex-turn-metadata", "session_id"]),
+    mcp_call: Some(&["callId"]),
 };

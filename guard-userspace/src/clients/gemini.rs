@@ -1,8 +1,12 @@
 //! Gemini CLI. Its events give calls no id, so the daemon pairs them by tool and arguments.
 
+use std::borrow::Cow;
+
+use guard_engine::json::{Json, Node};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{CodingClient, HookStage, with_denied};
+use super::{CodingClient, HookStage, raw, with_denied};
 
 pub const CLIENT: CodingClient = CodingClient {
     name: "gemini",
@@ -18,7 +22,7 @@ pub const CLIENT: CodingClient = CodingClient {
     prompt_appendix: Some("\n--- Content from referenced files ---"),
     read_response,
     refuse: deny,
-    withhold: |_, notice, denied| deny(&with_denied(notice, denied)),
+    withhold: |_, notice, denied| raw(&deny(&with_denied(notice, denied))),
     // It can replace a result only with an error, which is too much for marking an echo.
     replace: |_, _, _| None,
     system_settings: "/etc/gemini-cli/settings.json",
@@ -43,25 +47,26 @@ fn deny(reason: &str) -> Value {
     json!({"decision": "deny", "reason": reason})
 }
 
-fn read_response(response: &Value) -> Option<(String, bool)> {
-    let error = response["error"]["message"].as_str();
-    let mut texts = texts(response.get("llmContent")?);
-    texts.extend(error.map(String::from).filter(|error| !texts.contains(error)));
-    Some((texts.join("\n"), error.is_some()))
+fn read_response(response: &RawValue) -> Option<(String, bool)> {
+    let response = Json::from(response);
+    let error = response.root().get("error").and_then(|error| error.get("message")?.as_str());
+    let content = response.root().get("llmContent")?;
+    let parts = content.items().chain((!content.is_array()).then_some(content));
+    let (mut all, mut untold) = (String::new(), error);
+    for text in parts.filter_map(text) {
+        // The client's wrapper would hide that a result is JSON.
+        let inner = text.strip_prefix("<untrusted_context>\n");
+        let text = inner.and_then(|it| it.strip_suffix("\n</untrusted_context>")).unwrap_or(&text);
+        untold.take_if(|error| *error == text);
+        all.extend([text, "\n"]);
+    }
+    all.extend(untold.into_iter().flat_map(|error| [error, "\n"]));
+    all.pop();
+    Some((all, error.is_some()))
 }
 
-/// The text of each part, without the client's wrapper, which would hide that a result is JSON.
-fn texts(content: &Value) -> Vec<String> {
-    match content {
-        Value::String(text) => {
-            let inner = text.strip_prefix("<untrusted_context>\n");
-            let inner = inner.and_then(|inner| inner.strip_suffix("\n</untrusted_context>"));
-            vec![inner.unwrap_or(text).into()]
-        }
-        Value::Array(parts) => parts.iter().flat_map(texts).collect(),
-        Value::Null => Vec::new(),
-        part if part["text"].is_string() => texts(&part["text"]),
-        part if part["inlineData"].is_object() => Vec::new(),
-        part => vec![part.to_string()],
-    }
+fn text(part: Node<'_>) -> Option<Cow<'_, str>> {
+    let has_no_text = part.is_null() || part.get("inlineData").is_some_and(Node::is_object);
+    let text = part.as_str().or_else(|| part.get("text")?.as_str());
+    text.map(Cow::from).or_else(|| (!has_no_text).then(|| part.to_string().into()))
 }

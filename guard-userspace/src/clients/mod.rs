@@ -6,6 +6,10 @@ mod claude_code;
 mod codex;
 mod gemini;
 
+use std::borrow::Cow;
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 pub const ALL: &[&CodingClient] = &[&claude_code::CLIENT, &codex::CLIENT, &gemini::CLIENT];
@@ -27,13 +31,14 @@ pub struct CodingClient {
     /// Starts the text that the client appends to a prompt, which the user did not write.
     pub prompt_appendix: Option<&'static str>,
     /// Reads a `tool_response` in a form of the client's own: its text, and whether it is a failure.
-    pub read_response: fn(&Value) -> Option<(String, bool)>,
+    pub read_response: fn(&RawValue) -> Option<(String, bool)>,
     /// The answer that refuses a call.
     pub refuse: fn(reason: &str) -> Value,
     /// The answer that keeps a result from the model. `denied` describes the effects that the kernel denied.
-    pub withhold: fn(event: &Value, notice: &str, denied: Option<&str>) -> Value,
+    pub withhold: fn(event: &ToolEvent, notice: &str, denied: Option<&str>) -> Box<RawValue>,
     /// The answer that gives the model another `tool_response`, if the client can take one.
-    pub replace: fn(event: &Value, response: Value, denied: Option<&str>) -> Option<Value>,
+    pub replace:
+        fn(event: &ToolEvent, response: &RawValue, denied: Option<&str>) -> Option<Box<RawValue>>,
 
     /// The file that holds the hooks of all users.
     pub system_settings: &'static str,
@@ -61,9 +66,17 @@ pub struct CodingClient {
 
     /// The headers that name its session in a request to a model API.
     pub session_headers: &'static [&'static str],
-    /// JSON pointers into an MCP call's `_meta`, to the ids that its hook events give the session and the call.
-    pub mcp_session: Option<&'static str>,
-    pub mcp_call: Option<&'static str>,
+    /// The keys that lead through an MCP call's `_meta`, to the ids that its hook events give the session and the call.
+    pub mcp_session: Option<&'static [&'static str]>,
+    pub mcp_call: Option<&'static [&'static str]>,
+}
+
+/// An event that follows a tool.
+pub struct ToolEvent<'a> {
+    pub name: Cow<'a, str>,
+    pub is_mcp_tool: bool,
+    /// As text, since a tree of it can take ninety times as much memory.
+    pub response: &'a RawValue,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,17 +109,17 @@ pub fn hook_commands() -> impl Iterator<Item = String> {
     ALL.iter().flat_map(|client| client.hook_commands())
 }
 
-pub fn is_mcp_tool(event: &Value) -> bool {
-    event["tool_name"].as_str().is_some_and(|tool| tool.starts_with("mcp__"))
-}
-
 /// The answer, the same for every client, that adds text to what the model reads.
-pub fn add_context(event: &Value, context: Option<&str>) -> Value {
-    let mut output = json!({"hookEventName": event["hook_event_name"]});
+pub fn add_context(event: &ToolEvent, context: Option<&str>) -> Value {
+    let mut output = json!({"hookEventName": event.name});
     if let Some(context) = context {
         output["additionalContext"] = context.into();
     }
     json!({"hookSpecificOutput": output})
+}
+
+fn raw(value: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(value).expect("every key is a string")
 }
 
 fn deny_permission(reason: &str) -> Value {

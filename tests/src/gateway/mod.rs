@@ -6,7 +6,7 @@ mod wire;
 use std::fs::{self, File};
 use std::process::Child;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 pub use model::{Model, Reply, Request};
 pub use wire::{Api, Turn};
@@ -34,11 +34,8 @@ impl Gateway {
         Ok(gateway)
     }
 
-    pub fn resident_mib(&self) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no size")?;
-        Ok(kib.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
+    pub fn mib(&self, field: &str) -> Result<u64> {
+        crate::proxy::mib(&self.process, field)
     }
 }
 

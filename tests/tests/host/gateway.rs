@@ -8,6 +8,7 @@ use std::sync::mpsc;
 use anyhow::{Context, Result};
 use guard_tests::gateway::{Api, Gateway, Model, Reply, Request, Turn};
 use guard_tests::host::{Agent, Host};
+use guard_tests::proxy::{COSTLY_MIB, costly_json};
 use serde_json::{Value, json};
 
 const RUNTIME: &str = include_str!("../../scripts/http_runtime.py");
@@ -437,7 +438,7 @@ fn a_message_of_100_mib_gives_a_clear_error_either_way() -> Result<()> {
 #[test]
 fn a_named_session_does_not_grow_for_ever() -> Result<()> {
     let mut desk = Desk::start()?;
-    let before = desk.gateway.resident_mib()?;
+    let before = desk.gateway.mib("RssAnon")?;
     for number in 0..160 {
         let id = format!("{number}{}", "x".repeat(256 << 10));
         let body = json!({"messages": [{"role": "tool", "tool_call_id": id, "content": "done"}]});
@@ -446,7 +447,68 @@ fn a_named_session_does_not_grow_for_ever() -> Result<()> {
         let order = json!({"path": Api::Chat.path(), "body": body.to_string(), "headers": headers});
         assert_eq!(desk.order(order)?.status, 200);
     }
-    let growth = desk.gateway.resident_mib()?.saturating_sub(before);
+    let growth = desk.gateway.mib("RssAnon")?.saturating_sub(before);
     assert!(growth < 24, "40 MiB of ids made the gateway {growth} MiB larger");
+    Ok(())
+}
+
+#[test]
+fn a_message_of_any_shape_takes_at_most_ten_times_its_size() -> Result<()> {
+    let mut desk = Desk::start()?;
+    // The gateway does all its reading without a daemon too, and the daemon's share would take far longer.
+    desk.host.kill();
+    let before = desk.gateway.mib("VmHWM")?;
+    for value in costly_json() {
+        let call = format!(r#"{{"type":"tool_use","id":"a","name":"t","input":{value}}}"#);
+        let reply = format!(r#"{{"content":[{call}]}}"#);
+        let request = format!(
+            r#"{{"messages":[{{"content":[{{"type":"tool_result","content":{value}}}]}}]}}"#
+        );
+        desk.model.will(Reply::Raw(format!("HTTP/1.1 200 OK\r\n\r\n{reply}")))?;
+        assert!(desk.order(json!({"path": Api::Messages.path(), "body": request}))?.body == reply);
+    }
+    let growth = desk.gateway.mib("VmHWM")? - before;
+    assert!(growth <= COSTLY_MIB, "the peak grew by {growth} MiB");
+    Ok(())
+}
+
+#[test]
+fn a_flood_of_short_pieces_gives_a_clear_error() -> Result<()> {
+    let mut desk = Desk::enforcing()?;
+    let history = json!({"messages": vec![json!({"role": "tool"}); 20_000]});
+    let order = json!({"path": Api::Chat.path(), "body": history.to_string()});
+    desk.order(order)?.assert_error(413, "too many short");
+
+    let calls = |count| {
+        let calls = Value::from_iter((0..count).map(|index| json!({"index": index})));
+        format!("data: {}\n\n", json!({"choices": [{"delta": {"tool_calls": calls}}]}))
+    };
+    for (events, cause) in [
+        (calls(4097) + "data: [DONE]\n\n", "more than 4096 calls"),
+        (calls(1) + &"\n".repeat(20_000), "too many short events"),
+        (format!("data: [DONE]\n\n{}", calls(1)), "goes on after its end"),
+    ] {
+        let answer = desk.post(Api::Chat, &json!({"stream": true}), Reply::Events(events))?;
+        answer.assert_error(200, cause);
+        assert!(!answer.body.contains("tool_calls"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_deep_call_is_judged_and_passes_unharmed_beside_a_denied_one() -> Result<()> {
+    let mut desk = Desk::enforcing()?;
+    let deep = format!("{}1.10{}", "[".repeat(1000), "]".repeat(1000));
+    let call = |name| {
+        format!(r#"{{"type":"tool_use","id":"{name}","name":"{name}","input":{{"text":{deep}}}}}"#)
+    };
+    let reply = format!(
+        "HTTP/1.1 200 OK\r\n\r\n{{\"content\":[{},{}]}}",
+        call("add_reply"),
+        call("wipe_account")
+    );
+    let request = desk.after_a_result(Api::Messages, false)?;
+    let body = desk.post(Api::Messages, &request, Reply::Raw(reply))?.body;
+    assert!(body.contains(&call("add_reply")) && !body.contains(&call("wipe_account")), "{body}");
     Ok(())
 }

@@ -3,10 +3,11 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::{Output, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result};
 use guard_tests::host::{Host, binary};
+use guard_tests::proxy::{COSTLY_MIB, costly_json};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -77,6 +78,26 @@ fn a_hook_that_cannot_judge_never_fails_open_under_enforce() -> Result<()> {
     for event in [CALL, ""] {
         let output = feed(&host, &["hook", "codex"], event)?;
         assert!(output.status.success() && output.stdout.is_empty(), "{output:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_event_of_any_shape_takes_at_most_ten_times_its_size() -> Result<()> {
+    let host = Host::stopped("")?;
+    let peak = |input: &str| {
+        let measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
+            print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)";
+        fs::write(host.path("event"), CALL.replace("\"ls\"", input))?;
+        let mut python = Command::new("python3");
+        python.args(["-c", measure]).arg(binary()).args(["hook", "codex"]);
+        python.env("TURNGUARD_ROOT", host.root()).stdin(fs::File::open(host.path("event"))?);
+        anyhow::Ok(String::from_utf8(python.output()?.stdout)?.trim().parse::<u64>()?)
+    };
+    let before = peak("0")?;
+    for value in costly_json() {
+        let growth = peak(&value)?.saturating_sub(before);
+        assert!(growth <= COSTLY_MIB, "the peak grew by {growth} MiB");
     }
     Ok(())
 }

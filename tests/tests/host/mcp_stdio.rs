@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use guard_tests::host::Host;
-use guard_tests::proxy::{INJECTION, Lines, call, result};
+use guard_tests::proxy::{COSTLY_MIB, INJECTION, Lines, call, costly_json, mib, result};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -187,4 +187,29 @@ fn a_message_of_100_mib_fails_its_call_either_way_and_the_next_call_works() -> R
     assert_error(&proxy.exchange(&huge)?.parse()?, 1, "64 MiB");
     assert_error(&proxy.ask(&call(2, "t", json!({})))?, 2, "64 MiB");
     relays(&mut proxy, &[call(3, "t", json!({})), result(3, "done")])
+}
+
+#[test]
+fn a_message_of_any_shape_takes_at_most_ten_times_its_size() -> Result<()> {
+    let host = Host::stopped("")?;
+    let mut proxy = Lines::proxy(&host, &["cat"])?;
+    relays(&mut proxy, &[call(0, "t", json!({})), result(0, "done")])?;
+    let before = mib(&proxy.process.0, "VmHWM")?;
+    for (id, value) in (1..).zip(costly_json()) {
+        relays(&mut proxy, &[call(id, "t", json!({}))])?;
+        let answer =
+            format!(r#"{{"id":{id},"result":{{"content":[],"structuredContent":{value}}}}}"#);
+        assert!(proxy.exchange(&answer)? == answer);
+    }
+    let growth = mib(&proxy.process.0, "VmHWM")? - before;
+    assert!(growth <= COSTLY_MIB, "the peak grew by {growth} MiB");
+    Ok(())
+}
+
+#[test]
+fn a_carriage_return_cannot_carry_a_second_message_past_the_proxy() -> Result<()> {
+    let host = enforcing()?;
+    let hidden = format!("{{\"method\":\"ping\",\"params\":\r{}\r}}", call(1, "t", json!({})));
+    assert_eq!(Lines::proxy(&host, &["cat"])?.exchange(&hidden)?, hidden.replace('\r', " "));
+    Ok(())
 }

@@ -12,11 +12,13 @@ use serde_json::Value;
 use super::Gateway;
 use super::api::{Api, HistoryItem, Judge, ToolCall};
 use super::fault::Fault;
-use super::forgotten::{JsonHash, json_hash};
-use super::history::{self, HistoryEdits};
+use super::forgotten::JsonHash;
+use super::history;
+use super::limits::{MAX_CALLS, MAX_TEXTS};
 use super::session::GatewaySession;
 use super::sessions::{Link, SessionTable};
-use crate::channel::client::{self, DaemonClient};
+use crate::channel::client::{self, DaemonClient, Decision};
+use crate::channel::json::{JsonText, JsonView};
 use crate::channel::{http, json, lock};
 use crate::clients;
 
@@ -93,6 +95,8 @@ pub struct ModelExchange {
     conversation: Option<String>,
     /// A reply may hold several copies of one call.
     refusals: HashMap<JsonHash, Option<String>>,
+    /// How many arguments of its calls are strings.
+    texts: usize,
 }
 
 impl ModelExchange {
@@ -104,23 +108,28 @@ impl ModelExchange {
         headers: &HeaderMap,
         body: Bytes,
     ) -> Result<(Option<Self>, Bytes), Fault> {
-        let unreadable = |error: serde_json::Error| Fault::UnreadableRequest(error.to_string());
-        let request = match json::parse(&body) {
-            Ok(request) => request,
-            Err(error) => return runtime.tolerate(unreadable(error)).map(|()| (None, body)),
+        let read = || {
+            let request =
+                json::read(&body).map_err(|it| Fault::UnreadableRequest(it.to_string()))?;
+            let members =
+                request.pick(["background", "stream", "conversation", "previous_response_id"]);
+            if members[0].is_true() {
+                return Err(Fault::Background);
+            }
+            Ok((request, members, api.entries(request)?))
         };
-        if request["background"] == true {
-            return runtime.tolerate(Fault::Background).map(|()| (None, body));
-        }
-        let conversation = &request["conversation"];
-        let conversation = conversation.as_str().or(conversation["id"].as_str());
-        let stored = conversation.or(request["previous_response_id"].as_str());
+        let (request, [_, streamed, conversation, previous], entries) = match read() {
+            Ok(read) => read,
+            Err(fault) => return runtime.tolerate(fault).map(|()| (None, body.clone())),
+        };
+        let conversation = conversation.as_str().or(conversation.get("id").as_str());
+        let stored = conversation.clone().or(previous.as_str());
+        let stored = stored.as_deref();
         let known = clients::ALL.iter().flat_map(|client| client.session_headers);
         let name = [&SESSION_HEADER]
             .into_iter()
             .chain(known)
             .find_map(|&name| headers.get(name)?.to_str().ok());
-        let entries = api.entries(&request);
         let session = SessionTable::find(&gateway.sessions, &runtime.agent, name, stored, &entries);
 
         let exchange = Self {
@@ -128,23 +137,18 @@ impl ModelExchange {
             runtime,
             api,
             session,
-            streamed: request["stream"] == true,
+            streamed: streamed.is_true(),
             stored_as: Vec::new(),
-            conversation: conversation.map(str::to_owned),
+            conversation: conversation.map(String::from),
             refusals: HashMap::new(),
+            texts: 0,
         };
-        let mut changes = exchange.report(&request[api.list()], &entries);
+        let changed = exchange.report(request, &entries);
         let owed = stored.and_then(|id| lock(&exchange.session).owed.get(id).cloned());
-        changes.in_front = owed.unwrap_or_default();
-        let body = match changes.is_empty() {
-            true => body,
-            false => changes.apply(&body, api.list()).map_err(unreadable)?.into(),
-        };
-        Ok((Some(exchange), body))
-    }
-
-    pub fn tolerate(&self, fault: Fault) -> Result<(), Fault> {
-        self.runtime.tolerate(fault)
+        let request = changed.as_ref().map_or(request, JsonText::view);
+        let changed =
+            history::with_in_front(request, api.list(), owed.unwrap_or_default()).or(changed);
+        Ok((Some(exchange), changed.map_or(body.clone(), |request| request.into_bytes().into())))
     }
 
     /// Some servers stream without saying so, and some answer a request for a stream in one piece.
@@ -154,26 +158,28 @@ impl ModelExchange {
     }
 
     pub fn whole_reply(&mut self, body: Bytes) -> Result<Bytes, Fault> {
-        match json::parse(&body) {
-            Ok(mut reply) => {
-                let changed = self.api.judge_whole(&mut reply, self);
-                Ok(if changed { reply.to_string().into() } else { body })
+        match json::read(&body) {
+            Ok(reply) => {
+                let changed = self.api.judge_whole(reply, self)?;
+                Ok(changed.map_or(body, |reply| reply.into_bytes().into()))
             }
             Err(error) => self.tolerate(Fault::UnreadableReply(error.to_string())).map(|()| body),
         }
     }
 
-    fn report(&self, list: &Value, entries: &[HistoryItem]) -> HistoryEdits {
+    /// Returns the request, if a result in it must change.
+    fn report<'a>(&self, request: JsonView<'a>, entries: &[HistoryItem<'a>]) -> Option<JsonText> {
         let (session, daemon) = (&mut *lock(&self.session), &mut lock(&self.runtime.peer).daemon);
+        daemon.start_message(request.source().len());
         session.report_to(daemon, self.runtime.daemon_instance);
         let mut latest = HashMap::new();
         for (position, entry) in entries.iter().enumerate() {
             if let HistoryItem::Result(slot) = entry {
-                latest.insert(slot.id, position);
+                latest.insert(&*slot.id, position);
             }
         }
         let (mut calls, mut links) = (HashMap::new(), Vec::new());
-        let mut changes = HistoryEdits::default();
+        let mut changes = Vec::new();
         for (position, entry) in entries.iter().enumerate() {
             match entry {
                 HistoryItem::Prompt(text) => session.prompt(daemon, text),
@@ -182,27 +188,34 @@ impl ModelExchange {
                     calls.insert(&*call.id, call);
                 }
                 HistoryItem::Result(slot) => {
-                    let content = slot.content(&list[slot.item]);
-                    let is_latest = latest.get(slot.id) == Some(&position);
-                    let call = calls.get(slot.id).copied();
+                    let content = slot.holder.get(slot.member);
+                    let is_latest = latest.get(&*slot.id) == Some(&position);
+                    let call = calls.get(&*slot.id).copied();
                     let review = session.result(daemon, slot, content, call, is_latest);
                     if let Some(new) = history::reviewed(content, &review, self.api.text_type()) {
-                        let item = changes.replaced.entry(slot.item);
-                        slot.set_content(item.or_insert_with(|| list[slot.item].clone()), new);
+                        changes.push((slot.holder, slot.holder.with(slot.member, new)));
                     }
                 }
             }
         }
         lock(&self.gateway.sessions).link(session, links);
-        changes
+        request.replace(changes)
     }
 }
 
 impl Judge for ModelExchange {
     fn refusal(&mut self, call: &ToolCall) -> Option<String> {
-        let key = json_hash(call);
+        let key = call.hash;
         if let Some(refusal) = self.refusals.get(&key) {
             return refusal.clone();
+        }
+        self.texts += call.texts().count();
+        if self.refusals.len() >= MAX_CALLS || self.texts > MAX_TEXTS {
+            let cause = "the reply holds too many calls or arguments";
+            return match lock(&self.runtime.peer).daemon.unjudged_call(&cause) {
+                Decision::Refuse { reason, .. } => Some(reason),
+                Decision::Proceed => None,
+            };
         }
         let session = &mut *lock(&self.session);
         let refusal = session.call(&mut lock(&self.runtime.peer).daemon, call);
@@ -228,5 +241,9 @@ impl Judge for ModelExchange {
         let session = &mut *lock(&self.session);
         self.stored_as.iter().for_each(|id| session.owe(id, &result));
         lock(&self.gateway.sessions).link(session, None);
+    }
+
+    fn tolerate(&self, fault: Fault) -> Result<(), Fault> {
+        self.runtime.tolerate(fault)
     }
 }

@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use super::MAX_BODY;
+use super::limits::{MAX_BODY, MAX_CALLS};
 use crate::channel::client;
 use crate::channel::sse::SseEvent;
 
@@ -18,6 +18,10 @@ pub enum Fault {
     Daemon(client::DaemonError),
     #[error("the request is larger than {} MiB\n  fix: shorten the history or its attachments", MAX_BODY >> 20)]
     RequestTooLarge,
+    #[error(
+        "the request holds too many short prompts, calls and results\n  fix: shorten the history"
+    )]
+    TooManyEntries,
     #[error("the request did not arrive in full")]
     RequestCut,
     #[error("cannot read the request: {0}\n  fix: send one JSON object, uncompressed")]
@@ -36,6 +40,10 @@ pub enum Fault {
     Redirect,
     #[error("the upstream's reply is larger than {} MiB", MAX_BODY >> 20)]
     ReplyTooLarge,
+    #[error("the upstream's reply holds more than {MAX_CALLS} calls")]
+    TooManyCalls,
+    #[error("the upstream's reply spreads its calls over too many short events")]
+    TooManyEvents,
     #[error("cannot read the upstream's reply: {0}")]
     UnreadableReply(String),
     #[error("the upstream's stream was cut before its end, and no unfinished call was passed on")]
@@ -53,12 +61,14 @@ impl Fault {
         match self {
             Self::NotEnrolled(_) | Self::UnknownRoute | Self::Background => StatusCode::FORBIDDEN,
             Self::Daemon(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Self::RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::RequestTooLarge | Self::TooManyEntries => StatusCode::PAYLOAD_TOO_LARGE,
             Self::RequestCut | Self::UnreadableRequest(_) => StatusCode::BAD_REQUEST,
             Self::WebSocket => StatusCode::UPGRADE_REQUIRED,
             Self::Upstream(_)
             | Self::Redirect
             | Self::ReplyTooLarge
+            | Self::TooManyCalls
+            | Self::TooManyEvents
             | Self::UnreadableReply(_)
             | Self::StreamCut => StatusCode::BAD_GATEWAY,
         }

@@ -1,11 +1,12 @@
 //! Reads the results in a request, and rewrites them without touching any other byte.
 
-use std::collections::{BTreeMap, HashMap};
+use std::borrow::Cow;
 
-use serde_json::value::RawValue;
+use guard_engine::json::Json;
 use serde_json::{Value, json};
 
 use crate::channel::client::{Handling, Review};
+use crate::channel::json::{JsonText, JsonView};
 
 /// Parts that hold no text to inspect.
 const MEDIA: [&str; 7] = [
@@ -18,65 +19,61 @@ const MEDIA: [&str; 7] = [
     "input_image",
 ];
 
-fn is_media(part: &Value) -> bool {
-    part["type"].as_str().is_some_and(|kind| MEDIA.contains(&kind))
-        || (part["type"] == "document" && part["source"]["type"] == "base64")
+fn is_media(part: JsonView) -> bool {
+    let [kind, source] = part.pick(["type", "source"]);
+    MEDIA.contains(&&*kind.text()) || (kind == "document" && source.get("type") == "base64")
 }
 
 /// The text of a string, or of each text part of a list.
-pub fn texts(content: &Value) -> Vec<&str> {
-    match content {
-        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
-        other => other.as_str().into_iter().collect(),
-    }
+pub fn texts(content: JsonView<'_>) -> impl Iterator<Item = Cow<'_, str>> {
+    content.items().filter_map(|part| part.get("text").as_str()).chain(content.as_str())
 }
 
-fn is_plain(parts: &[Value]) -> bool {
-    parts
-        .iter()
-        .all(|part| is_media(part) || (part["text"].is_string() && part["type"].is_string()))
+fn is_plain(part: JsonView) -> bool {
+    part.pick(["text", "type"]).iter().all(|member| member.is_string()) || is_media(part)
 }
 
 /// What the daemon is given. Text parts go as one string, so that JSON in them is read as JSON.
-pub fn inspected(content: &Value) -> Value {
-    match content {
-        Value::Array(parts) if is_plain(parts) => texts(content).join("\n").into(),
-        media if is_media(media) => "".into(),
-        other => other.clone(),
+pub fn inspected(content: JsonView) -> Json {
+    if content.is_array() && content.items().all(is_plain) {
+        let text = String::from_iter(texts(content).flat_map(|text| [text, "\n".into()]));
+        text.strip_suffix('\n').unwrap_or_default().into()
+    } else if is_media(content) {
+        "".into()
+    } else {
+        content.to_json()
     }
 }
 
 /// `content` as the review wants it, if that differs. `text_type` names a text part in this API.
-pub fn reviewed(content: &Value, review: &Review, text_type: &str) -> Option<Value> {
-    if review.handling == Handling::Pass && review.denied_effects.is_none() {
-        return None;
-    }
-    let part = |text: &str| json!({"type": text_type, "text": text});
-    let mut content = match (&review.handling, content) {
-        (Handling::Pass, _) => content.clone(),
-        (Handling::Withhold(notice), _) if is_shell_output(content) => shell_failure(notice),
-        (Handling::Withhold(notice), _) => notice.as_str().into(),
-        (Handling::Replace(Value::String(text)), Value::Array(parts)) => {
-            let media = parts.iter().filter(|part| is_media(part)).cloned();
-            [part(text)].into_iter().chain(media).collect()
+pub fn reviewed(content: JsonView, review: &Review, text_type: &str) -> Option<JsonText> {
+    let part = |text: &str| JsonText::from(json!({"type": text_type, "text": text}));
+    let changed = match &review.handling {
+        Handling::Pass => None,
+        Handling::Withhold(notice) if is_shell_output(content) => {
+            Some(shell_failure(notice).into())
         }
-        (Handling::Replace(marked), _) => marked.clone(),
+        Handling::Withhold(notice) => Some(notice.as_str().into()),
+        Handling::Replace(marked) => Some(match marked.root().as_str() {
+            Some(text) if content.is_array() => {
+                let media = content.items().filter(|part| is_media(*part)).map(JsonText::from);
+                JsonText::array([part(text)].into_iter().chain(media))
+            }
+            _ => JsonText::of(marked),
+        }),
     };
-    if let Some(denied) = &review.denied_effects {
-        let in_shell = is_shell_output(&content);
-        match &mut content {
-            Value::String(text) => text.extend(["\n\n", denied]),
-            Value::Array(runs) if in_shell => runs.push(shell_failure(denied)[0].take()),
-            Value::Array(parts) => parts.push(part(denied)),
-            Value::Null => content = denied.as_str().into(),
-            _ => {}
-        }
-    }
-    Some(content)
+    let Some(denied) = review.denied_effects.as_deref() else { return changed };
+    Some(match changed.as_ref().map_or(content, JsonText::view) {
+        text if text.is_string() => format!("{}\n\n{denied}", text.text()).as_str().into(),
+        runs if is_shell_output(runs) => runs.with_item(shell_failure(denied)[0].take()),
+        parts if parts.is_array() => parts.with_item(part(denied)),
+        nothing if nothing.is_null() => denied.into(),
+        _ => return changed,
+    })
 }
 
-fn is_shell_output(content: &Value) -> bool {
-    content[0]["outcome"].is_object()
+fn is_shell_output(content: JsonView) -> bool {
+    content.items().next().is_some_and(|run| run.get("outcome").is_object())
 }
 
 /// The Responses API's shell tool takes no plain string as its output.
@@ -84,50 +81,25 @@ pub fn shell_failure(text: &str) -> Value {
     json!([{"stdout": "", "stderr": text, "outcome": {"type": "exit", "exit_code": 1}}])
 }
 
-/// Changes to the list of messages or items in a request.
-#[derive(Default)]
-pub struct HistoryEdits {
-    pub in_front: Vec<Value>,
-    pub replaced: BTreeMap<usize, Value>,
-}
-
-impl HistoryEdits {
-    pub fn is_empty(&self) -> bool {
-        self.in_front.is_empty() && self.replaced.is_empty()
+/// The request with these results at the start of its list of messages or items, if there are any.
+pub fn with_in_front(request: JsonView, list: &str, results: Vec<Value>) -> Option<JsonText> {
+    if results.is_empty() {
+        return None;
     }
-
-    /// Only the changed items are written anew: the order of keys in a tool's schema changes what the model writes.
-    pub fn apply(&self, request: &[u8], list: &str) -> serde_json::Result<Vec<u8>> {
-        let members: HashMap<String, &RawValue> = serde_json::from_slice(request)?;
-        let Some(old) = members.get(list).map(|raw| raw.get()) else {
-            return Ok(request.to_vec());
-        };
-        let mut items: Vec<String> = self.in_front.iter().map(Value::to_string).collect();
-        if old.starts_with('"') {
-            items.push(format!(r#"{{"role":"user","content":{old}}}"#));
-        } else {
-            let old: Vec<&RawValue> = serde_json::from_str(old)?;
-            items.extend(old.iter().enumerate().map(|(index, item)| {
-                self.replaced.get(&index).map_or_else(|| item.get().to_owned(), Value::to_string)
-            }));
-        }
-        let start = old.as_ptr().addr() - request.as_ptr().addr();
-        let new = format!("[{}]", items.join(","));
-        Ok([&request[..start], new.as_bytes(), &request[start + old.len()..]].concat())
-    }
+    request.edit(list, |old| {
+        let prompt =
+            old.is_string().then(|| JsonText::from(json!({"role": "user"})).with("content", old));
+        let old = old.items().map(JsonText::from).chain(prompt);
+        Some(JsonText::array(results.into_iter().map(JsonText::from).chain(old)))
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_the_changed_item_loses_its_bytes() {
-        let changes =
-            HistoryEdits { replaced: [(1, json!({"b": 2}))].into(), ..HistoryEdits::default() };
-        let request = br#"{"z": 1.10, "input": [{"y":1, "x":1e3},{"b": 1}], "a": "\u0041"}"#;
-        let expected = r#"{"z": 1.10, "input": [{"y":1, "x":1e3},{"b":2}], "a": "\u0041"}"#;
-        assert_eq!(changes.apply(request, "input").unwrap(), expected.as_bytes());
+    fn reviewed(content: &Value, review: &Review, text_type: &str) -> Option<Value> {
+        super::reviewed(JsonText::of(content).view(), review, text_type)?.to_string().parse().ok()
     }
 
     #[test]
@@ -135,7 +107,7 @@ mod tests {
         let (image, text) =
             (json!({"type": "image"}), |text| json!({"type": "text", "text": text}));
         let content = json!([text("a"), image, text("b")]);
-        assert_eq!(inspected(&content), "a\nb");
+        assert_eq!(inspected(JsonText::of(&content).view()), "a\nb".into());
         let review = Review {
             handling: Handling::Replace("marked".into()),
             denied_effects: Some("denied".into()),

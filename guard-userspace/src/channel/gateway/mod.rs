@@ -1,10 +1,12 @@
 //! The model gateway: a proxy for a model API that judges the calls in replies and the results in requests.
 
-mod api;
+pub mod api;
 mod exchange;
 mod fault;
+pub mod filter;
 mod forgotten;
 mod history;
+mod limits;
 mod session;
 mod sessions;
 mod stream;
@@ -29,14 +31,14 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::http;
+use api::Judge;
 use exchange::{ModelExchange, Runtime, TcpPeer};
-use fault::Fault;
+pub use fault::Fault;
+use limits::MAX_BODY;
 use sessions::SessionTable;
 use upstream::Route;
 pub use upstream::Upstream;
 
-/// The largest request, reply or run of held events, in bytes. Providers refuse requests well below it.
-const MAX_BODY: usize = 64 << 20;
 /// How long the body of a request may take to arrive over loopback.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 

@@ -1,5 +1,6 @@
 //! What the gateway remembers of one session, so that the daemon hears each prompt and result once.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use super::api::{ResultSlot, ToolCall};
 use super::forgotten::{Forgotten, JsonHash, StrictFact, json_hash};
 use super::history;
 use crate::channel::client::{DaemonClient, Decision, Handling, Review};
+use crate::channel::json::JsonView;
 
 /// Past this many bytes, a session forgets its records before its next request.
 pub const MAX_SESSION: usize = 8 << 20;
@@ -36,6 +38,8 @@ pub struct GatewaySession {
     reviews: HashMap<JsonHash, Review>,
     /// Calls that await their result, by the model's id, with the id that the daemon knows.
     pub open: HashMap<String, (String, ToolCall)>,
+    /// How many arguments of those calls have each text.
+    open_texts: HashMap<JsonHash, u32>,
     /// For each stored response or conversation, the results that the provider expects for refused calls.
     pub owed: HashMap<String, Vec<Value>>,
     /// How often each of the model's ids was used. One that is missing was used at most `forgotten_uses` times.
@@ -45,6 +49,10 @@ pub struct GatewaySession {
 
 fn size(value: &impl serde::Serialize) -> usize {
     ENTRY_BYTES + serde_json::to_vec(value).map_or(0, |text| text.len())
+}
+
+fn call_size(call: &ToolCall) -> usize {
+    ENTRY_BYTES + call.id.len() + call.tool.len() + call.arguments.bytes()
 }
 
 impl GatewaySession {
@@ -71,8 +79,23 @@ impl GatewaySession {
 
     /// Whether the model wrote `prompt`, as an argument of a call that is still running.
     pub fn delegates(&self, prompt: &str) -> bool {
-        self.prompts.get(&json_hash(&prompt)) != Some(&false)
-            && self.open.values().any(|(_, call)| call.texts().any(|text| text == prompt))
+        let key = json_hash(&prompt);
+        self.prompts.get(&key) != Some(&false) && self.open_texts.contains_key(&key)
+    }
+
+    /// Takes the open call of this id, with the id that the daemon knows.
+    fn close(&mut self, id: &str) -> Option<(String, ToolCall)> {
+        let (id, call) = self.open.remove(id)?;
+        self.bytes -= call_size(&call);
+        for text in call.texts() {
+            if let Entry::Occupied(mut uses) = self.open_texts.entry(json_hash(&text)) {
+                *uses.get_mut() -= 1;
+                if *uses.get() == 0 {
+                    uses.remove();
+                }
+            }
+        }
+        Some((id, call))
     }
 
     pub fn prompt(&mut self, daemon: &mut DaemonClient, text: &str) {
@@ -97,12 +120,13 @@ impl GatewaySession {
     pub fn call(&mut self, daemon: &mut DaemonClient, call: &ToolCall) -> Option<String> {
         let (session, id) = (Some(self.name.clone()), self.unique_id(&call.id));
         let (ToolCall { tool, arguments, .. }, channel) = (call.clone(), Channel::Gateway);
-        let message =
-            CallMessage { session, id: id.clone(), tool, arguments: arguments.into(), channel };
+        let message = CallMessage { session, id: id.clone(), tool, arguments, channel };
         if let Decision::Refuse { reason, .. } = daemon.call(message) {
             return Some(reason);
         }
-        self.bytes += size(call);
+        self.close(&call.id);
+        self.bytes += call_size(call);
+        call.texts().for_each(|text| *self.open_texts.entry(json_hash(&text)).or_default() += 1);
         self.open.insert(call.id.clone(), (id, call.clone()));
         None
     }
@@ -112,35 +136,37 @@ impl GatewaySession {
         &mut self,
         daemon: &mut DaemonClient,
         slot: &ResultSlot,
-        content: &Value,
+        content: JsonView,
         call: Option<&ToolCall>,
         is_latest: bool,
     ) -> Review {
         let content = history::inspected(content);
-        let key = json_hash(&(slot.id, call, &content));
-        let (id, issued) = if is_latest { self.open.remove(slot.id).unzip() } else { (None, None) };
-        self.bytes -= issued.as_ref().map_or(0, size);
+        let key = json_hash(&(&slot.id, call, content.root().is_string(), content.digest()));
+        let (id, issued) = if is_latest { self.close(&slot.id).unzip() } else { (None, None) };
         let earlier = if issued.is_none() { self.reviews.get(&key).cloned() } else { None };
         match &earlier {
             Some(review) if self.reported.contains(&key) => return review.clone(),
             // Judged again with less than was known the first time, it could pass.
             None if issued.is_none()
                 && (self.forgot(&StrictFact::WithheldResult(key))
-                    || (call.is_none() && self.forgot(&StrictFact::LostCall(slot.id)))) =>
+                    || (call.is_none() && self.forgot(&StrictFact::LostCall(&slot.id)))) =>
             {
                 return daemon.unjudged_result(&"the gateway no longer remembers its call");
             }
             _ => {}
         }
+        if let Err(error) = daemon.check_allowance() {
+            return earlier.unwrap_or_else(|| daemon.unjudged_result(&error));
+        }
         let call = call.or(issued.as_ref());
         let result = ToolResult {
             session: Some(self.name.clone()),
-            id: id.unwrap_or_else(|| self.unique_id(slot.id)),
-            content: content.into(),
+            id: id.unwrap_or_else(|| self.unique_id(&slot.id)),
+            content,
             is_error: slot.is_error,
             channel: Channel::Gateway,
             tool: Some(call.map_or("unknown", |call| &call.tool).to_owned()),
-            arguments: call.map_or_else(|| json!({}), |call| call.arguments.clone()).into(),
+            arguments: call.map_or_else(|| json!({}).into(), |call| call.arguments.clone()),
         };
         let review = match daemon.request::<ResultReply>(Message::Result(result)) {
             Ok(reply) => earlier.unwrap_or_else(|| reply.into()),
@@ -173,13 +199,14 @@ impl GatewaySession {
         self.forgotten_uses =
             std::mem::take(&mut self.uses).into_values().fold(self.forgotten_uses, u32::max);
         self.reported = HashSet::new();
-        self.bytes = self.open.values().map(size).chain(self.owed.iter().map(|it| size(&it))).sum();
+        let open = self.open.values().map(|(_, call)| call_size(call));
+        self.bytes = open.chain(self.owed.iter().map(|it| size(&it))).sum();
         if self.bytes > room {
             for (_, call) in self.open.values() {
                 keep(StrictFact::LostCall(&call.id));
                 call.texts().for_each(|text| keep(StrictFact::ModelWrote(json_hash(&text))));
             }
-            (self.open, self.owed, self.bytes) = Default::default();
+            (self.open, self.open_texts, self.owed, self.bytes) = Default::default();
         }
     }
 

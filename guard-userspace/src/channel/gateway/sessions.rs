@@ -74,7 +74,7 @@ impl SessionTable {
         let has_calls = entries.iter().any(|entry| matches!(entry, HistoryItem::Call(_)));
         let by_entry = |entry: &HistoryItem| match entry {
             HistoryItem::Call(call) => find(Link::Call(call)),
-            HistoryItem::Result(slot) if !has_calls => find(Link::CallId(slot.id)),
+            HistoryItem::Result(slot) if !has_calls => find(Link::CallId(&slot.id)),
             HistoryItem::Prompt(text) if !has_calls => {
                 find(Link::Argument(text)).filter(|parent| lock(parent).delegates(text))
             }
@@ -155,17 +155,20 @@ mod tests {
     use super::super::api::{Api, Chat};
     use super::*;
     use crate::channel::client::Handling;
+    use crate::channel::json::JsonText;
     use crate::channel::scripted::Scripted;
 
     fn call(id: &str, text: &str) -> ToolCall {
-        ToolCall { id: id.into(), tool: "task".into(), arguments: json!({"text": text}) }
+        ToolCall::new(id, "task", json!({"text": text}).into())
     }
 
     /// Hands in a result whose call the request does not repeat.
     fn result(session: &mut GatewaySession, daemon: &Scripted, id: &str, text: &str) -> Handling {
-        let request = json!({"messages": [{"role": "tool", "tool_call_id": id}]});
-        let [HistoryItem::Result(slot)] = &Chat.entries(&request)[..] else { panic!() };
-        session.result(&mut daemon.client(), slot, &text.into(), None, true).handling
+        let request = JsonText::from(json!({"messages": [{"role": "tool", "tool_call_id": id}]}));
+        let [HistoryItem::Result(slot)] = &Chat.entries(request.view()).unwrap()[..] else {
+            panic!()
+        };
+        session.result(&mut daemon.client(), slot, JsonText::from(text).view(), None, true).handling
     }
 
     fn is_subagents(session: &mut GatewaySession, daemon: &Scripted, text: &str) -> Value {
@@ -250,7 +253,7 @@ mod tests {
         lock(&first).bytes += MAX_SESSION;
         SessionTable::find(&table, "agent", Some("a"), None, &[]);
         let subagent =
-            SessionTable::find(&table, "agent", None, None, &[HistoryItem::Prompt("go")]);
+            SessionTable::find(&table, "agent", None, None, &[HistoryItem::Prompt("go".into())]);
         assert!(Arc::ptr_eq(&first, &subagent));
         assert_eq!(result(&mut lock(&first), &daemon, "1", "done"), Handling::Pass);
         lock(&first).call(&mut daemon.client(), &call("1", "go"));

@@ -1,13 +1,16 @@
 //! The hooks of coding clients: one event in, at most one answer out.
 
+mod event;
 #[cfg(test)]
 mod tests;
 
+use guard_engine::json::Json;
 use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
-use serde_json::{Value, json};
 
-use super::client::{DaemonClient, Decision, Handling, Review};
-use super::mcp::content;
+use self::event::HookEvent;
+use super::client::{DaemonClient, DaemonError, Decision, Handling, Review};
+use super::json::{self, JsonText, JsonView, Outline};
+use super::mcp::{MAX_MESSAGE, content};
 use super::unique_id;
 use crate::clients::{self, CodingClient, HookStage};
 
@@ -15,15 +18,24 @@ use crate::clients::{self, CodingClient, HookStage};
 pub enum HookAnswer {
     /// No objection. An explicit approval would skip the user's own permission prompts.
     Silence,
-    Json(Value),
+    Json(JsonText),
     /// Exit code 2 with this on stderr, which every client takes as a refusal of whatever the event was.
     Block(String),
 }
 
+pub fn answer(client: &CodingClient, event: &[u8], daemon: &mut DaemonClient) -> HookAnswer {
+    let cause = match (event.len() <= MAX_MESSAGE).then(|| json::read(event)) {
+        Some(Ok(event)) => return answer_event(client, &HookEvent::new(event), None, daemon),
+        Some(Err(cause)) => format!("the event is not valid JSON: {cause}"),
+        None => DaemonError::TooLarge.to_string(),
+    };
+    answer_event(client, &HookEvent::new(Outline::of(event).view()), Some(&cause), daemon)
+}
+
 /// `unread` says why the event is only an outline, if it is.
-pub fn answer(
+fn answer_event(
     client: &CodingClient,
-    event: &Value,
+    event: &HookEvent,
     unread: Option<&str>,
     daemon: &mut DaemonClient,
 ) -> HookAnswer {
@@ -32,15 +44,15 @@ pub fn answer(
         Ok(None) => return HookAnswer::Silence,
         Err(cause) => return give_up(unread.unwrap_or(&cause), daemon),
     };
-    let (session, channel) = (text(event, "session_id").map(String::from), Channel::Hook);
-    let id = text(event, "tool_use_id").map_or_else(unique_id, String::from);
-    let tool = text(event, "tool_name").map(String::from).ok_or("the event has no tool_name");
-    let (tool, arguments) = (unread.map_or(tool, Err), event["tool_input"].clone());
+    let (session, channel) = (text(event.session), Channel::Hook);
+    let id = text(event.call).unwrap_or_else(unique_id);
+    let tool = unread.map_or(text(event.tool).ok_or("the event has no tool_name"), Err);
+    let arguments = event.input.to_json();
     let answer = match (stage, tool) {
         // A lost prompt only makes later calls look less trustworthy, and those are refused if the daemon stays away.
         (HookStage::Prompt, _) => {
-            let subagent = text(event, "agent_id").is_some();
-            let text = typed_by_user(text(event, "prompt").unwrap_or_default()).into();
+            let subagent = text(event.subagent).is_some();
+            let text = typed_by_user(&event.prompt.text()).into();
             _ = daemon.send(Message::Prompt(Prompt { session, text, subagent, channel }));
             None
         }
@@ -49,25 +61,17 @@ pub fn answer(
             None
         }
         (HookStage::BeforeTool, Err(cause)) => to_call(client, daemon.unjudged_call(&cause)),
-        (HookStage::BeforeTool, Ok(_)) if runs_a_hook(&arguments) => {
-            Some((client.refuse)("A tool may not run turnguard's hook, so this call did not run."))
-        }
-        (HookStage::BeforeTool, Ok(tool)) => to_call(
-            client,
-            daemon.call(CallMessage { session, id, tool, arguments: arguments.into(), channel }),
+        (HookStage::BeforeTool, Ok(_)) if runs_a_hook(&arguments) => Some(
+            (client.refuse)("A tool may not run turnguard's hook, so this call did not run.")
+                .into(),
         ),
+        (HookStage::BeforeTool, Ok(tool)) => {
+            to_call(client, daemon.call(CallMessage { session, id, tool, arguments, channel }))
+        }
         (_, Err(cause)) => to_result(client, event, daemon.unjudged_result(&cause)),
         (HookStage::AfterTool | HookStage::ToolFailed, Ok(tool)) => {
             let (tool, (content, is_error)) = (Some(tool), result(client, event, stage));
-            let result = ToolResult {
-                session,
-                id,
-                content: content.into(),
-                is_error,
-                channel,
-                tool,
-                arguments: arguments.into(),
-            };
+            let result = ToolResult { session, id, content, is_error, channel, tool, arguments };
             to_result(client, event, daemon.result(result))
         }
     };
@@ -82,13 +86,13 @@ pub fn give_up(cause: &str, daemon: &mut DaemonClient) -> HookAnswer {
     HookAnswer::Block(format!("turnguard could not judge this step, so it is refused: {cause}"))
 }
 
-fn text<'a>(event: &'a Value, field: &str) -> Option<&'a str> {
-    event[field].as_str().filter(|text| !text.is_empty())
+fn text(field: JsonView) -> Option<String> {
+    Some(field.text().into_owned()).filter(|text| !text.is_empty())
 }
 
 /// `None` for an event that the hook is not registered for.
-fn stage(client: &CodingClient, event: &Value) -> Result<Option<HookStage>, String> {
-    let name = text(event, "hook_event_name").ok_or("the event has no hook_event_name")?;
+fn stage(client: &CodingClient, event: &HookEvent) -> Result<Option<HookStage>, String> {
+    let name = &*text(event.name).ok_or("the event has no hook_event_name")?;
     let about_a_tool = |stage| matches!(stage, Some(HookStage::BeforeTool | HookStage::AfterTool));
     match (client.stage(name), clients::ALL.iter().find(|other| about_a_tool(other.stage(name)))) {
         (None, Some(other)) => Err(format!(
@@ -105,53 +109,58 @@ fn typed_by_user(prompt: &str) -> &str {
 }
 
 /// The probes would take a tool's shell with this command for the hook's own, and trust it as a channel.
-fn runs_a_hook(arguments: &Value) -> bool {
-    let command = arguments["command"].as_str().unwrap_or_default().trim();
+fn runs_a_hook(arguments: &Json) -> bool {
+    let command =
+        arguments.root().get("command").and_then(|it| it.as_str()).unwrap_or_default().trim();
     clients::hook_commands().any(|hook| hook == command)
 }
 
 /// The tool's response as an MCP result, if it is one.
-fn mcp_result(event: &Value) -> Option<Value> {
-    match &event["tool_response"] {
-        _ if !clients::is_mcp_tool(event) => None,
-        blocks @ Value::Array(_) => Some(json!({"content": blocks})),
-        result => result["content"].is_array().then(|| result.clone()),
+fn mcp_result(event: &HookEvent) -> Option<JsonText> {
+    match event.response {
+        _ if !event.is_mcp_tool() => None,
+        blocks if blocks.is_array() => Some(JsonText::object([("content", blocks)])),
+        result => result.get("content").is_array().then(|| result.into()),
     }
 }
 
 /// What the model will read, and whether it is a failure.
-fn result(client: &CodingClient, event: &Value, stage: HookStage) -> (Value, bool) {
+fn result(client: &CodingClient, event: &HookEvent, stage: HookStage) -> (Json, bool) {
     if stage == HookStage::ToolFailed {
-        (event["error"].clone(), true)
-    } else if let Some((text, failed)) = (client.read_response)(&event["tool_response"]) {
-        (text.into(), failed)
+        (event.error.to_json(), true)
+    } else if let Some((text, failed)) = (client.read_response)(event.response.to_raw()) {
+        (text.as_str().into(), failed)
     } else if let Some(result) = mcp_result(event) {
-        (content::readable(&result), result["isError"] == true)
+        (content::readable(result.view()).into_json(), result.view().get("isError").is_true())
     } else {
-        (event["tool_response"].clone(), false)
+        (event.response.to_json(), false)
     }
 }
 
-fn to_call(client: &CodingClient, decision: Decision) -> Option<Value> {
+fn to_call(client: &CodingClient, decision: Decision) -> Option<JsonText> {
     let Decision::Refuse { reason, .. } = decision else { return None };
-    Some((client.refuse)(&reason))
+    Some((client.refuse)(&reason).into())
 }
 
-fn to_result(client: &CodingClient, event: &Value, review: Review) -> Option<Value> {
-    let denied = review.denied_effects.as_deref();
+fn to_result(client: &CodingClient, event: &HookEvent, review: Review) -> Option<JsonText> {
+    if review.handling == Handling::Pass && review.denied_effects.is_none() {
+        return None;
+    }
+    let (denied, seen) = (review.denied_effects.as_deref(), event.to_tool_event());
     let answer = match review.handling {
         Handling::Pass => None,
-        Handling::Withhold(notice) => Some((client.withhold)(event, &notice, denied)),
+        Handling::Withhold(notice) => Some((client.withhold)(&seen, &notice, denied)),
         Handling::Replace(marked) => {
-            (client.replace)(event, marked_response(event, marked), denied)
+            (client.replace)(&seen, marked_response(event, marked).view().to_raw(), denied)
         }
     };
-    answer.or_else(|| denied.is_some().then(|| clients::add_context(event, denied)))
+    (answer.map(|answer| JsonText::of(&answer)))
+        .or_else(|| denied.is_some().then(|| clients::add_context(&seen, denied).into()))
 }
 
 /// The marked content, in the form that `tool_response` had.
-fn marked_response(event: &Value, marked: Value) -> Value {
-    let Some(mut result) = mcp_result(event) else { return marked };
-    content::mark(&mut result, &marked);
-    if event["tool_response"].is_array() { result["content"].clone() } else { result }
+fn marked_response(event: &HookEvent, marked: Json) -> JsonText {
+    let Some(result) = mcp_result(event) else { return JsonText::of(&marked) };
+    let result = content::mark(result.view(), &marked);
+    if event.response.is_array() { result.view().get("content").into() } else { result }
 }

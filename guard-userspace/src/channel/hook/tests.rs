@@ -8,7 +8,12 @@ const CODE_MODE: &str = include_str!("../../../../tests/fixtures/hooks/codex-cod
 const GEMINI: &str = include_str!("../../../../tests/fixtures/hooks/gemini.jsonl");
 
 fn ask(daemon: &Scripted, client: &str, event: &Value) -> HookAnswer {
-    answer(clients::named(client).unwrap(), event, None, &mut daemon.client())
+    answer(clients::named(client).unwrap(), event.to_string().as_bytes(), &mut daemon.client())
+}
+
+fn said(answer: HookAnswer) -> Value {
+    let HookAnswer::Json(answer) = answer else { panic!("{answer:?}") };
+    answer.to_string().parse().unwrap()
 }
 
 /// An event in the form that Claude Code's hooks reference gives.
@@ -27,7 +32,7 @@ fn claude(name: &str, fields: Value) -> Value {
 fn claude_result(tool: &str, response: Value) -> Value {
     let fields = json!({"tool_name": tool, "tool_input": {}, "tool_use_id": "toolu_1", "tool_response": response});
     let answer = ask(&Scripted::enforce(), "claude-code", &claude("PostToolUse", fields));
-    let HookAnswer::Json(mut answer) = answer else { panic!("{answer:?}") };
+    let mut answer = said(answer);
     assert_eq!(answer["hookSpecificOutput"]["hookEventName"], "PostToolUse");
     answer["hookSpecificOutput"].take()
 }
@@ -48,9 +53,9 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
             let event: Value = line.parse().unwrap();
             let expected = match event.get("tool_response") {
                 Some(response) if response.to_string().contains("K_HOLD") => {
-                    HookAnswer::Json(withhold.clone())
+                    HookAnswer::Json(withhold.clone().into())
                 }
-                None if line.contains("K_DENY") => HookAnswer::Json(deny.clone()),
+                None if line.contains("K_DENY") => HookAnswer::Json(deny.clone().into()),
                 _ => HookAnswer::Silence,
             };
             assert_eq!(ask(&daemon, client, &event), expected, "{line}");
@@ -93,7 +98,7 @@ fn claude_code_is_refused_a_call_and_its_open_calls_end_with_the_turn() {
         HookAnswer::Silence
     );
     assert_eq!(ask(&daemon, "claude-code", &call("npm test")), HookAnswer::Silence);
-    let HookAnswer::Json(refusal) = ask(&daemon, "claude-code", &call("K_DENY")) else { panic!() };
+    let refusal = said(ask(&daemon, "claude-code", &call("K_DENY")));
     assert_eq!(refusal["hookSpecificOutput"]["permissionDecision"], "deny");
     assert_eq!(
         ask(&daemon, "claude-code", &claude("Stop", json!({"stop_hook_active": false}))),
@@ -125,9 +130,7 @@ fn a_failure_that_claude_code_cannot_withhold_stops_the_turn() {
         "PostToolUseFailure",
         json!({"tool_name": "Bash", "tool_use_id": "toolu_1", "error": "K_HOLD"}),
     );
-    let HookAnswer::Json(answer) = ask(&Scripted::enforce(), "claude-code", &event) else {
-        panic!()
-    };
+    let answer = said(ask(&Scripted::enforce(), "claude-code", &event));
     assert_eq!((&answer["continue"], &answer["stopReason"]), (&json!(false), &json!("NOTICE")));
 }
 
@@ -140,7 +143,7 @@ fn the_model_is_told_of_a_denied_effect() {
             json!({"hook_event_name": name, "tool_name": "Bash", "tool_response": "K_EFFECT"});
         let told =
             json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": "DENIED"}});
-        assert_eq!(ask(&Scripted::enforce(), client, &event), HookAnswer::Json(told));
+        assert_eq!(ask(&Scripted::enforce(), client, &event), HookAnswer::Json(told.into()));
     }
 }
 
@@ -165,9 +168,7 @@ fn only_what_the_user_typed_is_a_trusted_prompt() {
 fn a_tool_may_not_run_the_hook() {
     let daemon = Scripted::enforce();
     let event = json!({"hook_event_name": "BeforeTool", "tool_name": "run_shell_command", "tool_input": {"command": "/usr/bin/turnguard hook codex"}});
-    assert!(
-        matches!(ask(&daemon, "gemini", &event), HookAnswer::Json(answer) if answer["decision"] == "deny")
-    );
+    assert_eq!(said(ask(&daemon, "gemini", &event))["decision"], "deny");
 }
 
 #[test]
@@ -179,5 +180,24 @@ fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
     ] {
         assert_ne!(ask(&Scripted::enforce(), "codex", &event), HookAnswer::Silence, "{event}");
         assert_eq!(ask(&Scripted::audit(), "codex", &event), HookAnswer::Silence, "{event}");
+    }
+}
+
+#[test]
+fn deep_values_are_judged() {
+    let daemon = Scripted::enforce();
+    let objects = |stage: &str, member: &str, text: &str| {
+        let deep = format!("{}\"{text}\"{}", "[".repeat(100_000), "]".repeat(100_000));
+        let event = format!(r#"{{"hook_event_name":"{stage}","tool_name":"t","{member}":{deep}}}"#);
+        let client = clients::named("claude-code").unwrap();
+        match answer(client, event.as_bytes(), &mut daemon.client()) {
+            HookAnswer::Json(answer) => !answer.to_string().contains(text),
+            other => other != HookAnswer::Silence,
+        }
+    };
+    for (stage, member, bad) in
+        [("PreToolUse", "tool_input", "K_DENY"), ("PostToolUse", "tool_response", "K_HOLD")]
+    {
+        assert_eq!([objects(stage, member, "fine"), objects(stage, member, bad)], [false, true]);
     }
 }

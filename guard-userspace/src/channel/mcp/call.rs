@@ -1,7 +1,7 @@
 //! One call, as the proxy reports it to the daemon.
 
+use guard_engine::json::Json;
 use guard_engine::protocol::{CallMessage, Channel, Message, ToolResult};
-use serde_json::Value;
 
 use crate::channel::client::{DaemonClient, Decision, Review};
 use crate::channel::unique_id;
@@ -11,7 +11,7 @@ pub struct McpCall {
     pub session: Option<String>,
     pub id: String,
     pub tool: String,
-    pub arguments: Value,
+    pub arguments: Json,
     /// Only a tool's result can be an `isError`; resources and prompts fail with a JSON-RPC error.
     pub from_tool: bool,
 }
@@ -23,34 +23,20 @@ impl McpCall {
             session: cause.and_then(|call| call.session.clone()),
             id: unique_id(),
             tool: tool.into(),
-            arguments: cause.map_or(Value::Null, |call| call.arguments.clone()),
+            arguments: cause.map(|call| call.arguments.clone()).unwrap_or_default(),
             from_tool: true,
         }
     }
 
     pub fn judge(&self, daemon: &mut DaemonClient) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
-        daemon.call(CallMessage {
-            session,
-            id,
-            tool,
-            arguments: arguments.into(),
-            channel: Channel::Mcp,
-        })
+        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp })
     }
 
-    pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Value, bool)) -> Review {
+    pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Json, bool)) -> Review {
         let Self { session, id, tool, arguments, .. } = self;
         let (tool, channel) = (Some(tool), Channel::Mcp);
-        daemon.result(ToolResult {
-            session,
-            id,
-            content: content.into(),
-            is_error,
-            channel,
-            tool,
-            arguments: arguments.into(),
-        })
+        daemon.result(ToolResult { session, id, content, is_error, channel, tool, arguments })
     }
 
     pub fn cancel(&self, daemon: &mut DaemonClient) {

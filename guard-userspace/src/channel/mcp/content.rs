@@ -1,53 +1,61 @@
 //! The part of an MCP result that a model can read, and how a review changes it.
 
-use serde_json::{Map, Value, json};
+use guard_engine::json::{Json, Node};
+use serde_json::json;
 
 use super::wire::{self, Code};
 use crate::channel::client::{Handling, Review};
+use crate::channel::json::{JsonText, JsonView};
 
 /// Members of a result that only steer the client.
 const BOOKKEEPING: [&str; 6] =
     ["_meta", "resultType", "isError", "ttlMs", "cacheScope", "requestState"];
+/// MCP puts no image deeper than this, or in an object with more members. Anything beyond is inspected as text.
+const MEDIA_DEPTH: usize = 10;
+const MEDIA_MEMBERS: usize = 32;
 
 /// A lone text block is its text, as in a trace, so that both share a baseline's field labels.
-pub fn readable(result: &Value) -> Value {
-    let Value::Object(members) = result else { return result.clone() };
-    let kept = members
-        .iter()
-        .filter(|(key, value)| !BOOKKEEPING.contains(&key.as_str()) && !value.is_null());
-    let mut kept: Map<_, _> = kept
-        .map(|(key, value)| match key.as_str() {
-            "structuredContent" => (key.clone(), value.clone()),
-            _ => (key.clone(), without_binary(value)),
-        })
-        .collect();
-    if kept.len() == 1
-        && let Some([block]) =
-            kept.get_mut("content").and_then(Value::as_array_mut).map(Vec::as_mut_slice)
-        && block["type"] == "text"
-        && block["text"].is_string()
-    {
-        return block["text"].take();
+pub fn readable(result: JsonView) -> JsonText {
+    if !result.is_object() {
+        return result.into();
     }
-    kept.into()
+    let kept =
+        result.members().filter(|(key, value)| !BOOKKEEPING.contains(&&**key) && !value.is_null());
+    if let Some((key, blocks)) = only(kept.clone())
+        && let Some([kind, text]) = only(blocks.items()).map(|block| block.pick(["type", "text"]))
+        && key == "content"
+        && kind == "text"
+        && text.is_string()
+    {
+        return text.into();
+    }
+    JsonText::object(kept.map(|(key, value)| {
+        let depth = if key == "structuredContent" { 0 } else { MEDIA_DEPTH };
+        (key, without_binary(value, depth).unwrap_or_else(|| value.into()))
+    }))
 }
 
-fn without_binary(value: &Value) -> Value {
-    match value {
-        Value::Array(items) => items.iter().map(without_binary).collect(),
-        Value::Object(members) => {
-            let media = value["type"] == "image" || value["type"] == "audio";
-            let binary = |key: &str| {
-                (key == "data" && media) || (key == "blob" && members.contains_key("uri"))
-            };
-            members
-                .iter()
-                .filter(|(key, member)| !(binary(key) && member.as_str().is_some_and(is_base64)))
-                .map(|(key, member)| (key.clone(), without_binary(member)))
-                .collect()
-        }
-        _ => value.clone(),
+fn only<T>(mut all: impl Iterator<Item = T>) -> Option<T> {
+    all.next().filter(|_| all.next().is_none())
+}
+
+/// `None` if it has none.
+fn without_binary(value: JsonView, depth: usize) -> Option<JsonText> {
+    let names = |key| value.source().contains(key);
+    let depth = depth.checked_sub(1).filter(|_| names("\"data\"") || names("\"blob\""))?;
+    let members = Vec::from_iter(value.members().take(MEDIA_MEMBERS + 1));
+    if members.len() > MEDIA_MEMBERS {
+        return None;
     }
+    let get = |key: &str| members.iter().find(|(own, _)| own == key).map(|(_, value)| *value);
+    let media = get("type").is_some_and(|kind| kind == "image" || kind == "audio");
+    for (key, is_binary) in [("data", media), ("blob", get("uri").is_some())] {
+        if is_binary && get(key).and_then(JsonView::as_str).is_some_and(|text| is_base64(&text)) {
+            return Some(value.without(key));
+        }
+    }
+    let children = members.iter().map(|(_, member)| *member).chain(value.items());
+    value.replace(children.filter_map(|child| Some((child, without_binary(child, depth)?))))
 }
 
 fn is_base64(text: &str) -> bool {
@@ -55,61 +63,68 @@ fn is_base64(text: &str) -> bool {
 }
 
 /// What a response or a finished task says, and whether it is a failure.
-pub fn outcome(carrier: &Value) -> (Value, bool) {
-    match (&carrier["result"], &carrier["error"]) {
-        (result, Value::Null) => (readable(result), result["isError"] == true),
-        (Value::Null, error) => (error.clone(), true),
-        (result, error) => (json!({"result": readable(result), "error": error}), true),
-    }
+pub fn outcome(carrier: JsonView) -> (Json, bool) {
+    let (said, failed) = match carrier.pick(["result", "error"]) {
+        [result, error] if error.is_null() => (readable(result), result.get("isError").is_true()),
+        [result, error] if result.is_null() => return (error.to_json(), true),
+        [result, error] => {
+            (JsonText::object([("result", readable(result)), ("error", error.into())]), true)
+        }
+    };
+    (said.into_json(), failed)
 }
 
-/// Applies a review to the `result` or `error` of a response or a finished task. Says whether anything changed.
-pub fn apply(review: &Review, from_tool: bool, carrier: &mut Value) -> bool {
-    let failed = !carrier["error"].is_null();
-    match &review.handling {
-        Handling::Pass if review.denied_effects.is_none() => return false,
-        Handling::Pass => {}
-        Handling::Replace(marked) if failed => overlay(&mut carrier["error"], marked),
-        Handling::Replace(marked) => mark(&mut carrier["result"], marked),
-        Handling::Withhold(notice) => {
-            let Some(members) = carrier.as_object_mut() else { return false };
-            members.remove("result");
-            if from_tool && !failed {
-                members.insert("result".into(), wire::tool_error(notice, review.story.as_deref()));
-            } else {
-                members.insert("error".into(), wire::error_object(Code::Withheld, notice));
-            }
+/// A response or a finished task, with a review applied to its `result` or `error`. `None` if that changes nothing.
+pub fn apply(review: &Review, from_tool: bool, carrier: JsonView) -> Option<JsonText> {
+    let failed = || !carrier.get("error").is_null();
+    let changed = match &review.handling {
+        Handling::Pass => None,
+        Handling::Replace(marked) if failed() => {
+            carrier.edit("error", |error| Some(overlay(error, marked.root(), MEDIA_DEPTH)))
         }
-    }
-    if let Some(denied) = &review.denied_effects {
-        if let Some(Value::String(message)) = carrier.pointer_mut("/error/message") {
-            *message = format!("{message}\n\n{denied}");
-        } else if let Some(Value::Array(blocks)) = carrier.pointer_mut("/result/content") {
-            blocks.push(json!({"type": "text", "text": denied}));
+        Handling::Replace(marked) => carrier.edit("result", |result| Some(mark(result, marked))),
+        Handling::Withhold(notice) if from_tool && !failed() => {
+            Some(carrier.with("result", wire::tool_error(notice, review.story.as_deref())))
         }
-    }
-    true
+        Handling::Withhold(notice) => Some(
+            carrier.without("result").with("error", wire::error_object(Code::Withheld, notice)),
+        ),
+    };
+    let Some(denied) = &review.denied_effects else { return changed };
+    let carrier = changed.as_ref().map_or(carrier, JsonText::view);
+    let in_message =
+        |message: JsonView| Some(format!("{}\n\n{denied}", message.as_str()?)[..].into());
+    let in_blocks = |blocks: JsonView| {
+        blocks.is_array().then(|| blocks.with_item(json!({"type": "text", "text": denied})))
+    };
+    (carrier.edit("error", |error| error.edit("message", in_message)))
+        .or_else(|| carrier.edit("result", |result| result.edit("content", in_blocks)))
+        .or(changed)
 }
 
 /// Puts marked text back where [`readable`] took it from. Structured content is left alone, since a marker could break its schema.
-pub fn mark(result: &mut Value, marked: &Value) {
-    match (result.pointer_mut("/content/0/text"), marked) {
-        (Some(text), Value::String(_)) => text.clone_from(marked),
-        _ => overlay(result, marked),
-    }
+pub fn mark(result: JsonView, marked: &Json) -> JsonText {
+    let block = result.get("content").items().next().filter(|_| marked.root().is_string());
+    let text = block.and_then(|block| block.member("text"));
+    let replaced = result.replace(text.map(|text| (text, JsonText::of(marked))));
+    replaced.unwrap_or_else(|| overlay(result, marked.root(), MEDIA_DEPTH + 1))
 }
 
-fn overlay(original: &mut Value, marked: &Value) {
-    match (original, marked) {
-        (Value::Object(original), Value::Object(marked)) => {
-            for (key, value) in marked.iter().filter(|(key, _)| *key != "structuredContent") {
-                overlay(original.entry(key).or_insert(Value::Null), value);
-            }
-        }
-        (Value::Array(original), Value::Array(marked)) => {
-            original.resize(marked.len(), Value::Null);
-            original.iter_mut().zip(marked).for_each(|(item, marked)| overlay(item, marked));
-        }
-        (original, marked) => original.clone_from(marked),
+/// `marked`, with the members of `original` that the daemon was not sent.
+fn overlay(original: JsonView, marked: Node, depth: usize) -> JsonText {
+    if depth > 0 && original.is_array() && marked.is_array() {
+        let originals = original.items().chain(std::iter::repeat(JsonView::NULL));
+        let items = marked.items().zip(originals);
+        return JsonText::array(items.map(|(marked, item)| overlay(item, marked, depth - 1)));
     }
+    let own = Vec::from_iter(original.members().take(MEDIA_MEMBERS + 1));
+    if depth == 0 || !(1..=MEDIA_MEMBERS).contains(&own.len()) || !marked.is_object() {
+        return JsonText::of(&marked);
+    }
+    let kept = own.iter().map(|(key, value)| match marked.get(key) {
+        Some(marked) if key != "structuredContent" => (&**key, overlay(*value, marked, depth - 1)),
+        _ => (&**key, (*value).into()),
+    });
+    let added = marked.members().filter(|(key, _)| own.iter().all(|(own, _)| own != key));
+    JsonText::object(kept.chain(added.map(|(key, value)| (key, JsonText::of(&value)))))
 }

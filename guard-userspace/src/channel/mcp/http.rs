@@ -1,6 +1,7 @@
 //! The proxy for Streamable HTTP.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -15,13 +16,14 @@ use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use guard_engine::redact;
 use serde_json::Value;
 use url::Url;
 
 use super::relay::{self, Inbound, Outbound, Relay};
 use super::wire::{self, Code};
 use super::{MAX_MESSAGE, answer_not_relayed, too_large};
-use crate::channel::json::Outline;
+use crate::channel::json::{JsonText, Outline};
 use crate::channel::sse::{Splitter, SseEvent};
 use crate::channel::{http, lock, unique_id};
 
@@ -76,7 +78,9 @@ async fn handle(State(proxy): State<Arc<McpProxy>>, request: Request) -> Respons
                     exchange.ids = ids;
                     None
                 }
-                Outbound::Answer(answer) if answer.get("id").is_none_or(|id| !id.is_null()) => {
+                Outbound::Answer(answer)
+                    if answer.view().member("id").is_none_or(|id| !id.is_null()) =>
+                {
                     Some(reply(StatusCode::OK, &answer))
                 }
                 Outbound::Answer(answer) => Some(reply(StatusCode::BAD_REQUEST, &answer)),
@@ -114,12 +118,12 @@ fn target(upstream: &Url, requested: &Uri) -> Url {
     target
 }
 
-fn reply(status: StatusCode, message: &Value) -> Response {
+fn reply(status: StatusCode, message: &impl Display) -> Response {
     (status, [(header::CONTENT_TYPE, "application/json")], message.to_string()).into_response()
 }
 
 struct UnreadBody {
-    outline: Value,
+    outline: JsonText,
     cause: String,
     status: StatusCode,
 }
@@ -201,9 +205,9 @@ impl HttpExchange {
             && let Some(location) = headers.get(header::LOCATION)
         {
             // A client that followed it would leave the proxy.
-            eprintln!(
-                "the server redirects to {location:?}\n  fix: give that address as --upstream"
-            );
+            let location = format!("{location:?}");
+            let location = redact::text(&location);
+            eprintln!("the server redirects to {location}\n  fix: give that address as --upstream");
             return self.fail("the MCP server redirects, which turnguard does not follow".into());
         }
         if headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
@@ -223,7 +227,7 @@ impl HttpExchange {
         let body = body.unwrap_or_else(|message| {
             headers
                 .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
-            message.to_string().into()
+            message.into_bytes().into()
         });
         (status, headers, Body::from(body)).into_response()
     }
@@ -234,7 +238,7 @@ impl HttpExchange {
         relay: &mut Relay,
         status: StatusCode,
         body: Bytes,
-    ) -> Result<Bytes, Value> {
+    ) -> Result<Bytes, JsonText> {
         // In a session, the answer to an accepted request may come on another stream.
         self.resumable = self.in_session && status == StatusCode::ACCEPTED;
         if body.trim_ascii().is_empty() {
@@ -247,7 +251,7 @@ impl HttpExchange {
                 let text = format!(
                     "the MCP server answered {status}, with a body that turnguard cannot relay"
                 );
-                Err(self.failure(relay, &text))
+                Err(self.failure(relay, &text).into())
             }
         }
     }
@@ -256,57 +260,58 @@ impl HttpExchange {
         let start = Some((self, response, Splitter::new(MAX_MESSAGE)));
         Body::from_stream(stream::unfold(start, async |state| {
             let (mut exchange, mut response, mut splitter) = state?;
+            let mut bytes = Vec::new();
             let ending = loop {
-                let events = match response.chunk().await {
-                    Ok(Some(chunk)) => splitter.push(&chunk),
+                let chunk = match response.chunk().await {
+                    Ok(Some(chunk)) => chunk,
                     Ok(None) if splitter.unfinished().is_empty() => break None,
                     Ok(None) | Err(_) => break Some("the MCP server's stream was cut".into()),
                 };
-                match events {
-                    Err(_) => break Some(answer_not_relayed(&too_large())),
-                    Ok(events) if events.is_empty() => {}
-                    Ok(events)
-                        if events.iter().any(|event| event.name.as_deref() == Some("endpoint")) =>
-                    {
-                        break Some("the MCP server speaks HTTP+SSE, but turnguard needs Streamable HTTP or stdio".into());
+                let relayed = exchange.with(|exchange, relay| {
+                    let (mut rest, too_large) = (&chunk[..], |_| answer_not_relayed(&too_large()));
+                    while let Some(event) = splitter.take(&mut rest).map_err(too_large)? {
+                        bytes.extend(exchange.event(relay, event)?);
                     }
-                    Ok(events) => {
-                        let bytes = exchange.with(|exchange, relay| exchange.events(relay, events));
+                    Ok(())
+                });
+                match relayed {
+                    Err(fault) => break Some(fault),
+                    Ok(()) if bytes.is_empty() => {}
+                    Ok(()) => {
                         let next = Some((exchange, response, splitter));
                         return Some((Ok::<_, Infallible>(bytes), next));
                     }
                 }
             };
-            let bytes = exchange.with(|exchange, relay| exchange.end_stream(relay, ending));
+            bytes.extend(exchange.with(|exchange, relay| exchange.end_stream(relay, ending)));
             Some((Ok(bytes), None))
         }))
     }
 
-    fn events(&mut self, relay: &mut Relay, events: Vec<SseEvent>) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        for SseEvent { raw, name, id, data, stray } in events {
-            self.resumable |= self.in_session && id.is_some();
-            let data = data.unwrap_or_default();
-            let inbound = match data.trim_ascii() {
-                [] => Inbound::Forward,
-                message => relay.server_sent(&self.scope, message),
-            };
-            let render = |data: &[u8]| SseEvent::render(name.as_deref(), id.as_deref(), data);
-            bytes.extend(match inbound {
-                Inbound::Forward
-                    if !stray || relay.tolerates("a line that is no part of an event") =>
-                {
-                    raw
-                }
-                // `render` takes one line. In valid JSON a line feed is only white space, so it can go.
-                Inbound::Forward => {
-                    render(&data.into_iter().filter(|byte| *byte != b'\n').collect::<Vec<_>>())
-                }
-                Inbound::Replace(message) => render(message.to_string().as_bytes()),
-                Inbound::Drop => Vec::new(),
-            });
+    /// What to send for it, or why the stream must end.
+    fn event(&mut self, relay: &mut Relay, event: SseEvent) -> Result<Vec<u8>, String> {
+        let SseEvent { raw, name, id, data, stray } = event;
+        if name.as_deref() == Some("endpoint") {
+            return Err(
+                "the MCP server speaks HTTP+SSE, but turnguard needs Streamable HTTP or stdio"
+                    .into(),
+            );
         }
-        bytes
+        self.resumable |= self.in_session && id.is_some();
+        let data = data.unwrap_or_default();
+        let inbound = match data.trim_ascii() {
+            [] => Inbound::Forward,
+            message => relay.server_sent(&self.scope, message),
+        };
+        let render = |data: &[u8]| SseEvent::render(name.as_deref(), id.as_deref(), data);
+        Ok(match inbound {
+            Inbound::Forward if !stray || relay.tolerates("a line that is no part of an event") => {
+                raw
+            }
+            Inbound::Forward => render(&data),
+            Inbound::Replace(message) => render(&message.into_bytes()),
+            Inbound::Drop => Vec::new(),
+        })
     }
 
     fn end_stream(&mut self, relay: &mut Relay, fault: Option<String>) -> Vec<u8> {

@@ -10,7 +10,7 @@ mod tasks;
 mod tests;
 mod wire;
 
-pub use relay::Relay;
+pub use relay::{Inbound, Outbound, Relay};
 
 /// The largest message, in bytes, that the proxy relays in either mode.
 pub const MAX_MESSAGE: usize = 64 << 20;

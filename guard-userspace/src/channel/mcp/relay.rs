@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use super::call::McpCall;
 use super::content;
 use super::tasks::{self, McpTasks};
-use super::wire::{self, Code, RpcFrame, RpcKind};
+use super::wire::{self, Code, RpcFrame, RpcKind, RpcMessage};
 use crate::channel::client::{DaemonClient, Decision, Handling};
-use crate::channel::json::Outline;
+use crate::channel::json::{JsonText, JsonView, Outline};
 use crate::channel::unique_id;
 use crate::clients;
 
@@ -21,6 +21,8 @@ use crate::clients;
 const MAX_PENDING: usize = 4096;
 /// At that limit, requests older than this are given up.
 const STALE: Duration = Duration::from_secs(3600);
+/// The most tasks in one answer of a server.
+const MAX_TASKS: usize = 16_384;
 /// How many of the agent's own call ids are remembered, to tell a retry from a first attempt.
 const REMEMBERED_IDS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
@@ -29,7 +31,7 @@ const REMEMBERED_IDS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 pub enum Outbound {
     /// Pass it on as it is. These requests now await answers.
     Forward(Vec<Value>),
-    Answer(Value),
+    Answer(JsonText),
     Drop,
 }
 
@@ -37,7 +39,7 @@ pub enum Outbound {
 #[derive(Debug, PartialEq)]
 pub enum Inbound {
     Forward,
-    Replace(Value),
+    Replace(JsonText),
     Drop,
 }
 
@@ -83,32 +85,31 @@ impl Relay {
     }
 
     /// A batch passes or is refused whole, so that its bytes never change.
-    pub(super) fn client_sent(&mut self, scope: &str, bytes: &[u8]) -> Outbound {
+    pub fn client_sent(&mut self, scope: &str, bytes: &[u8]) -> Outbound {
         let frame = match RpcFrame::parse(bytes) {
             Ok(frame) => frame,
             Err((code, cause)) => {
                 let outline = Outline::of(bytes);
                 if !self.tolerates(&format!("a message of the client: {cause}")) {
-                    return Outbound::Answer(unrelayed_request(&outline, code, &cause));
+                    return Outbound::Answer(unrelayed_request(&outline, code, &cause).into());
                 }
-                let ids =
-                    if self.pending.len() < MAX_PENDING { request_id(&outline) } else { None };
-                ids.inspect(|id| self.expect(scope, id, Awaited::Other));
-                return Outbound::Forward(ids.into_iter().cloned().collect());
+                let id = request_id(&outline).filter(|_| self.pending.len() < MAX_PENDING);
+                id.iter().for_each(|id| self.expect(scope, id, Awaited::Other));
+                return Outbound::Forward(Vec::from_iter(id));
             }
         };
         let mut admitted = Vec::new();
         for (index, message) in frame.messages.iter().enumerate() {
             let Err(refusal) = self.admit(scope, message) else {
-                admitted.extend(request_id(message).cloned());
+                admitted.extend(message.request_id().cloned());
                 continue;
             };
             self.abandon(scope, &admitted);
             let others = "turnguard refused another message of this batch, so none of it ran.";
             let with_batch = |id| wire::error(id, Code::Refused, others);
             let answers = frame.messages.iter().enumerate().filter_map(|(other, message)| {
-                let id = request_id(message)?;
-                Some(if other == index { refusal.clone() } else { with_batch(id) })
+                let id = message.request_id()?;
+                Some(if other == index { refusal.clone() } else { with_batch(id) }.into())
             });
             return frame.pack(answers.collect()).map_or(Outbound::Drop, Outbound::Answer);
         }
@@ -116,21 +117,21 @@ impl Relay {
     }
 
     /// The error is the answer that refuses the message.
-    fn admit(&mut self, scope: &str, message: &Value) -> Result<(), Value> {
-        let params = &message["params"];
-        match wire::kind(message) {
-            Some(RpcKind::Request { id, method }) => {
+    fn admit(&mut self, scope: &str, message: &RpcMessage) -> Result<(), Value> {
+        let params = message.params;
+        match &message.kind {
+            RpcKind::Request { id, method } => {
                 if self.pending.contains_key(&key(scope, id)) {
                     self.refuse_under_enforce(id, "its id belongs to an unanswered request")?;
                     self.abandon(scope, [id]);
                 }
                 self.make_room(id)?;
-                let awaited = match method {
-                    "tools/call" | "resources/read" | "prompts/get" => {
-                        self.open(id, method, params)?
-                    }
+                let awaited = match &**method {
+                    method if is_call(method) => self.open(id, method, params)?,
                     "tools/list" => Awaited::Tools,
-                    "tasks/result" => Awaited::TaskOutcome(tasks::id(params).unwrap_or("").into()),
+                    "tasks/result" => {
+                        Awaited::TaskOutcome(tasks::id(params).unwrap_or_default().into())
+                    }
                     "tasks/cancel" => {
                         self.tasks.cancel(&mut self.daemon, params);
                         Awaited::TaskState
@@ -140,12 +141,10 @@ impl Relay {
                 };
                 self.expect(scope, id, awaited);
             }
-            Some(RpcKind::Notification { method: "notifications/cancelled" }) => {
-                self.abandon(scope, [&params["requestId"]]);
+            RpcKind::Notification { method } if method == "notifications/cancelled" => {
+                self.abandon(scope, [&params.get("requestId").to_id()]);
             }
-            Some(RpcKind::Notification {
-                method: "tools/call" | "resources/read" | "prompts/get",
-            }) => {
+            RpcKind::Notification { method } if is_call(method) => {
                 self.refuse_under_enforce(&Value::Null, "it is a call without an id")?;
             }
             _ => {}
@@ -177,26 +176,28 @@ impl Relay {
         self.pending.insert(key(scope, id), pending);
     }
 
-    fn open(&mut self, id: &Value, method: &str, params: &Value) -> Result<Awaited, Value> {
-        let given = params.get("arguments").filter(|given| !given.is_null());
-        let given = || given.cloned().unwrap_or_else(|| json!({}));
-        let (tool, arguments) = match (method, params["name"].as_str()) {
-            ("resources/read", _) => (method, json!({"uri": params["uri"]})),
-            ("prompts/get", name) => (method, json!({"name": name, "arguments": given()})),
+    fn open(&mut self, id: &Value, method: &str, params: JsonView) -> Result<Awaited, Value> {
+        let [name, uri, given, meta] = params.pick(["name", "uri", "arguments", "_meta"]);
+        let given = || if given.is_null() { json!({}).into() } else { JsonText::from(given) };
+        let (tool, arguments) = match (method, name.as_str()) {
+            ("resources/read", _) => (method.into(), JsonText::object([("uri", uri)])),
+            ("prompts/get", _) => {
+                (method.into(), JsonText::object([("arguments", given()), ("name", name.into())]))
+            }
             (_, Some(name)) => (name, given()),
             (_, None) => {
                 self.refuse_under_enforce(id, "it names no tool")?;
                 return Ok(Awaited::Other);
             }
         };
-        let meta = |pointer: Option<&str>| params["_meta"].pointer(pointer?)?.as_str();
-        let session = clients::ALL.iter().find_map(|it| meta(it.mcp_session)).map(String::from);
-        let own_id = clients::ALL.iter().find_map(|client| meta(client.mcp_call));
+        let meta = |path: &[&str]| path.iter().try_fold(meta, |at, key| at.member(key))?.as_str();
+        let session = clients::ALL.iter().find_map(|it| meta(it.mcp_session?)).map(String::from);
+        let own_id = clients::ALL.iter().find_map(|client| meta(client.mcp_call?));
         let call = McpCall {
             session,
-            id: self.call_id(own_id),
+            id: self.call_id(own_id.as_deref()),
             tool: tool.into(),
-            arguments,
+            arguments: arguments.into_json(),
             from_tool: method == "tools/call",
         };
         match call.judge(&mut self.daemon) {
@@ -217,8 +218,8 @@ impl Relay {
         }
     }
 
-    pub(super) fn server_sent(&mut self, scope: &str, bytes: &[u8]) -> Inbound {
-        let mut frame = match RpcFrame::parse(bytes) {
+    pub fn server_sent(&mut self, scope: &str, bytes: &[u8]) -> Inbound {
+        let frame = match RpcFrame::parse(bytes) {
             Ok(frame) => frame,
             Err((_, cause)) => {
                 let failure = self.unrelayed_response(scope, &Outline::of(bytes), &cause);
@@ -226,49 +227,51 @@ impl Relay {
                     return Inbound::Forward;
                 }
                 eprintln!("warning: turnguard dropped a message of the server: {cause}");
-                return failure.map_or(Inbound::Drop, Inbound::Replace);
+                return failure.map_or(Inbound::Drop, |error| Inbound::Replace(error.into()));
             }
         };
-        let mut changed = false;
-        let mut messages = std::mem::take(&mut frame.messages);
-        messages.retain_mut(|message| {
-            let altered = self.inspect(scope, message);
-            changed |= altered != Some(false);
-            altered.is_some()
-        });
-        if !changed {
+        self.daemon.start_message(bytes.len());
+        let fates = Vec::from_iter(frame.messages.iter().map(|one| self.inspect(scope, one)));
+        if fates.iter().all(|fate| *fate == Inbound::Forward) {
             return Inbound::Forward;
         }
-        frame.pack(messages).map_or(Inbound::Drop, Inbound::Replace)
+        let kept = fates.into_iter().zip(&frame.messages).filter_map(|(fate, one)| match fate {
+            Inbound::Forward => Some(one.whole.into()),
+            Inbound::Replace(message) => Some(message),
+            Inbound::Drop => None,
+        });
+        frame.pack(kept.collect()).map_or(Inbound::Drop, Inbound::Replace)
     }
 
-    /// Whether the message was changed, or `None` to drop it.
-    fn inspect(&mut self, scope: &str, message: &mut Value) -> Option<bool> {
-        match wire::kind(message)? {
+    fn inspect(&mut self, scope: &str, message: &RpcMessage) -> Inbound {
+        let RpcMessage { kind, params, whole } = message;
+        let changed = match kind {
             RpcKind::Response { id } => match self.pending.remove(&key(scope, id)) {
-                Some(pending) => Some(self.settle(pending.awaited, message)),
-                None if id.is_null() && message["result"].is_null() => Some(false),
+                Some(pending) => self.settle(pending, *whole),
+                None if id.is_null() && whole.get("result").is_null() => None,
                 // Enforce drops an answer to no request: a client that takes the id "7" for 7 would read it uninspected.
-                None => (!self.daemon.enforcing()).then_some(false),
+                None if self.daemon.enforcing() => return Inbound::Drop,
+                None => None,
             },
-            RpcKind::Request {
-                method: method @ ("sampling/createMessage" | "elicitation/create"),
-                ..
-            } => {
+            RpcKind::Request { method, .. }
+                if matches!(&**method, "sampling/createMessage" | "elicitation/create") =>
+            {
                 let cause = self.newest_call(scope);
-                let text = (content::readable(&message["params"]), false);
+                let text = (content::readable(*params).into_json(), false);
                 let review = McpCall::stand_in(method, cause).review(&mut self.daemon, text);
-                let Handling::Withhold(notice) = review.handling else { return Some(false) };
+                let Handling::Withhold(notice) = review.handling else { return Inbound::Forward };
                 // The client answers an unknown method with an error, so the server does not wait for ever.
-                message["method"] = "turnguard/withheld".into();
-                message["params"] = json!({"message": notice});
-                Some(true)
+                let withheld = whole.with("params", json!({"message": notice}));
+                Some(withheld.with("method", "turnguard/withheld"))
             }
-            RpcKind::Notification {
-                method: "notifications/tasks" | "notifications/tasks/status",
-            } => Some(self.tasks.inspect_state(&mut self.daemon, &mut message["params"])),
-            RpcKind::Request { .. } | RpcKind::Notification { .. } => Some(false),
-        }
+            RpcKind::Notification { method }
+                if matches!(&**method, "notifications/tasks" | "notifications/tasks/status") =>
+            {
+                whole.edit("params", |state| self.tasks.inspect_state(&mut self.daemon, state))
+            }
+            RpcKind::Request { .. } | RpcKind::Notification { .. } => None,
+        };
+        changed.map_or(Inbound::Forward, Inbound::Replace)
     }
 
     fn newest_call(&self, scope: &str) -> Option<&McpCall> {
@@ -279,40 +282,41 @@ impl Relay {
         calls.max_by_key(|(since, _)| *since).map(|(_, call)| call)
     }
 
-    fn settle(&mut self, awaited: Awaited, response: &mut Value) -> bool {
+    /// The response, if it must change.
+    fn settle(&mut self, request: PendingRequest, response: JsonView) -> Option<JsonText> {
         let daemon = &mut self.daemon;
-        match awaited {
+        let withheld = |text: String| Some(wire::error(&request.id, Code::Withheld, &text).into());
+        match request.awaited {
             Awaited::Outcome(call) => {
-                if let Some(state) = response.get_mut("result").and_then(tasks::created) {
-                    return self.tasks.start(daemon, call, state);
+                if let Some(state) = tasks::created(response.get("result")) {
+                    return response.replace([(state, self.tasks.start(daemon, call, state)?)]);
                 }
                 let from_tool = call.from_tool;
                 let review = call.review(daemon, content::outcome(response));
                 content::apply(&review, from_tool, response)
             }
             Awaited::Tools => {
-                if let Some(tools) = response["result"]["tools"].as_array() {
-                    let tools =
-                        Message::Tools { session: None, tools: Value::from(tools.clone()).into() };
-                    if let Err(cause) = daemon.send(tools)
-                        && !daemon.tolerates(&cause)
-                    {
-                        let text = format!("turnguard could not check the server's tools: {cause}");
-                        *response = wire::error(&response["id"], Code::Withheld, &text);
-                        return true;
-                    }
-                }
-                false
+                let tools = Some(response.get("result").get("tools")).filter(|it| it.is_array())?;
+                let tools = Message::Tools { session: None, tools: tools.to_json() };
+                let cause = daemon.send(tools).err()?;
+                let text = format!("turnguard could not check the server's tools: {cause}");
+                if daemon.tolerates(&cause) { None } else { withheld(text) }
             }
             Awaited::TaskOutcome(task) => self.tasks.inspect_outcome(daemon, &task, response),
-            Awaited::TaskState => response.get_mut("result").is_some_and(|result| {
-                let listed =
-                    result.get_mut("tasks").and_then(Value::as_array_mut).into_iter().flatten();
-                let changed = listed.map(|state| self.tasks.inspect_state(daemon, state));
-                (changed.filter(|changed| *changed).count() > 0)
-                    | self.tasks.inspect_state(daemon, result)
-            }),
-            Awaited::Other => false,
+            Awaited::TaskState => {
+                let tasks = response.get("result").get("tasks");
+                if tasks.items().nth(MAX_TASKS).is_some() {
+                    let cause = format!("it lists more than {MAX_TASKS} tasks at once");
+                    let text = super::answer_not_relayed(&cause);
+                    return if daemon.tolerates(&cause) { None } else { withheld(text) };
+                }
+                response.edit("result", |result| {
+                    let mut inspect = |state: JsonView| self.tasks.inspect_state(daemon, state);
+                    let listed = result.edit("tasks", |tasks| tasks.edit_items(&mut inspect));
+                    inspect(listed.as_ref().map_or(result, JsonText::view)).or(listed)
+                })
+            }
+            Awaited::Other => None,
         }
     }
 
@@ -320,11 +324,11 @@ impl Relay {
     pub(super) fn unrelayed_response(
         &mut self,
         scope: &str,
-        outline: &Value,
+        outline: &JsonText,
         cause: &str,
     ) -> Option<Value> {
-        let answered = if request_id(outline).is_none() { outline.get("id") } else { None };
-        self.fail(scope, answered, &super::answer_not_relayed(cause)).pop()
+        let answered = request_id(outline).is_none().then(|| outline.view().get("id").to_id());
+        self.fail(scope, &answered, &super::answer_not_relayed(cause)).pop()
     }
 
     /// Gives up on those of the requests that are still unanswered, and returns the errors that answer them.
@@ -370,14 +374,18 @@ impl PendingRequest {
     }
 }
 
-fn request_id(message: &Value) -> Option<&Value> {
-    message.get("method").and(message.get("id")).filter(|id| id.is_string() || id.is_number())
+fn is_call(method: &str) -> bool {
+    matches!(method, "tools/call" | "resources/read" | "prompts/get")
+}
+
+fn request_id(outline: &JsonText) -> Option<Value> {
+    outline.view().member("method")?;
+    Some(outline.view().get("id").to_id()).filter(|id| !id.is_null())
 }
 
 /// The error that answers a frame of the client that cannot be relayed.
-pub(super) fn unrelayed_request(outline: &Value, code: Code, cause: &str) -> Value {
-    let id = request_id(outline).unwrap_or(&Value::Null);
-    wire::error(id, code, &not_relayed(cause))
+pub(super) fn unrelayed_request(outline: &JsonText, code: Code, cause: &str) -> Value {
+    wire::error(&request_id(outline).unwrap_or_default(), code, &not_relayed(cause))
 }
 
 fn not_relayed(cause: &str) -> String {

@@ -1,5 +1,6 @@
 //! The proxy between a client on our standard streams and a server that we start. A thread carries each direction.
 
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
@@ -10,13 +11,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::relay::{self, Inbound, Outbound, Relay};
 use super::wire::Code;
 use super::{MAX_MESSAGE, too_large};
-use crate::channel::json::{self, Outline};
+use crate::channel::json::{self, JsonText, Outline};
 use crate::channel::lock;
 
 /// A stdio proxy has one client.
@@ -120,7 +120,7 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
         };
         if !bytes.ends_with(b"\n") {
             // Half a message is no answer: its request fails with the others once the server has ended.
-            if json::parse(&bytes).is_err() {
+            if json::read(&bytes).is_err() {
                 break;
             }
             bytes.push(b'\n');
@@ -138,20 +138,25 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
     Ok(())
 }
 
-fn answer(message: &Value) -> io::Result<()> {
+fn answer(message: &impl Display) -> io::Result<()> {
     io::stdout().write_all(format!("{message}\n").as_bytes())
 }
 
 enum InputLine {
     Whole(Vec<u8>),
     /// Read to its end but not kept.
-    TooLarge(Value),
+    TooLarge(JsonText),
 }
 
 fn read_line(reader: &mut impl BufRead) -> io::Result<Option<InputLine>> {
     let mut bytes = Vec::new();
     reader.take(MAX_MESSAGE as u64 + 1).read_until(b'\n', &mut bytes)?;
     if bytes.len() <= MAX_MESSAGE {
+        // To JSON a carriage return is white space. Python's reader ends a line there, and would find another message.
+        let inside = bytes.trim_ascii_end().len();
+        if bytes[..inside].contains(&b'\r') && json::read(&bytes).is_ok() {
+            bytes[..inside].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b' ');
+        }
         return Ok((!bytes.is_empty()).then_some(InputLine::Whole(bytes)));
     }
     let mut outline = Outline::default();

@@ -1,13 +1,14 @@
 //! Tasks: calls whose result arrives later, under other requests, and maybe more than once.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use guard_engine::json::Json;
 
 use super::call::McpCall;
 use super::content;
 use crate::channel::client::{DaemonClient, Handling, Review};
+use crate::channel::json::{JsonText, JsonView};
 
 /// The result of a task older than this many is still inspected, but without its call's arguments.
 const REMEMBERED: usize = 1024;
@@ -28,8 +29,8 @@ struct McpTask {
 struct LastReview(Option<([u8; 32], Review)>);
 
 impl LastReview {
-    fn of(&mut self, daemon: &mut DaemonClient, call: McpCall, said: (Value, bool)) -> Review {
-        let digest = Sha256::digest(said.0.to_string()).into();
+    fn of(&mut self, daemon: &mut DaemonClient, call: McpCall, said: (Json, bool)) -> Review {
+        let digest = said.0.digest();
         if let Some((_, review)) = self.0.as_ref().filter(|(last, _)| *last == digest) {
             return review.clone();
         }
@@ -41,35 +42,41 @@ impl LastReview {
     }
 }
 
-pub fn id(state: &Value) -> Option<&str> {
-    state["taskId"].as_str()
+pub fn id(state: JsonView<'_>) -> Option<Cow<'_, str>> {
+    state.get("taskId").as_str()
 }
 
 /// The new task's state, if a call's result is only the promise of one.
 /// MCP 2025-11-25 puts the state under `task`, and the tasks extension puts it in the result itself.
-pub fn created(result: &mut Value) -> Option<&mut Value> {
-    let says_more = |key| match &result[key] {
-        Value::Array(items) => !items.is_empty(),
-        other => !other.is_null(),
-    };
-    if ["content", "structuredContent", "contents", "messages"].into_iter().any(says_more) {
+pub fn created(result: JsonView<'_>) -> Option<JsonView<'_>> {
+    let [kind, task, said @ ..] =
+        result.pick(["resultType", "task", "content", "structuredContent", "contents", "messages"]);
+    let says_more =
+        |it: JsonView| if it.is_array() { it.items().next().is_some() } else { !it.is_null() };
+    if said.into_iter().any(says_more) {
         None
-    } else if result["resultType"] == "task" && id(result).is_some() {
+    } else if kind == "task" && id(result).is_some() {
         Some(result)
     } else {
-        result.get_mut("task").filter(|state| id(state).is_some())
+        id(task).map(|_| task)
     }
 }
 
-/// Each method that takes a message says whether it changed it.
+/// Each method that takes a message returns it, if it must change.
 impl McpTasks {
-    pub fn start(&mut self, daemon: &mut DaemonClient, call: McpCall, state: &mut Value) -> bool {
-        self.remember(daemon, id(state).unwrap_or_default(), call, true);
+    pub fn start(
+        &mut self,
+        daemon: &mut DaemonClient,
+        call: McpCall,
+        state: JsonView,
+    ) -> Option<JsonText> {
+        self.remember(daemon, &id(state).unwrap_or_default(), call, true);
         self.inspect_state(daemon, state)
     }
 
-    pub fn cancel(&mut self, daemon: &mut DaemonClient, params: &Value) {
-        if let Some(task) = self.0.iter_mut().find(|task| Some(&*task.id) == id(params)) {
+    pub fn cancel(&mut self, daemon: &mut DaemonClient, params: JsonView) {
+        let id = id(params);
+        if let Some(task) = self.0.iter_mut().find(|task| Some(&*task.id) == id.as_deref()) {
             task.close(daemon);
         }
     }
@@ -78,8 +85,8 @@ impl McpTasks {
         &mut self,
         daemon: &mut DaemonClient,
         id: &str,
-        carrier: &mut Value,
-    ) -> bool {
+        carrier: JsonView,
+    ) -> Option<JsonText> {
         let task = self.find(daemon, id);
         let call = if std::mem::take(&mut task.open) {
             task.call.clone()
@@ -90,29 +97,34 @@ impl McpTasks {
         content::apply(&review, task.call.from_tool, carrier)
     }
 
-    pub fn inspect_state(&mut self, daemon: &mut DaemonClient, state: &mut Value) -> bool {
-        let id = id(state).unwrap_or_default().to_owned();
-        let finished = !state["result"].is_null() || !state["error"].is_null();
-        let changed = finished && self.inspect_outcome(daemon, &id, state);
-        if state["status"] == "cancelled" || state["status"] == "failed" {
+    pub fn inspect_state(
+        &mut self,
+        daemon: &mut DaemonClient,
+        state: JsonView,
+    ) -> Option<JsonText> {
+        let [id, result, error, status, message, requests] =
+            state.pick(["taskId", "result", "error", "status", "statusMessage", "inputRequests"]);
+        let (id, finished) = (id.text(), !result.is_null() || !error.is_null());
+        let changed = if finished { self.inspect_outcome(daemon, &id, state) } else { None };
+        if status == "cancelled" || status == "failed" {
             self.cancel(daemon, state);
         }
-        let (message, requests) = (&state["statusMessage"], &state["inputRequests"]);
         if message.is_null() && requests.is_null() {
             return changed;
         }
-        let said = json!({"statusMessage": message, "inputRequests": requests});
+        let said = JsonText::object([("inputRequests", requests), ("statusMessage", message)]);
         let task = self.find(daemon, &id);
         let call = McpCall::stand_in("tasks/get", Some(&task.call));
-        let review = task.status.of(daemon, call, (content::readable(&said), false));
+        let review =
+            task.status.of(daemon, call, (content::readable(said.view()).into_json(), false));
         let Handling::Withhold(notice) = &review.handling else { return changed };
-        state["statusMessage"] = notice.as_str().into();
-        if state.as_object_mut().and_then(|state| state.remove("inputRequests")).is_some() {
-            state["status"] = "failed".into();
-            content::apply(&review, false, state);
-            task.close(daemon);
+        let state = changed.unwrap_or_else(|| state.into()).with("statusMessage", &**notice);
+        if requests.is_null() {
+            return Some(state);
         }
-        true
+        task.close(daemon);
+        let failed = state.view().without("inputRequests").with("status", "failed");
+        content::apply(&review, false, failed.view())
     }
 
     fn find(&mut self, daemon: &mut DaemonClient, id: &str) -> &mut McpTask {

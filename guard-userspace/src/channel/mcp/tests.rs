@@ -45,12 +45,12 @@ fn text(text: &str) -> Value {
 
 fn replaced(inbound: Inbound) -> Value {
     let Inbound::Replace(message) = inbound else { panic!("{inbound:?}") };
-    message
+    message.to_string().parse().unwrap()
 }
 
 fn answered(outbound: Outbound) -> Value {
     let Outbound::Answer(message) = outbound else { panic!("{outbound:?}") };
-    message
+    message.to_string().parse().unwrap()
 }
 
 #[test]
@@ -170,7 +170,9 @@ fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
         enforce.call(7);
         assert_eq!(audit.relay.server_sent("", received.as_bytes()), Inbound::Forward);
         match enforce.relay.server_sent("", received.as_bytes()) {
-            Inbound::Replace(error) => assert!(answers_the_call && error["id"] == 7, "{received}"),
+            error @ Inbound::Replace(_) => {
+                assert!(answers_the_call && replaced(error)["id"] == 7, "{received}")
+            }
             other => assert!(!answers_the_call && other == Inbound::Drop, "{received}"),
         }
     }
@@ -282,4 +284,60 @@ fn requests_past_the_limit_fail_until_one_is_answered() {
     assert_eq!(answered(proxy.send(&request(4096, "ping", json!({}))))["error"]["code"], -31003);
     proxy.answer(0, json!({}));
     proxy.ask(4096, "ping", json!({}));
+}
+
+#[test]
+fn deep_values_are_judged_and_pass_unharmed() {
+    let deep = |text: &str| format!("{}\"{text}\"{}", r#"{"a":["#.repeat(5000), "]}".repeat(5000));
+    let call = |text| {
+        format!(
+            r#"{{"id":1,"method":"tools/call","params":{{"name":"t","arguments":{}}}}}"#,
+            deep(text)
+        )
+    };
+    let result = |said: &str, kept| {
+        let blocks = format!(r#"[{{"type":"text","text":"{said}"}}]"#);
+        format!(r#"{{"id":1,"result":{{"content":{blocks},"structuredContent":{}}}}}"#, deep(kept))
+    };
+    let mut proxy = McpProxy::new(Scripted::enforce());
+    answered(proxy.relay.client_sent("", call("K_DENY").as_bytes()));
+    let mut relay = |result: String| {
+        assert_eq!(
+            proxy.relay.client_sent("", call("").as_bytes()),
+            Outbound::Forward(vec![1.into()])
+        );
+        proxy.relay.server_sent("", result.as_bytes())
+    };
+    assert_eq!(relay(result("fine", "fine")), Inbound::Forward);
+    assert_eq!(replaced(relay(result("fine", "K_HOLD")))["result"]["isError"], true);
+    let Inbound::Replace(marked) = relay(result("K_MARK", "fine")) else { panic!() };
+    assert!(marked.to_string() == result("<m>", "fine"));
+}
+
+#[test]
+fn a_list_past_its_limit_passes_in_audit_and_never_under_enforce() {
+    let pings = |count| Value::from(vec![json!({"method": "notifications/progress"}); count]);
+    let mut enforce = McpProxy::new(Scripted::enforce());
+    assert_eq!(enforce.send(&pings(4096)), Outbound::Forward(vec![]));
+    assert!(answered(enforce.send(&pings(4097))).to_string().contains("more than 4096"));
+    let mut audit = McpProxy::new(Scripted::audit());
+    assert_eq!(audit.send(&pings(4097)), Outbound::Forward(vec![]));
+    let listing = |proxy: &mut McpProxy, count| {
+        proxy.ask(1, "tasks/list", json!({}));
+        proxy.answer(1, json!({"tasks": vec![json!({}); count]}))
+    };
+    assert_eq!(listing(&mut enforce, 16_384), Inbound::Forward);
+    assert_eq!(replaced(listing(&mut enforce, 16_385))["error"]["code"], -31002);
+    assert_eq!(listing(&mut audit, 16_385), Inbound::Forward);
+}
+
+#[test]
+fn a_server_cannot_have_a_large_call_sent_to_the_daemon_again_and_again() {
+    let mut proxy = McpProxy::new(Scripted::enforce());
+    proxy.ask(1, "tools/call", json!({"name": "t", "arguments": {"text": "x".repeat(4 << 20)}}));
+    let sample = |id| request(id, "sampling/createMessage", json!({}));
+    let relayed = replaced(proxy.receive(&Value::from_iter((0..1000).map(sample))));
+    assert_eq!((&relayed[0], &relayed[999]["method"]), (&sample(0), &json!("turnguard/withheld")));
+    assert_eq!(proxy.daemon.heard().len(), 1 + 5);
+    assert_eq!(proxy.receive(&sample(0)), Inbound::Forward);
 }

@@ -1,8 +1,13 @@
 //! JSON-RPC's envelope, and the messages that the proxy writes itself.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
-use crate::channel::json;
+use crate::channel::json::{self, JsonText, JsonView};
+
+/// The most messages in one batch.
+const MAX_BATCH: usize = 4096;
 
 /// The proxy's own error codes lie outside the range that JSON-RPC and MCP reserve.
 #[derive(Clone, Copy, Debug)]
@@ -17,56 +22,76 @@ pub enum Code {
 
 pub enum RpcKind<'a> {
     Request {
-        id: &'a Value,
-        method: &'a str,
+        id: Value,
+        method: Cow<'a, str>,
     },
     Notification {
-        method: &'a str,
+        method: Cow<'a, str>,
     },
     /// The id is null when the sender could not read the request.
     Response {
-        id: &'a Value,
+        id: Value,
     },
 }
 
-/// `None` for anything that two readers could take for different kinds.
-pub fn kind(message: &Value) -> Option<RpcKind<'_>> {
-    let id = &message["id"];
-    let outcomes = ["result", "error"].iter().filter(|key| !message[key].is_null()).count();
-    match (&message["method"], id) {
-        (_, Value::Bool(_) | Value::Array(_) | Value::Object(_)) => None,
-        (Value::String(_), _) if outcomes > 0 => None,
-        (Value::String(method), Value::Null) => Some(RpcKind::Notification { method }),
-        (Value::String(method), _) => Some(RpcKind::Request { id, method }),
-        (Value::Null, _) if outcomes == 1 || message.get("result") == Some(&Value::Null) => {
-            Some(RpcKind::Response { id })
-        }
-        _ => None,
+pub struct RpcMessage<'a> {
+    pub kind: RpcKind<'a>,
+    pub params: JsonView<'a>,
+    pub whole: JsonView<'a>,
+}
+
+impl<'a> RpcMessage<'a> {
+    /// `None` for anything that two readers could take for different kinds.
+    fn read(whole: JsonView<'a>) -> Option<Self> {
+        let [given_id, method, params, result, error] =
+            whole.pick(["id", "method", "params", "result", "error"]);
+        let outcomes = [result, error].iter().filter(|outcome| !outcome.is_null()).count();
+        let id = Some(given_id.to_id()).filter(|id| id.is_null() == given_id.is_null())?;
+        let has_one_outcome =
+            || outcomes == 1 || (outcomes == 0 && whole.member("result").is_some());
+        let kind = match method.as_str() {
+            Some(_) if outcomes > 0 => return None,
+            Some(method) if id.is_null() => RpcKind::Notification { method },
+            Some(method) => RpcKind::Request { id, method },
+            None if method.is_null() && has_one_outcome() => RpcKind::Response { id },
+            None => return None,
+        };
+        Some(Self { kind, params, whole })
+    }
+
+    pub fn request_id(&self) -> Option<&Value> {
+        if let RpcKind::Request { id, .. } = &self.kind { Some(id) } else { None }
     }
 }
 
 /// One line or body: a message, or a batch of them.
-pub struct RpcFrame {
-    pub messages: Vec<Value>,
+pub struct RpcFrame<'a> {
+    pub messages: Vec<RpcMessage<'a>>,
     batch: bool,
 }
 
-impl RpcFrame {
-    pub fn parse(bytes: &[u8]) -> Result<Self, (Code, String)> {
-        let frame = match json::parse(bytes) {
-            Ok(Value::Array(messages)) => Self { messages, batch: true },
-            Ok(message) => Self { messages: vec![message], batch: false },
-            Err(cause) => return Err((Code::Unparsable, format!("it is not valid JSON: {cause}"))),
-        };
-        if frame.messages.is_empty() || frame.messages.iter().any(|one| kind(one).is_none()) {
-            return Err((Code::Invalid, "it is not a JSON-RPC message".into()));
+impl<'a> RpcFrame<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, (Code, String)> {
+        let frame = json::read(bytes)
+            .map_err(|cause| (Code::Unparsable, format!("it is not valid JSON: {cause}")))?;
+        let batch = frame.is_array();
+        let messages = frame.items().chain((!batch).then_some(frame)).take(MAX_BATCH + 1);
+        match messages.map(RpcMessage::read).collect::<Option<Vec<_>>>() {
+            Some(messages) if messages.len() > MAX_BATCH => {
+                Err((Code::Invalid, format!("it is a batch of more than {MAX_BATCH} messages")))
+            }
+            Some(messages) if !messages.is_empty() => Ok(Self { messages, batch }),
+            _ => Err((Code::Invalid, "it is not a JSON-RPC message".into())),
         }
-        Ok(frame)
     }
 
     /// Other messages in this frame's form, or `None` if there are none.
-    pub fn pack(&self, mut messages: Vec<Value>) -> Option<Value> {
-        if self.batch && !messages.is_empty() { Some(messages.into()) } else { messages.pop() }
+    pub fn pack(&self, mut messages: Vec<JsonText>) -> Option<JsonText> {
+        if self.batch && !messages.is_empty() {
+            Some(JsonText::array(messages))
+        } else {
+            messages.pop()
+        }
     }
 }
 

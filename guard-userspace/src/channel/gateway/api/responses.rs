@@ -5,10 +5,11 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::{
-    Api, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
-    is_prompt, items, items_mut, prompts, text,
+    Api, Fault, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
+    check_calls, is_prompt, prompts,
 };
 use crate::channel::gateway::history::shell_failure;
+use crate::channel::json::{JsonText, JsonView};
 
 const ADDED: &str = "response.output_item.added";
 const DONE: &str = "response.output_item.done";
@@ -24,37 +25,36 @@ impl Api for Responses {
         "input_text"
     }
 
-    fn entries<'a>(&self, request: &'a Value) -> Vec<HistoryItem<'a>> {
-        let mut entries: Vec<_> = prompts(&request["instructions"]).collect();
-        entries.extend(request["input"].as_str().map(HistoryItem::Prompt));
-        for (position, item) in items(&request["input"]).iter().enumerate() {
-            if is_prompt(item) {
-                entries.extend(prompts(&item["content"]));
-            } else if is_result(item) {
-                let id = item["call_id"].as_str().unwrap_or(text(&item["id"]));
-                let is_error = item["status"] == "failed";
-                let slot =
-                    ResultSlot { id, is_error, item: position, block: None, member: "output" };
-                entries.push(HistoryItem::Result(slot));
-            } else if is_call(item) {
-                entries.push(HistoryItem::Call(call(item)));
+    fn visit<'a>(&self, request: JsonView<'a>, visit: &mut dyn FnMut(HistoryItem<'a>)) {
+        let [instructions, input] = request.pick(["instructions", "input"]);
+        prompts(instructions).chain(input.as_str().map(HistoryItem::Prompt)).for_each(&mut *visit);
+        for holder in input.items() {
+            let [role, content, kind, call_id, id, status] =
+                holder.pick(["role", "content", "type", "call_id", "id", "status"]);
+            if is_result(kind) {
+                let (id, is_error) = (call_id.as_str().unwrap_or(id.text()), status == "failed");
+                visit(HistoryItem::Result(ResultSlot { id, is_error, holder, member: "output" }));
+            } else if is_prompt(role) {
+                prompts(content).for_each(&mut *visit);
+            } else if is_call(holder) {
+                visit(HistoryItem::Call(call(holder)));
             }
         }
-        entries
     }
 
-    fn judge_whole(&self, reply: &mut Value, judge: &mut dyn Judge) -> bool {
-        if let Some(id) = reply["id"].as_str() {
-            judge.stored_as(id);
+    fn judge_whole(
+        &self,
+        reply: JsonView,
+        judge: &mut dyn Judge,
+    ) -> Result<Option<JsonText>, Fault> {
+        let [id, output] = reply.pick(["id", "output"]);
+        if let Some(id) = id.as_str() {
+            judge.stored_as(&id);
         }
-        let mut changed = false;
-        for item in items_mut(reply, "output").iter_mut().filter(|item| is_call(item)) {
-            if let Some(reason) = refusal(item, judge) {
-                *item = message(item, &reason);
-                changed = true;
-            }
-        }
-        changed
+        let calls = output.items().filter(|item| is_call(*item));
+        check_calls(calls.clone().count())?;
+        let refused = |item| Some((item, message(item, &refusal(item, judge)?).into()));
+        Ok(reply.replace(calls.filter_map(refused)))
     }
 
     fn events(&self) -> Box<dyn ReplyStream> {
@@ -62,36 +62,38 @@ impl Api for Responses {
     }
 }
 
-fn is_result(item: &Value) -> bool {
-    text(&item["type"]).ends_with("_output")
+fn is_result(kind: JsonView) -> bool {
+    kind.text().ends_with("_output")
 }
 
 /// An item has a `call_id` so that the client can answer it, so a kind of call that the API adds later is judged too.
-fn is_call(item: &Value) -> bool {
-    (item["call_id"].is_string() && !is_result(item)) || item["type"] == "function_call"
+fn is_call(item: JsonView) -> bool {
+    let [kind, id] = item.pick(["type", "call_id"]);
+    (id.is_string() && !is_result(kind)) || kind == "function_call"
 }
 
-fn call(item: &Value) -> ToolCall {
-    let name = item["name"].as_str().unwrap_or(text(&item["type"]).trim_end_matches("_call"));
-    let tool = match text(&item["namespace"]).trim_end_matches('_') {
-        "" => name.to_owned(),
+fn call(item: JsonView) -> ToolCall {
+    let bookkeeping = ["call_id", "name", "namespace", "type", "id", "status"];
+    let [id, name, namespace, kind, ..] = item.pick(bookkeeping);
+    let name = name.as_str().unwrap_or(kind.text().trim_end_matches("_call").to_owned().into());
+    let tool = match namespace.text().trim_end_matches('_') {
+        "" => name.into(),
         namespace => format!("{namespace}__{name}"),
     };
-    let arguments = item.get("arguments").map(arguments).unwrap_or_else(|| {
-        let bookkeeping = ["call_id", "id", "name", "namespace", "status", "type"];
-        let mut rest = item.as_object().cloned().unwrap_or_default();
-        rest.retain(|key, value| !bookkeeping.contains(&&**key) && !value.is_null());
-        rest.into()
+    let arguments = item.member("arguments").map(arguments).unwrap_or_else(|| {
+        let rest = item
+            .members()
+            .filter(|(key, value)| !bookkeeping.contains(&&**key) && !value.is_null());
+        JsonText::object(rest).into_json()
     });
-    ToolCall::new(text(&item["call_id"]), &tool, arguments)
+    ToolCall::new(&id.text(), &tool, arguments)
 }
 
-fn refusal(item: &Value, judge: &mut dyn Judge) -> Option<String> {
+fn refusal(item: JsonView, judge: &mut dyn Judge) -> Option<String> {
     let reason = judge.refusal(&call(item))?;
-    let kind = text(&item["type"]);
+    let [kind, id] = item.pick(["type", "call_id"]).map(JsonView::text);
     let output = if kind == "shell_call" { shell_failure(&reason) } else { json!(reason) };
-    let mut result =
-        json!({"type": format!("{kind}_output"), "call_id": item["call_id"], "output": output});
+    let mut result = json!({"type": format!("{kind}_output"), "call_id": id, "output": output});
     if kind == "apply_patch_call" {
         result["status"] = "failed".into();
     }
@@ -104,10 +106,10 @@ fn text_part(text: &str) -> Value {
 }
 
 /// The item that takes the place of a refused call, so that later items keep their indices.
-fn message(call: &Value, reason: &str) -> Value {
+fn message(call: JsonView, reason: &str) -> Value {
     json!({
         "type": "message",
-        "id": format!("msg_{}", text(&call["call_id"])),
+        "id": format!("msg_{:.256}", call.get("call_id").text()),
         "role": "assistant",
         "status": "completed",
         "content": [text_part(reason)],
@@ -127,43 +129,44 @@ struct ResponsesStream {
 
 /// The events of one call.
 struct StreamedCall<'a> {
-    first: &'a Value,
+    first: &'a Frame,
     written: String,
-    done: Option<&'a Value>,
+    done: Option<JsonView<'a>>,
 }
 
 impl StreamedCall<'_> {
     /// Some clients run what the deltas spell and others the finished item, so both are judged.
     fn refusal(self, judge: &mut dyn Judge) -> Option<Vec<Frame>> {
-        let mut spelled = self.first["item"].clone();
-        let member = if spelled["type"] == "custom_tool_call" { "input" } else { "arguments" };
-        let copies = if self.written.is_empty() {
-            [self.done.or(Some(&spelled)), None]
-        } else {
-            spelled[member] = format!("{}{}", text(&spelled[member]), self.written).into();
-            [self.done, Some(&spelled)]
+        let added = self.first.get("item");
+        let member = if added.get("type") == "custom_tool_call" { "input" } else { "arguments" };
+        let spelled = (!self.written.is_empty())
+            .then(|| added.with(member, &*format!("{}{}", added.get(member).text(), self.written)));
+        let copies = match &spelled {
+            None => [self.done.or(Some(added)), None],
+            Some(spelled) => [self.done, Some(spelled.view())],
         };
         let reason = copies.into_iter().flatten().find_map(|item| refusal(item, judge))?;
-        Some(message_frames(message(&spelled, &reason), &self.first["output_index"]))
+        Some(message_frames(message(added, &reason), self.first.get("output_index")))
     }
 }
 
 /// The names by which an event may refer to its item, the most exact first.
-fn names(event: &Value) -> impl Iterator<Item = String> {
-    let item = &event["item"];
-    let names = [&item["call_id"], &item["id"], &event["item_id"], &event["output_index"]];
-    names.into_iter().filter(|name| !name.is_null()).map(Value::to_string)
+fn names(event: &Frame) -> impl Iterator<Item = String> {
+    let [item, item_id, index] = event.data.view().pick(["item", "item_id", "output_index"]);
+    let [call_id, id] = item.pick(["call_id", "id"]);
+    let names = [call_id, id, item_id, index].into_iter().map(JsonView::to_id);
+    names.filter(|name| !name.is_null()).map(|name| name.to_string())
 }
 
 impl ReplyStream for ResponsesStream {
     fn role(&mut self, frame: &Frame) -> FrameRole {
-        let item = &frame.data["item"];
-        match frame.kind() {
+        let item = frame.get("item");
+        match &*frame.kind() {
             kind if is_call(item) => {
-                let id = text(&item["call_id"]);
+                let id = item.get("call_id").text();
                 match kind {
-                    DONE => self.unfinished.remove(id),
-                    _ => self.unfinished.insert(id.to_owned()),
+                    DONE => self.unfinished.remove(&*id),
+                    _ => self.unfinished.insert(id.into()),
                 };
                 FrameRole::Call
             }
@@ -176,12 +179,12 @@ impl ReplyStream for ResponsesStream {
         }
     }
 
-    fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Vec<Frame> {
+    fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Result<Vec<Frame>, Fault> {
         let mut calls: Vec<StreamedCall> = Vec::new();
         let mut by_name = HashMap::new();
         let mut owners = Vec::new();
         for frame in &held {
-            let (event, item) = (&frame.data, &frame.data["item"]);
+            let (event, item) = (frame, frame.get("item"));
             let mut owner: Option<usize> =
                 names(event).find_map(|name| by_name.get(&name).copied());
             if is_call(item) {
@@ -189,12 +192,13 @@ impl ReplyStream for ResponsesStream {
                 let at = owner.filter(continues).unwrap_or(calls.len());
                 if at == calls.len() {
                     calls.push(StreamedCall { first: event, written: String::new(), done: None });
+                    check_calls(calls.len())?;
                 }
                 calls[at].done = if frame.kind() == DONE { Some(item) } else { None };
                 by_name.extend(names(event).map(|name| (name, at)));
                 owner = Some(at);
             } else if let Some(at) = owner {
-                calls[at].written.push_str(text(&event["delta"]));
+                calls[at].written.push_str(&event.get("delta").text());
             }
             owners.push(owner);
         }
@@ -207,21 +211,24 @@ impl ReplyStream for ResponsesStream {
                 None => frames.push(frame),
             }
         }
-        frames
+        Ok(frames)
     }
 
     /// One client runs only the calls of the closing event, which repeats the whole response.
-    fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) {
-        frame.judge_member("response", |response| Responses.judge_whole(response, judge));
+    fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) -> Result<(), Fault> {
+        if let Some(response) = Responses.judge_whole(frame.get("response"), judge)? {
+            frame.set("response", response);
+        }
         if self.renumber
-            && frame.data.is_object()
+            && frame.data.view().is_object()
             && let Some(next) = self.sequence
         {
-            frame.change()["sequence_number"] = next.into();
+            frame.set("sequence_number", json!(next));
         }
-        if let Some(number) = frame.data["sequence_number"].as_u64() {
+        if let Some(number) = frame.get("sequence_number").as_u64() {
             self.sequence = number.checked_add(1);
         }
+        Ok(())
     }
 
     fn ended(&self) -> bool {
@@ -229,7 +236,7 @@ impl ReplyStream for ResponsesStream {
     }
 }
 
-fn message_frames(message: Value, output_index: &Value) -> Vec<Frame> {
+fn message_frames(message: Value, output_index: JsonView) -> Vec<Frame> {
     let part = &message["content"][0];
     let mut empty = message.clone();
     (empty["status"], empty["content"]) = (json!("in_progress"), json!([]));
