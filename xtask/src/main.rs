@@ -5,6 +5,7 @@ mod cache;
 mod clients;
 mod demo;
 mod eval;
+mod fuzz;
 mod guest;
 mod guest_tests;
 mod package;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Args),
     /// Run guest tests alone
     Guest(guest_tests::Args),
+    /// Run each fuzz target
+    Fuzz(fuzz::Args),
     /// Write target/release/turnguard and target/debian/turnguard_*.deb
     Package,
     /// Measure the overhead, in a guest's instructions
@@ -54,6 +57,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo(args) => demo::run(&args),
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Package => package::build().map(|deb| println!("{}", deb.display())),
         Task::Bench(args) => bench::run(&args),
         Task::Eval(args) => eval::run(&args),

@@ -12,7 +12,9 @@ use crate::cache::{cached, lock};
 use crate::process::{Run, as_root, cargo, find, step};
 
 const BPF_LINKER: &str = "bpf-linker@^0.13";
-const CARGO_DEB: &str = "cargo-deb@3.8.0";
+const CARGO_DEB: (&str, &str) = ("cargo-deb", "3.8.0");
+const CARGO_DENY: (&str, &str) = ("cargo-deny", "0.19.0");
+const CARGO_FUZZ: (&str, &str) = ("cargo-fuzz", "0.13.2");
 
 /// Makes sure of each `(program or absolute path, the Debian package that holds it)`.
 pub fn system(needs: &[(&str, &str)]) -> Result<()> {
@@ -25,6 +27,9 @@ pub fn system(needs: &[(&str, &str)]) -> Result<()> {
     }
     let _lock = lock("packages")?;
     let packages = missing();
+    if packages.is_empty() {
+        return Ok(());
+    }
     let names = packages.join(" ");
     ensure!(
         find("apt-get").is_some(),
@@ -103,14 +108,52 @@ pub fn probe_toolchain() -> Result<()> {
     Ok(())
 }
 
-/// Compiles cargo-deb unoptimised, which takes a fraction of the time.
 pub fn cargo_deb() -> Result<Command> {
     system(&[("dpkg-shlibdeps", "dpkg-dev")])?;
-    let folder = cached("cargo-deb", CARGO_DEB, |folder| {
+    Ok(Command::new(compiled(CARGO_DEB)?))
+}
+
+pub fn cargo_fuzz() -> Result<PathBuf> {
+    // libFuzzer is written in C++.
+    system(&[("c++", "build-essential")])?;
+    compiled(CARGO_FUZZ)
+}
+
+/// Compiling cargo-deny takes minutes, so that is the last resort.
+pub fn cargo_deny() -> Result<PathBuf> {
+    let (name, version) = CARGO_DENY;
+    if let Some(program) = find(name) {
+        return Ok(program);
+    }
+    if let Some(micromamba) = find("micromamba") {
+        let fetch = |folder: &Path| {
+            conda_forge(&micromamba, &format!("{name}={version}"), &folder.join("prefix")).run()
+        };
+        match cached("conda-forge", CARGO_DENY, fetch) {
+            Ok(folder) => return Ok(folder.join("prefix/bin").join(name)),
+            Err(error) => eprintln!("warning: {error:#}"),
+        }
+    }
+    compiled(CARGO_DENY)
+}
+
+/// Compiles a crate's program unoptimised, which takes a fraction of the time.
+fn compiled((name, version): (&str, &str)) -> Result<PathBuf> {
+    let release = format!("{name}@{version}");
+    let folder = cached(name, &release, |folder| {
         let flags = ["--locked", "--debug", "--no-default-features", "--root"];
-        cargo().args(["install", CARGO_DEB]).args(flags).arg(folder).run()
+        let mut install = cargo();
+        install.args(["install", &release]).args(flags).arg(folder);
+        install.env("CARGO_PROFILE_DEV_DEBUG", "false").run()
     })?;
-    Ok(Command::new(folder.join("bin/cargo-deb")))
+    Ok(folder.join("bin").join(name))
+}
+
+fn conda_forge(micromamba: &Path, package: &str, prefix: &Path) -> Command {
+    let mut create = Command::new(micromamba);
+    create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
+    create.args([package, "--prefix"]).arg(prefix);
+    create
 }
 
 /// Adds rustfmt and clippy, which rustup's minimal profile leaves out.
@@ -146,11 +189,7 @@ fn rust_src(sysroot: &Path) -> Result<()> {
     eprintln!("    rustup could not add it, so it is taken from conda-forge");
     let scratch = tempfile::tempdir()?;
     let prefix = scratch.path().join("prefix");
-    Command::new(micromamba)
-        .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels"])
-        .args(["--channel", "conda-forge", &format!("rust-src={release}"), "--prefix"])
-        .arg(&prefix)
-        .run()?;
+    conda_forge(&micromamba, &format!("rust-src={release}"), &prefix).arg("--no-deps").run()?;
     let rustlib = sysroot.join("lib/rustlib");
     let writable = rustix::fs::access(&rustlib, Access::WRITE_OK).is_ok();
     let mut copy = if writable { Command::new("cp") } else { as_root("cp")? };
