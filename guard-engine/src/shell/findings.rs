@@ -93,7 +93,7 @@ impl<'a> Findings<'a> {
     }
 
     pub fn has_room(&mut self, length: usize) -> bool {
-        self.require(length <= self.may_hold)
+        self.require(length <= self.may_hold.min(self.budget.free_memory()))
     }
 
     /// Like `inner`, for a reading that copies the text.
@@ -102,9 +102,17 @@ impl<'a> Findings<'a> {
             return T::default();
         }
         self.may_hold -= length;
-        let outcome = self.inner(length, read);
+        let outcome = self.holding(length, |found| found.inner(length, read));
         self.may_hold += length;
         outcome
+    }
+
+    /// Takes memory from the budget while `read` runs.
+    pub fn holding<T: Default>(&mut self, bytes: usize, read: impl FnOnce(&mut Self) -> T) -> T {
+        let budget = self.budget;
+        budget.lend(|| {
+            if self.require(budget.hold(bytes).is_ok()) { read(self) } else { T::default() }
+        })
     }
 
     /// Tells whether the script would run its standard input as another.

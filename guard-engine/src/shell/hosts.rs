@@ -45,7 +45,7 @@ pub fn operand(word: &str, found: &mut Findings) {
     };
     let is_named =
         !user.is_empty() || name.contains(['.', ':', '\u{3002}', '\u{ff0e}', '\u{ff61}']);
-    let is_other = word.starts_with(['.', '~', '@'])
+    let is_other = (user.is_empty() && word.starts_with(['.', '~', '@']))
         || name.contains('=')
         || authority.contains(char::is_whitespace);
     if is_named && !is_other {
@@ -55,11 +55,11 @@ pub fn operand(word: &str, found: &mut Findings) {
 
 /// `host:path`, as scp, rsync and git take it.
 pub fn remote_path(word: &str, needs_user: bool, found: &mut Findings) {
-    match word.split_once(':') {
-        Some((host, path)) if !path.starts_with("//") && (!needs_user || host.contains('@')) => {
-            operand(host, found);
-        }
-        _ => url(word, found),
+    url(word, found);
+    if let Some((host, _)) =
+        word.split_once(':').filter(|(host, _)| !needs_user || host.contains('@'))
+    {
+        operand(host, found);
     }
 }
 

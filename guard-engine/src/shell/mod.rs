@@ -31,21 +31,21 @@ pub fn read(words: &[&str], budget: &Budget) -> ShellCommand {
     let length = words.iter().map(|word| word.len()).sum();
     let mut found = Findings::new(length, budget, syntax::read);
     // Bash drops NUL bytes from a script, and `Words` ends each word with one.
-    match words {
+    found.holding(length, |found| match words {
         [program, _, ..] if !program.contains(char::is_whitespace) => {
             let mut joined = String::with_capacity(length + words.len());
             words.iter().for_each(|word| joined.extend(word.split('\0').chain(["\0"])));
-            programs::run(Words::new(&joined), &mut found);
+            programs::run(Words::new(&joined), found);
         }
         scripts => {
             for script in scripts {
                 if script.contains('\0') {
-                    syntax::read(&script.replace('\0', ""), &mut found);
+                    syntax::read(&script.replace('\0', ""), found);
                 } else {
-                    syntax::read(script, &mut found);
+                    syntax::read(script, found);
                 }
             }
         }
-    }
+    });
     ShellCommand { programs: found.programs, hosts: found.hosts, is_partial: found.is_partial }
 }

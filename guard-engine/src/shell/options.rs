@@ -55,7 +55,7 @@ const XARGS: OptionNames =
 pub fn of_network_program(program: &str) -> Option<ProgramOptions> {
     let (valued, leading) = match program {
         "curl" => (CURL, CURL_HOSTS),
-        "wget" => (WGET, NONE),
+        "wget" => (WGET, OptionNames("e", "execute")),
         "http" | "https" => (HTTPIE, NONE),
         "ssh" => (OptionNames("BDEFIOPQSbceilmp", ""), OptionNames("JLRWo", "")),
         "sftp" => (OptionNames("BDFPRSXbcils", ""), OptionNames("Jo", "")),

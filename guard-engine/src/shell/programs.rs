@@ -231,24 +231,26 @@ fn network(
             return if reads_script { InputUse::RemoteScript } else { InputUse::Data };
         } else {
             has_host = true;
-            let server = word.strip_prefix('@').filter(|_| program == "dig");
+            // To dig this is the server, and to curl a URL with no user.
+            let server = word.strip_prefix('@').filter(|_| matches!(program, "curl" | "dig"));
             hosts::operand(server.unwrap_or(word), found);
         }
     }
     if program == "ssh" { InputUse::RemoteScript } else { InputUse::Data }
 }
 
-/// A proxy, a jump host, a forwarding such as `80:host:80`, or a setting of ssh.
+/// A proxy, a jump host, a forwarding such as `80:host:80`, or a setting of ssh or wget.
 fn route(value: &str, found: &mut Findings) {
     let places = match value.split_once(['=', ' ']) {
-        Some((name, setting)) if name.chars().all(char::is_alphanumeric) => {
+        Some((name, setting)) if name.chars().all(|it| it.is_alphanumeric() || it == '_') => {
             match name.to_ascii_lowercase().as_str() {
                 "hostname" | "proxyjump" => setting.trim_start_matches(['=', ' ']),
                 "localcommand" | "proxycommand" | "remotecommand" => {
                     found.hosts_only(|found| found.script(setting));
                     return;
                 }
-                _ => return,
+                proxy if proxy.ends_with("proxy") => return hosts::operand(setting, found),
+                _ => return hosts::url(setting, found),
             }
         }
         _ if value.contains("://") => return hosts::url(value, found),
@@ -262,8 +264,13 @@ fn route(value: &str, found: &mut Findings) {
 
 /// Appends what the command prints, if its words alone say so.
 pub fn print(mut words: Words, out: &mut String, found: &mut Findings) {
-    match words.next().and_then(|program| program.rsplit('/').next()) {
-        Some("echo") => {
+    let program = loop {
+        let program = words.next().and_then(|first| first.rsplit('/').next()).unwrap_or_default();
+        let Some(options) = options::of_wrapper(program) else { break program };
+        skip_wrapper(program, &options, &mut words, found);
+    };
+    match program {
+        "echo" => {
             let is_option = |word: &str| {
                 word.strip_prefix('-').is_some_and(|it| it.trim_matches(['n', 'e', 'E']).is_empty())
             };
@@ -279,7 +286,7 @@ pub fn print(mut words: Words, out: &mut String, found: &mut Findings) {
             }
             out.extend(ends_line.then_some('\n'));
         }
-        Some("printf") => {
+        "printf" => {
             let Some(format) = words.find(|&word| word != "--") else { return };
             // The format is used again for as long as arguments are left.
             while printf(format, &mut words, out)

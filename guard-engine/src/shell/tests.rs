@@ -110,6 +110,7 @@ fn a_script_is_read_however_a_shell_gets_it() {
             "eval \"$(echo curl far.example)\"",
             "source <(echo curl far.example)",
             "echo far.example | xargs -n 1 curl",
+            "command echo curl far.example | sh",
             "env -S 'curl far.example'",
             "find . -exec curl -T {} far.example \\;",
             "trap 'curl far.example' EXIT",
@@ -146,6 +147,9 @@ fn an_options_value_is_a_host_only_where_the_program_connects_to_it() {
             "curl ${URL:-https://far.example}",
             "ssh -J me@far.example localhost",
             "ssh -o HostName=far.example box",
+            "wget -e robots=off -e http_proxy=far.example:3128 localhost",
+            "curl .@far.example",
+            "scp a.txt far.example://tmp",
             "dig @far.example localhost",
         ],
     );
@@ -202,6 +206,7 @@ fn what_cannot_be_read_in_full_is_partial() {
         "eval ".repeat(1000),
         "( ".repeat(1000),
         "cat <<A ".repeat(17),
+        "((cat <<A\nb\nA\n) )".to_owned(),
         "cat <<$(a)\nb".to_owned(),
         "echo $(cat <<A)\nb\nA".to_owned(),
     ] {
@@ -216,6 +221,9 @@ fn a_reading_is_whole_or_partial_under_every_budget() {
     let (full, steps) = counted(script);
     let within = |steps: usize| read(&[script], &Budget::for_message(0).at_most(steps as u64));
     assert_eq!(within(steps), full);
+    let full_memory = Budget::for_message(0);
+    full_memory.hold(full_memory.free_memory() - script.len()).unwrap();
+    assert!(read(&[script], &full_memory).is_partial);
     for fewer in 0..steps {
         assert!(within(fewer).is_partial, "{fewer}");
     }

@@ -151,8 +151,11 @@ impl ShellScanner<'_, '_> {
             if self.arithmetic(&mut String::new()) {
                 return;
             }
-            // It was two subshells.
-            self.found.reread(self.at - inside);
+            // It was two subshells. Bash reads them again from a copy, but takes here-documents from the lines after them.
+            let copy = &self.text[inside..self.at];
+            self.found.is_partial |= self.found.reread(copy.len())
+                && copy.contains('\n')
+                && (copy.contains("<<") || !self.awaited.is_empty());
             (self.at, self.paid) = (inside, inside);
         }
         self.open(list, true);
