@@ -38,9 +38,7 @@ pub(super) fn patterns() -> Vec<(String, TakeSecret)> {
         form(PRIVATE_KEY, |tail| tail.private_key()),
         form(&format!("(?i:{names}{is})"), |tail| tail.assigned()),
         form(
-            &format!(
-                r#"(?i:\b(?:pass|pwd|psk)(?:=|\\?["'][ \t]*:[ \t]*))|(?m:^[ \t-]*(?:pass|pwd|psk)[ \t]*[:=][ \t]+)"#
-            ),
+            r#"(?i:\b(?:pass|pwd|psk)(?:=|\\?["'][ \t]*:[ \t]*))|(?m:^[ \t-]*(?:pass|pwd|psk)[ \t]*[:=][ \t]+)"#,
             |tail| tail.assigned_unless_plain(),
         ),
         form(&format!(r"(?i:(?:\b|_)auth{is}|[?&](?:key|sig|signature)=)"), |tail| {
