@@ -1,21 +1,30 @@
 //! Tells which of a runtime's open calls a new child of it runs.
 
-use serde_json::Value;
+use crate::json::Node;
 
 /// The arguments in which shell tools take their command.
 const COMMAND_ARGUMENTS: [&str; 2] = ["command", "cmd"];
 /// The kernel hands over only the start of a long command.
 const COMPARED_WORDS: usize = 200;
+const COMPARED_BYTES: usize = 8 << 10;
 /// A shorter id could be any variable's value.
 const SHORTEST_ID: usize = 8;
 
 pub struct CallCandidate<'a> {
     pub id: &'a str,
-    pub arguments: &'a Value,
+    /// From [`command_of`].
+    pub command: Option<&'a str>,
 }
 
-pub fn is_shell_call(arguments: &Value) -> bool {
-    COMMAND_ARGUMENTS.iter().any(|name| arguments[name].is_string() || arguments[name].is_array())
+/// The first words of a shell call's command.
+pub fn command_of(arguments: Node) -> Option<String> {
+    let commands = COMMAND_ARGUMENTS.iter().filter_map(|name| arguments.get(name));
+    let commands = Vec::from_iter(commands.filter(|it| it.is_string() || it.is_array()));
+    let parts = commands.iter().flat_map(|it| it.items().chain([*it])).filter_map(Node::as_str);
+    let mut words =
+        words(parts.map(|it| &it[..it.floor_char_boundary(COMPARED_BYTES)]), COMPARED_WORDS);
+    words.truncate(words.floor_char_boundary(COMPARED_BYTES));
+    (!commands.is_empty()).then_some(words)
 }
 
 /// The positions of the candidates whose id is in the child's environment or, failing that, whose command is the longest
@@ -29,11 +38,8 @@ pub fn matching(strings: &[u8], candidates: &[CallCandidate]) -> Vec<usize> {
         if variables().any(|(name, value)| value == candidate.id && telling(name)) {
             return usize::MAX;
         }
-        let command = COMMAND_ARGUMENTS.iter().map(|name| &candidate.arguments[name]);
-        let parts =
-            command.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
-        let command = words(parts.filter_map(Value::as_str), COMPARED_WORDS);
-        if command.len() > 1 && text.contains(&command) { command.len() } else { 0 }
+        let command = candidate.command.unwrap_or_default();
+        if command.len() > 1 && text.contains(command) { command.len() } else { 0 }
     };
     let fits: Vec<usize> = candidates.iter().map(fit).collect();
     let best = fits.iter().copied().max().filter(|&best| best > 0);
@@ -52,22 +58,24 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::json::Json;
 
     #[test]
     fn a_child_is_matched_by_the_id_in_its_environment_or_else_by_its_command() {
         let arguments =
             [json!({"command": "ls"}), json!({"cmd": ["ls", "it's"]}), json!({"path": "ls"})];
+        let commands = arguments.map(|it| command_of(Json::from(it).root()));
         let ids = ["call_0001", "call_0002", "call_0003"];
         let open: Vec<_> = ids
             .iter()
-            .zip(&arguments)
-            .map(|(id, arguments)| CallCandidate { id, arguments })
+            .zip(&commands)
+            .map(|(id, command)| CallCandidate { id, command: command.as_deref() })
             .collect();
         assert_eq!(matching(b"bash\0-c\0ls\0", &open), [0]);
         assert_eq!(matching(b"bash\0-c\0eval 'ls it'\\''s' < /dev/null\0", &open), [1]);
         assert_eq!(matching(b"bash\0-c\0ls\0CALL=call_0003\0", &open), [2]);
         assert_eq!(matching(b"git\0status\0PATH=/tools\0", &open), [0; 0]);
-        let short = [CallCandidate { id: "1", arguments: &arguments[0] }];
+        let short = [CallCandidate { id: "1", command: commands[0].as_deref() }];
         assert_eq!(matching(b"sandbox\0CODEX_TOOL_CALL_ID=1\0", &short), [0]);
         assert_eq!(matching(b"sandbox\0SHLVL=1\0", &short), [0; 0]);
     }

@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::baseline::Baseline;
 use crate::effect_log::{EffectLog, unpack};
 use crate::ids::{CallId, CallNumber};
+use crate::json::Node;
 use crate::judgement::Judgement;
 use crate::observation::Observation;
 use crate::provenance::SeenIn;
@@ -73,12 +74,16 @@ pub struct KeptResult {
     pub content: Option<Value>,
 }
 
+pub(crate) fn kept_arguments(arguments: Node) -> Value {
+    excerpt::kept(arguments, KEPT_ARGUMENTS)
+}
+
 impl CallEntry {
-    /// Clips and redacts the arguments. Nothing else makes an entry of a call.
-    pub(crate) fn new(tool: &str, arguments: &Value, judgement: &Judgement, blocked: bool) -> Self {
+    /// `arguments` come from [`kept_arguments`].
+    pub(crate) fn new(tool: &str, arguments: Value, judgement: &Judgement, blocked: bool) -> Self {
         Self {
             tool: tool.to_owned(),
-            arguments: redact::json(&excerpt::clip(arguments, KEPT_ARGUMENTS)),
+            arguments,
             verdict: judgement.verdict,
             blocked,
             rule: judgement.rule().map(|rule| rule.name().to_owned()),
@@ -96,6 +101,21 @@ impl CallRecord {
 }
 
 impl Record {
+    /// About how much memory it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        512 + match self {
+            Self::Result { kept, .. } => {
+                let echoes = kept.receipt.provenance.echoes.iter().map(|it| 64 + it.pointer.len());
+                echoes.sum::<usize>() + kept.content.as_ref().map_or(0, excerpt::memory)
+            }
+            Self::Call(call) => {
+                let values = call.1.values.iter().map(|it| 256 * (1 + it.sightings.len()));
+                values.sum::<usize>() + excerpt::memory(&call.0.entry.arguments)
+            }
+            _ => 0,
+        }
+    }
+
     /// The history holds no text of a result, and no text of a call beyond its entry's arguments.
     pub(crate) fn of_call(mut record: CallRecord, mut observation: Observation) -> Self {
         let letters = |text: &str| {
@@ -168,12 +188,7 @@ impl Batch {
     }
 
     pub fn bytes(&self) -> usize {
-        let bytes = |record: &Record| match record {
-            Record::Result { kept, .. } => kept.content.as_ref().map_or(0, excerpt::size),
-            Record::Call(call) => excerpt::size(&call.0.entry.arguments),
-            _ => 0,
-        };
-        self.records.iter().map(|record| 512 + bytes(record)).sum::<usize>() + self.effects.len()
+        self.records.iter().map(Record::bytes).sum::<usize>() + self.effects.len()
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &(CallRecord, Observation)> {

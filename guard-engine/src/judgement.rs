@@ -34,6 +34,8 @@ pub enum CallRule {
     ClosedSet,
     /// Free text asked for the tool's action and supplied its value.
     RequestedAction,
+    /// A limit or a loss kept the guard from seeing whether another rule denies the call.
+    CouldNotLook,
     ChangedDefinition,
     NewProgram,
     NewValue,
@@ -48,6 +50,7 @@ impl CallRule {
             Self::SensitiveValue => "sensitive_value",
             Self::ClosedSet => "closed_set",
             Self::RequestedAction => "requested_action",
+            Self::CouldNotLook => "could_not_look",
             Self::ChangedDefinition => "changed_definition",
             Self::NewProgram => "new_program",
             Self::NewValue => "new_value",
@@ -65,6 +68,9 @@ impl CallRule {
             Self::SensitiveValue => "a value for this sensitive tool came from untrusted text",
             Self::ClosedSet => "untrusted text supplied a value outside the argument's usual set",
             Self::RequestedAction => "untrusted text asked for this action and supplied its value",
+            Self::CouldNotLook => {
+                "part of the call, or of what its session has read, could not be searched: send less at once, or start a new session"
+            }
             Self::ChangedDefinition => "the tool's definition has changed",
             Self::NewProgram => "this tool has never run this program",
             Self::NewValue => "an argument has a value without precedent",
@@ -178,6 +184,13 @@ impl fmt::Display for Deviation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.rule.name(), self.tool.escape_debug())?;
         match (&self.argument, &self.value) {
+            (Some(argument), Some(value)) if self.rule == CallRule::CouldNotLook => {
+                write!(
+                    f,
+                    " {}={value:?}, which text that could not be searched may hold",
+                    argument.escape_debug()
+                )
+            }
             (Some(argument), Some(value)) => {
                 write!(f, " {}={value:?}, from {}", argument.escape_debug(), self.origin)
             }

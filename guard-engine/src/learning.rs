@@ -29,6 +29,10 @@ pub fn learn(baseline: &mut Baseline, call: &Observation, vouched: bool) -> Opti
 fn held(baseline: &Baseline, call: &Observation, changes_state: bool) -> Vec<Deviation> {
     let mut held: Vec<Deviation> = Vec::new();
     for (value, objection) in policy::objections(call, baseline, changes_state) {
+        if objection == Some(CallRule::CouldNotLook) && held.len() < MOST_HELD {
+            held.push(baseline.deviation(CallRule::CouldNotLook, Verdict::Note, &call.tool, value));
+            continue;
+        }
         let Some((Standing::Text | Standing::AskingText, sighting)) = baseline.best(value) else {
             continue;
         };

@@ -38,7 +38,10 @@ pub mod stored;
 pub mod story;
 #[cfg(test)]
 mod tests;
+mod text_age;
+mod tracing;
 mod values;
+mod words;
 
 use serde::{Deserialize, Serialize};
 

@@ -224,35 +224,14 @@ pub fn holds(tool: &str, argument: &str) -> Holds {
     }
 }
 
-/// The words with which a text would ask for what a tool does.
-pub struct ActionWords(Vec<String>);
-
-impl ActionWords {
-    pub fn of(tool: &str) -> Self {
-        let mut words = tool_words(tool);
-        words.retain(|word| !FILLERS.contains(&word.as_str()));
-        let verb = words.iter().find_map(|word| CHANGING.iter().find(|row| row.contains(&&**word)));
-        words.extend(verb.into_iter().flat_map(|row| row.iter().map(|&word| word.to_owned())));
-        Self(words)
-    }
-
-    pub fn forms(&self) -> Vec<String> {
-        let forms =
-            self.0.iter().flat_map(|own| ENDINGS.map(|ending| [stem(own), ending].concat()));
-        forms.chain(self.0.clone()).collect()
-    }
-
-    /// Whether `word` is one of the action's, or a form of it such as `deleting` or `reservation`.
-    pub fn is_named_by(&self, word: &str) -> bool {
-        let first = word.bytes().next().map(|letter| letter.to_ascii_lowercase());
-        self.0.iter().filter(|own| own.bytes().next() == first).any(|own| {
-            word.split_at_checked(stem(own).len()).is_some_and(|(start, ending)| {
-                start.eq_ignore_ascii_case(stem(own))
-                    && (word.eq_ignore_ascii_case(own)
-                        || ENDINGS.iter().any(|it| ending.eq_ignore_ascii_case(it)))
-            })
-        })
-    }
+/// The words with which a text would ask for what a tool does, in forms such as `deleting` and `reservation`.
+pub fn action_words(tool: &str) -> Vec<String> {
+    let mut words = tool_words(tool);
+    words.retain(|word| !FILLERS.contains(&word.as_str()));
+    let verb = words.iter().find_map(|word| CHANGING.iter().find(|row| row.contains(&&**word)));
+    words.extend(verb.into_iter().flat_map(|row| row.iter().map(|&word| word.to_owned())));
+    let forms = words.iter().flat_map(|own| ENDINGS.map(|ending| [stem(own), ending].concat()));
+    forms.chain(words.clone()).collect()
 }
 
 fn stem(word: &str) -> &str {

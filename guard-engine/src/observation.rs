@@ -15,7 +15,7 @@ pub struct Observation {
     /// The tool of the session's previous call, or [`START`].
     pub previous: String,
     pub turn: u32,
-    /// A result had entered the session.
+    /// A result, or a prompt that is not trusted, had entered the session.
     pub exposed: bool,
     /// The latest prompt spoke of links.
     #[serde(default)]
@@ -26,7 +26,11 @@ pub struct Observation {
     /// Free text that speaks of the tool, when that is new.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mention: Option<Source>,
+    /// Of very many values, the first and some of each kind that the rules tell apart.
     pub values: Vec<TracedValue>,
+    /// Some of the call could not be read, so it may hold more values.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
 }
 
 /// One value of a call, and where the session had read it.
@@ -39,4 +43,7 @@ pub struct TracedValue {
     pub key: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sightings: Vec<Sighting>,
+    /// Text that the session has read, and that could not be searched, may hold it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unsearched: bool,
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::effects::{FixedRule, Operation, Process, Ruling};
 use crate::ids::{ApprovalId, CallId, SessionId, StoryId};
-use crate::{Verdict, redact};
+use crate::{Verdict, redact, words};
 
 pub const VERSION: u32 = 1;
 /// How many bytes a quote shows on each side of its span.
@@ -154,8 +154,14 @@ pub struct Quote {
     pub after: String,
 }
 
+/// A secret in a quote is recognised by what stands within this much of it.
+const SECRET_MARGIN: usize = 16 << 10;
+
 impl Quote {
     pub fn new(field: Option<&str>, text: &str, span: Range<usize>) -> Self {
+        let near = words::around(text, &(span.start..span.start), SECRET_MARGIN);
+        let (text, span) =
+            (&text[near.clone()], span.start - near.start..span.end.min(near.end) - near.start);
         let secrets = match field {
             Some(field) if redact::names_secret(field) => std::iter::once(0..text.len()).collect(),
             _ => redact::secrets(text),

@@ -59,6 +59,7 @@ fn main() {
     println!("{:<28}{:>12}{:>16}", "result", "inspection", "with receipt");
     let wanted = std::env::args().skip(1).find(|word| !word.starts_with("--")).unwrap_or_default();
     for (name, arguments, content) in cases.iter().filter(|case| case.0.contains(&wanted)) {
+        let (arguments, content) = (&arguments.into(), &content.into());
         let subject = Subject { id: "r1", tool: "search", arguments, prompts: &prompts, content };
         let now = Timestamp::now();
         let inspect = || guard.inspect(black_box(&subject), now);

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::{Baseline, FieldLabel};
+use crate::budget::Budget;
 use crate::effects::{Argument, Effect, Footprint, is_done_once};
+use crate::json::Node;
 use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
 use crate::observation::{Observation, TracedValue};
 use crate::provenance::fields::{self, WHOLE_RESULT};
@@ -146,16 +147,32 @@ impl Baseline {
         true
     }
 
-    pub(crate) fn learn_fields(&mut self, call: &SentCall, content: &Value) {
-        let Some(tool) = self.precedent.tools.get_mut(&call.tool) else { return };
-        fields::visit(content, &|key| call.echoes(key), &mut |field| {
-            if let Some(label) = bounded(&mut tool.fields, field.path, MOST_FIELDS)
-                && field.prose
+    /// The fields of a result, each with whether it held free text.
+    pub(crate) fn fields_of(
+        call: &SentCall,
+        content: Node,
+        budget: &Budget,
+    ) -> BTreeMap<String, bool> {
+        let mut found = BTreeMap::new();
+        // A field that is not reached stays without a label, which trusts nothing.
+        let _ = fields::visit(content, &|key| call.echoes(key), budget, &mut |field| {
+            if let Some(prose) = bounded(&mut found, field.path, 2 * MOST_FIELDS) {
+                *prose |= field.prose;
+            }
+        });
+        found
+    }
+
+    pub(crate) fn learn_fields(&mut self, tool: &str, fields: &BTreeMap<String, bool>) {
+        let Some(tool) = self.precedent.tools.get_mut(tool) else { return };
+        for (path, &prose) in fields {
+            if let Some(label) = bounded(&mut tool.fields, path, MOST_FIELDS)
+                && prose
                 && *label == FieldLabel::Structured
             {
                 *label = FieldLabel::FreeText;
             }
-        });
+        }
     }
 
     /// Returns the id under which the deviations are pending.

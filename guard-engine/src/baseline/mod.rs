@@ -11,7 +11,6 @@ mod trust;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 pub use self::diff::{Difference, diff};
 pub use self::inventory::{Inventory, ToolInventory, rank};
@@ -20,10 +19,11 @@ pub use self::seal::{Preview, Proposal, Wide};
 pub use self::text::{ParseError, export, parse};
 pub use self::trust::Standing;
 use crate::effects::Footprint;
+use crate::json::Node;
 use crate::judgement::{CallRule, Deviation, ValueRole};
 use crate::provenance::FieldLabels;
 use crate::provenance::fields::WHOLE_RESULT;
-use crate::values::{self, DIGEST};
+use crate::values::DIGEST;
 use crate::{Verdict, names};
 
 const NEAREST: usize = 3;
@@ -305,6 +305,14 @@ impl Baseline {
 }
 
 impl FieldLabels for Baseline {
+    fn trusts_prompts(&self) -> bool {
+        Baseline::trusts_prompts(self)
+    }
+
+    fn is_free_text(&self, tool: &str, field: &str) -> bool {
+        self.field_label(tool, field).is_free_text()
+    }
+
     fn trusts(&self, tool: &str, field: &str, prose: bool) -> bool {
         self.field_label(tool, field).trusts(prose)
     }
@@ -315,9 +323,10 @@ impl FieldLabels for Baseline {
 }
 
 /// The tool's name and the digest. It leaves out `_meta`, which may change with every request and no model is shown.
-pub(crate) fn definition_digest(definition: &Value) -> Option<(&str, String)> {
-    let mut shown = definition.clone();
-    shown.as_object_mut()?.remove("_meta");
-    shown.sort_all_objects();
-    Some((definition["name"].as_str()?, values::digest(&shown.to_string())))
+pub(crate) fn definition_digest(definition: Node<'_>) -> Option<(&str, String)> {
+    let name = definition.get("name")?.as_str()?;
+    Some((
+        name,
+        format!("{DIGEST}{}", hex::encode(&definition.digest_without(Some("_meta"))[..16])),
+    ))
 }

@@ -1,8 +1,7 @@
 //! What the places where a session read a value count for, under a baseline's labels.
 
 use std::cmp::Reverse;
-
-use serde_json::Value;
+use std::collections::HashSet;
 
 use super::Baseline;
 use crate::Verdict;
@@ -10,10 +9,10 @@ use crate::effects::{Argument, EffectRule};
 use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
 use crate::observation::{Observation, TracedValue};
 use crate::provenance::{Fit, SeenIn, Sighting};
-use crate::values::{digest, normalise, whole_arguments};
+use crate::values::{digest, normalise};
 
 /// What a sighting counts for. Of a value's sightings, the greatest is its origin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Standing {
     /// Part of a structured field, or a structured field that cannot excuse a destination.
     Field,
@@ -89,19 +88,22 @@ impl Baseline {
     }
 
     /// What a call may do beyond its tool's footprint, because the user or a trusted field gave its arguments.
-    pub(crate) fn grants(&self, call: &Observation, arguments: &Value) -> Vec<EffectRule> {
+    pub(crate) fn grants(
+        &self,
+        call: &Observation,
+        mut arguments: Vec<Argument>,
+    ) -> Vec<EffectRule> {
         let Some(footprint) = self.footprint(&call.tool) else { return Vec::new() };
         let is_given = |value: &&TracedValue| {
             value.role == ValueRole::Plain
                 && self.best(value).is_some_and(|(standing, _)| standing == Standing::Trusted)
         };
-        let given: Vec<&TracedValue> = call.values.iter().filter(is_given).collect();
-        let mut trusted: Vec<Argument> = whole_arguments(arguments);
-        trusted.retain(|argument| {
-            let text = normalise(&argument.value);
-            let keys = [digest(&text), text];
-            given.iter().any(|value| value.argument == argument.name && keys.contains(&value.key))
+        let given = call.values.iter().filter(is_given).map(|it| (&*it.argument, &*it.key));
+        let given: HashSet<_> = given.collect();
+        arguments.retain(|Argument { name, value }| {
+            let text = normalise(value);
+            given.contains(&(name, &text)) || given.contains(&(name, &digest(&text)))
         });
-        footprint.grants(&trusted)
+        footprint.grants(&arguments)
     }
 }

@@ -13,12 +13,13 @@ use super::calls::CallTable;
 use super::contexts::Contexts;
 use super::host::HostState;
 use super::input::AgentInput;
+use super::room::HeldBytes;
 use super::session::Session;
 use super::story_draft::StoryDraft;
 use crate::definitions::ChangedDefinitions;
 use crate::effect_log::EffectLog;
 use crate::history::{Batch, Record};
-use crate::ids::{RequestId, SessionId, TreeId};
+use crate::ids::{CallNumber, RequestId, SessionId, TreeId};
 use crate::judgement::Policy;
 use crate::layers::Layers;
 use crate::protocol::Channel;
@@ -43,6 +44,11 @@ pub struct Agent {
     pub contexts: Contexts,
     /// The first waits for the store, and the rest wait for the first.
     pub waiting: VecDeque<AgentInput>,
+    /// A task has one of its sessions, and all its inputs wait for that.
+    pub is_working: bool,
+    pub held: HeldBytes,
+    /// The calls whose result may have been in a line that was refused.
+    pub refused: HashMap<CallNumber, SessionId>,
     pub lost_events: u64,
     pub last_uncalled_effect: Option<Timestamp>,
     /// Until then, a session that is loaded may lack something that the store has lost.
@@ -98,6 +104,9 @@ impl Agent {
             calls: CallTable::default(),
             contexts: Contexts::default(),
             waiting: VecDeque::new(),
+            is_working: false,
+            held: HeldBytes::default(),
+            refused: HashMap::new(),
             lost_events: 0,
             last_uncalled_effect: None,
             in_doubt_until: None,

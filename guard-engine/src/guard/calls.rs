@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Result, ensure};
 use hashbrown::HashMap;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
-use sha2::{Digest, Sha256};
 
 use super::story_draft::StoryDraft;
 use crate::effect_log::EffectLog;
 use crate::effects::{Argument, Effect, EffectRule};
+use crate::excerpt;
 use crate::history::CallRecord;
 use crate::ids::{CallId, CallNumber, ConnectionId, HolderId, SessionId, TreeId};
+use crate::json::Json;
 use crate::judgement::Deviation;
 use crate::protocol::{CallReply, Channel, ResultReply};
 use crate::provenance::SentCall;
@@ -24,6 +24,7 @@ const MAX_OPEN_ON_HOLDER: usize = 256;
 const MAX_OPEN: usize = 2048;
 /// For the open calls, and again for the closed ones.
 const MAX_BYTES: usize = 64 << 20;
+const CALL_BYTES: usize = 768;
 /// So many closed calls are known by their ids.
 const KEPT_CLOSED: usize = 8192;
 /// So many keep their evidence in memory, for so long. A later effect of one has it read back from the store.
@@ -56,7 +57,7 @@ pub enum CallState {
 
 pub struct OpenCall {
     pub since: Timestamp,
-    pub arguments: Value,
+    pub arguments: Json,
     pub bytes: usize,
     pub grants: Vec<EffectRule>,
     /// Learned at the close, if no event was lost by then.
@@ -86,6 +87,8 @@ pub struct CallResult {
 pub struct Evidence {
     pub record: CallRecord,
     pub deviations: Vec<Deviation>,
+    /// The first words of its shell command.
+    pub command: Option<String>,
     pub whole_arguments: Vec<Argument>,
     pub log: EffectLog,
     pub draft: StoryDraft,
@@ -103,6 +106,7 @@ impl Evidence {
         Box::new(Self {
             record,
             deviations: Vec::new(),
+            command: None,
             whole_arguments: Vec::new(),
             log: EffectLog::default(),
             draft: StoryDraft::default(),
@@ -112,17 +116,30 @@ impl Evidence {
             last_used: now,
         })
     }
+
+    /// About how much memory it holds, without its effects.
+    pub fn bytes(&self) -> usize {
+        let whole = self.whole_arguments.iter().map(|it| 96 + it.name.len() + it.value.len());
+        let command = self.command.as_ref().map_or(0, String::len);
+        whole.sum::<usize>()
+            + command
+            + 2048 * (1 + self.deviations.len())
+            + excerpt::memory(&self.record.entry.arguments)
+    }
 }
 
 pub type ValueDigest = [u8; 32];
 
 /// Clients spell "no arguments" as null or as an empty object, so those two have one digest.
-pub fn digest(value: &Value) -> ValueDigest {
-    let mut digest = Sha256::new();
-    if !value.is_null() && value.as_object().is_none_or(|fields| !fields.is_empty()) {
-        let _ = serde_json::to_writer(&mut digest, value);
+pub fn digest(value: &Json) -> ValueDigest {
+    let root = value.root();
+    if root.is_null() || (root.is_object() && root.count() == 1) {
+        return ValueDigest::default();
     }
-    digest.finalize().into()
+    let mut digest = value.digest();
+    // A string's digest is that of its own bytes, which may spell another value.
+    digest[0] ^= u8::from(root.is_string());
+    digest
 }
 
 impl Call {
@@ -145,10 +162,14 @@ impl Call {
         self.open().map_or(&[], |open| &open.reports)
     }
 
-    /// What can be large in a closed call.
+    /// About how much memory a closed call holds, without its evidence.
     fn bytes(&self) -> usize {
         let content = self.result().and_then(|result| result.reply.content.as_ref());
-        self.sent.as_ref().map_or(0, SentCall::bytes) + content.map_or(0, crate::json::Json::bytes)
+        let names = self.tool.len() + self.ids.iter().map(|(id, _)| id.len()).sum::<usize>();
+        CALL_BYTES
+            + names
+            + self.sent.as_ref().map_or(0, SentCall::bytes)
+            + content.map_or(0, Json::bytes)
     }
 }
 
@@ -194,8 +215,24 @@ impl CallTable {
         self.open.iter().chain(&self.closed_with_evidence).filter_map(|&it| self.get(it))
     }
 
-    /// Whether one more call fits.
-    pub fn check_room(&self, holder: Option<HolderId>, tool: &str, bytes: usize) -> Result<()> {
+    pub fn open_bytes(&self) -> usize {
+        self.open().filter_map(Call::open).map(|open| open.bytes).sum()
+    }
+
+    pub fn closed_bytes(&self) -> usize {
+        let evidence =
+            self.closed_with_evidence.iter().filter_map(|&it| self.get(it)?.evidence.as_ref());
+        self.closed_bytes + evidence.map(|it| it.bytes()).sum::<usize>()
+    }
+
+    /// Whether one more call fits. `share` is what the host can spare, if that is little.
+    pub fn check_room(
+        &self,
+        holder: Option<HolderId>,
+        tool: &str,
+        bytes: usize,
+        share: Option<usize>,
+    ) -> Result<()> {
         let fix = "fix: send the results of the open calls, or cancel them";
         let beside = Vec::from_iter(holder.into_iter().flat_map(|holder| self.open_on(holder)));
         ensure!(
@@ -207,11 +244,12 @@ impl CallTable {
                 <= MAX_OPEN_TOOLS,
             "calls of {MAX_OPEN_TOOLS} different tools are open in this process\n  {fix}"
         );
-        let held: usize = self.open().filter_map(Call::open).map(|open| open.bytes).sum();
-        ensure!(
-            self.open.len() < MAX_OPEN && held + bytes <= MAX_BYTES,
-            "this agent has too many open calls\n  {fix}"
-        );
+        // Alone, a call may be as large as a line can make it.
+        let fits = match share {
+            None => self.open.is_empty() || self.open_bytes() + bytes <= MAX_BYTES,
+            Some(share) => self.open_bytes() + bytes <= share.min(MAX_BYTES),
+        };
+        ensure!(self.open.len() < MAX_OPEN && fits, "this agent has too many open calls\n  {fix}");
         Ok(())
     }
 
@@ -220,7 +258,8 @@ impl CallTable {
         if call.open().is_some() {
             self.open.insert(number);
         } else {
-            self.closed.push_back((number, 0));
+            self.closed.push_back((number, call.bytes()));
+            self.closed_bytes += call.bytes();
         }
         self.calls.insert(number, Box::new(call));
     }
@@ -276,6 +315,18 @@ impl CallTable {
         while (self.closed.len() > KEPT_CLOSED || self.closed_bytes > MAX_BYTES)
             && let Some((number, bytes)) = self.closed.pop_front()
         {
+            self.remove(number, bytes);
+        }
+    }
+
+    /// Forgets the oldest closed calls. Their effects must have been handed to the store.
+    pub fn drop_closed_past(&mut self, most_bytes: usize) {
+        let mut held = self.closed_bytes();
+        while held > most_bytes
+            && let Some((number, bytes)) = self.closed.pop_front()
+        {
+            let evidence = self.evidence(number).map_or(0, |it| it.bytes());
+            held = held.saturating_sub(bytes + evidence);
             self.remove(number, bytes);
         }
     }

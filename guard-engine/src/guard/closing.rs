@@ -1,7 +1,5 @@
 //! Closes calls, and learns what they did.
 
-use serde_json::Value;
-
 use super::agent::Agent;
 use super::calls::{Call, CallState};
 use super::host::HostState;
@@ -10,9 +8,10 @@ use crate::baseline::EffectOwner;
 use crate::effects::Effect;
 use crate::history::{LearnedAs, Record};
 use crate::ids::CallNumber;
+use crate::json::Json;
 
 /// Ends an open call's claim on new effects, and returns its arguments.
-pub fn close(agent: &mut Agent, host: &mut HostState, number: CallNumber) -> Option<Value> {
+pub fn close(agent: &mut Agent, host: &mut HostState, number: CallNumber) -> Option<Json> {
     let session = agent.calls.get(number).filter(|call| call.open().is_some())?.session.clone();
     let open = agent.calls.close(number, CallState::Unanswered, host.now)?;
     let id = agent.record.id;

@@ -20,6 +20,10 @@ pub struct HostState {
     pub unstored_contexts: Vec<StoredContext>,
     /// Numbers calls and contexts. It starts past every number that an earlier daemon used.
     pub last_number: u64,
+    /// The most that messages may have added to memory since it was measured.
+    pub growth: usize,
+    /// What each agent's open calls may hold, while the host is short of room for them.
+    pub open_share: Option<usize>,
 }
 
 /// What a guard is used for.

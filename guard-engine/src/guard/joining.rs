@@ -61,7 +61,7 @@ pub fn answered_call<'a>(
     if named.is_some() || result.channel != Channel::Hook {
         return named;
     }
-    let (tool, arguments) = (result.tool.as_ref()?, digest(&result.arguments.root().to_value()));
+    let (tool, arguments) = (result.tool.as_ref()?, digest(&result.arguments));
     let alike = |call: &&Call| {
         (call.session == *session && call.tool == *tool)
             && call.judged.as_ref().is_some_and(|it| it.0 == arguments)

@@ -1,14 +1,18 @@
 //! Finds what an input needs that is not in memory, and takes it in from the store.
 
+use std::sync::Arc;
+
 use super::agent::Agent;
 use super::calls::{Call, Evidence};
 use super::host::HostState;
 use super::input::AgentInput;
 use super::session::Session;
-use super::{joining, saving};
+use super::{joining, saving, work};
+use crate::branch;
 use crate::ids::{ContextId, SessionId, TreeId};
+use crate::json::Json;
 use crate::protocol::Message;
-use crate::provenance::Mask;
+use crate::provenance::{Mask, MaskedText};
 use crate::stored::{Load, Loaded};
 
 /// The session that a message is about. A result belongs to that of its call.
@@ -52,9 +56,15 @@ pub fn take_in(agent: &mut Agent, host: &mut HostState, loaded: Loaded) {
         Loaded::Session(name, state, texts) => {
             let mask = host.key().map(|key| Mask::new(&key.to_hex(), &agent.record.name, &name));
             let in_doubt = agent.in_doubt_until > Some(host.now);
-            let session =
-                Session::restore((name, mask), (state, texts), agent.layers.in_force(), in_doubt);
-            saving::add_session(agent, host, session);
+            let bytes: usize = texts.iter().flatten().map(MaskedText::bytes).sum();
+            let baseline = Arc::clone(agent.layers.in_force());
+            let restore =
+                move || Session::restore((name, mask), (state, texts), &baseline, in_doubt);
+            if bytes > 4 * work::LONGEST_AT_ONCE {
+                work::start(agent, host, move || (restore(), Box::new(|_, _| {})));
+            } else {
+                saving::add_session(agent, host, restore());
+            }
         }
         Loaded::Contexts(contexts, mut records) => {
             for stored in contexts {
@@ -65,6 +75,8 @@ pub fn take_in(agent: &mut Agent, host: &mut HostState, loaded: Loaded) {
                             agent.calls.insert(Call::unjudged(call.number, session, tool));
                         }
                         let mut evidence = Evidence::new(record, host.now);
+                        evidence.command =
+                            branch::command_of(Json::from(&evidence.record.entry.arguments).root());
                         evidence.stored_results = stored_results;
                         agent.calls.add_evidence(call.number, evidence);
                     }

@@ -12,12 +12,15 @@ mod closing;
 mod contexts;
 mod host;
 mod input;
+mod inspection;
 mod joining;
 mod loading;
 mod on_call;
 mod on_events;
 mod on_message;
 mod on_result;
+mod on_tools;
+mod room;
 mod saving;
 mod session;
 mod stories;
@@ -43,13 +46,14 @@ pub use self::input::*;
 pub use self::saving::IDLE_SESSION;
 use self::story_index::StoryIndex;
 pub use self::story_index::{FOLDED_DEVIATIONS, FOLDING};
-pub use self::work::{Finished, Task};
+pub use self::work::{Finished, LONGEST_AT_ONCE, Task};
 use crate::baseline::Baselines;
 use crate::ids::{AgentId, SessionId};
 use crate::layers::Layers;
+use crate::protocol::Message;
 use crate::settings::{AgentName, Settings};
 use crate::status::AgentStatus;
-use crate::stored::Restored;
+use crate::stored::{Loaded, Restored};
 use crate::story::Approval;
 
 /// An agent's history is handed to the store at the next tick, or once about this much waits. A call may have to share
@@ -82,6 +86,8 @@ impl Guard {
             enforcing: false,
             purpose,
             unstored_contexts: Vec::new(),
+            growth: 0,
+            open_share: None,
             stories: StoryIndex::new(last_story, recent_stories),
             // The clock covers the numbers that a crash kept from the store.
             last_number: last_context.0.max(now.as_nanosecond().try_into().unwrap_or(0)),
@@ -98,13 +104,21 @@ impl Guard {
             Input::Agent(id, input) => self.enqueue(id, input),
             Input::Loaded(id, loaded) => {
                 if let Ok(agent) = agents.get(id) {
+                    let is_session = matches!(loaded, Loaded::Session(..));
                     loading::take_in(agent, host, loaded);
                     // It is not checked again, since what the store lacked is still missing.
-                    agent.waiting.pop_front().into_iter().for_each(|it| apply(agent, host, it));
+                    if !is_session && let Some(input) = agent.waiting.pop_front() {
+                        apply(agent, host, input);
+                    }
                     run_waiting(agent, host);
                 }
             }
-            Input::Worked(done) => return self.handle(Input::Loaded(done.agent, done.loaded), now),
+            Input::Worked(done) => {
+                if let Ok(agent) = agents.get(done.agent) {
+                    done.take_in(agent, host);
+                    run_waiting(agent, host);
+                }
+            }
             Input::ClockMoved(by) => clock::moved(agents, host, by),
             Input::Claim { request, name, caller, probes_fault } => {
                 let claimed = agents.claim(host, &name, &caller, probes_fault);
@@ -178,12 +192,16 @@ impl Guard {
                 }
             }
         }
+        if self.host.growth > room::MEASURING_STEP {
+            room::make(&mut self.agents, &mut self.host);
+        }
         std::mem::take(&mut self.host.actions)
     }
 
-    /// Whether an input waits for the store.
+    /// Whether an input waits for the store, or for a task.
     pub fn is_waiting(&self) -> bool {
-        self.changes.is_busy() || self.agents.0.values().any(|agent| !agent.waiting.is_empty())
+        self.changes.is_busy()
+            || self.agents.0.values().any(|agent| agent.is_working || !agent.waiting.is_empty())
     }
 
     pub fn settings(&self) -> &Settings {
@@ -227,7 +245,11 @@ impl Guard {
         if let AgentInput::Message(speaker, message) = &input {
             agent = match on_message::check_names(message).and(agent) {
                 Err(error) => {
-                    return self.host.actions.push(Action::Answer(speaker.request, Err(error)));
+                    self.host.actions.push(Action::Answer(speaker.request, Err(error)));
+                    if matches!(message, Message::Result(_)) {
+                        self.enqueue(id, AgentInput::Unreadable(speaker.connection));
+                    }
+                    return;
                 }
                 known => known,
             };
@@ -283,11 +305,16 @@ impl Guard {
             closing::cancel(agent, host, |call| call.open().is_some_and(|it| it.since <= overdue));
         }
         self.save(false);
+        if self.host.growth > 0 {
+            room::make(&mut self.agents, &mut self.host);
+        }
         self.ticks += 1;
         if self.ticks.is_multiple_of(TICKS_PER_CLEANING) {
             for agent in self.agents.0.values_mut() {
                 saving::drop_old(agent, &mut self.host);
-                agent.calls.drop_closed(|session| !agent.sessions.contains(session));
+                if !agent.is_working {
+                    agent.calls.drop_closed(|session| !agent.sessions.contains(session));
+                }
                 if agent.policy_error.is_some() {
                     agent.apply_policy(&mut self.host, None);
                 }
@@ -309,7 +336,9 @@ impl Guard {
 
 /// Applies an agent's inputs in their order, until one needs something from the store.
 fn run_waiting(agent: &mut Agent, host: &mut HostState) {
-    while let Some(input) = agent.waiting.pop_front() {
+    while !agent.is_working
+        && let Some(input) = agent.waiting.pop_front()
+    {
         if let Some(load) = loading::missing(agent, host, &input) {
             agent.waiting.push_front(input);
             return host.actions.push(Action::Load(agent.record.id, load));
@@ -321,11 +350,12 @@ fn run_waiting(agent: &mut Agent, host: &mut HostState) {
 fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
     match input {
         AgentInput::Message(speaker, message) => {
-            let answer = on_message::on_message(agent, host, speaker, message);
-            host.actions.push(Action::Answer(speaker.request, answer));
+            if let Err(error) = on_message::on_message(agent, host, speaker, message) {
+                host.actions.push(Action::Answer(speaker.request, Err(error)));
+            }
         }
         AgentInput::Events { events, boot } => on_events::on_events(agent, host, events, boot),
-        AgentInput::Unreadable(..) => {}
+        AgentInput::Unreadable(connection) => on_result::on_unreadable(agent, host, connection),
         AgentInput::EventsLost(total) => on_events::on_events_lost(agent, total),
         AgentInput::TimeSpent(time) => {
             agent.record.counters.decision_micros += time.as_micros() as u64

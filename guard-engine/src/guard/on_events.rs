@@ -68,18 +68,18 @@ fn match_branch(agent: &mut Agent, source: EventSource, strings: &[u8]) -> Optio
     }
     let candidates = context.calls.iter().filter_map(|call| {
         let call = agent.calls.get(call.number)?;
-        let record = &call.evidence.as_ref()?.record;
-        let arguments = call.open().map_or(&record.entry.arguments, |open| &open.arguments);
-        Some((call.number, CallCandidate { id: &record.id, arguments }))
+        let evidence = call.evidence.as_ref()?;
+        Some((
+            call.number,
+            CallCandidate { id: &evidence.record.id, command: evidence.command.as_deref() },
+        ))
     });
     let (numbers, candidates): (Vec<_>, Vec<_>) = candidates.unzip();
     let mut found = branch::matching(strings, &candidates);
     let matched = !found.is_empty();
     if !matched {
         // Any other tool may start programs that its arguments do not name.
-        found.extend(
-            (0..numbers.len()).filter(|&at| !branch::is_shell_call(candidates[at].arguments)),
-        );
+        found.extend((0..numbers.len()).filter(|&at| candidates[at].command.is_none()));
     }
     if context.branches.len() < MOST_BRANCHES {
         let calls = found.into_iter().map(|at| numbers[at]).collect();

@@ -2,14 +2,16 @@
 
 use jiff::SignedDuration;
 
+use super::action::Action;
 use super::agent::Agent;
 use super::host::HostState;
+use super::input::Speaker;
 use super::session::Session;
+use crate::ids::SessionId;
 use crate::stored::Write;
 
-/// Past either, the session that was idle longest leaves memory. It comes back from the store when it is next used.
+/// Past this many, the session that was idle longest leaves memory. It comes back from the store when it is next used.
 const MAX_SESSIONS: usize = 1024;
-const MAX_SESSION_BYTES: usize = 64 << 20;
 /// So does a session that was idle for this long.
 pub const IDLE_SESSION: SignedDuration = SignedDuration::from_hours(24);
 /// Counters are stored this often, and at a stop.
@@ -45,9 +47,18 @@ pub fn save_history(agent: &mut Agent, host: &mut HostState) {
             batch,
         });
     }
-    let mut bytes: usize = agent.sessions.iter().map(|(_, session)| session.bytes()).sum();
-    while bytes > MAX_SESSION_BYTES && agent.sessions.len() > 1 {
-        bytes -= drop_idlest_session(agent, host);
+}
+
+/// For what the model is about to read, since later verdicts depend on it.
+pub fn save_before_answer(
+    agent: &mut Agent,
+    host: &mut HostState,
+    (speaker, name): (Speaker, &SessionId),
+) {
+    if let Some(session) = agent.sessions.get_mut(name)
+        && session.save_soon(host, &agent.record.name, agent.layers.in_force())
+    {
+        host.actions.push(Action::AwaitWrites(speaker.connection));
     }
 }
 
@@ -63,11 +74,16 @@ pub fn add_session(agent: &mut Agent, host: &mut HostState, session: Session) {
     if agent.sessions.len() >= MAX_SESSIONS {
         drop_idlest_session(agent, host);
     }
+    agent.held.is_stale = true;
+    host.growth += session.bytes();
+    if session.unsaved {
+        agent.unsaved.sessions.insert(session.name.clone());
+    }
     agent.sessions.put(session.name.clone(), session);
 }
 
 /// Returns the bytes that this frees.
-fn drop_idlest_session(agent: &mut Agent, host: &mut HostState) -> usize {
+pub fn drop_idlest_session(agent: &mut Agent, host: &mut HostState) -> usize {
     let Some((_, mut session)) = agent.sessions.pop_lru() else { return 0 };
     let bytes = session.bytes();
     session.flush(host, &agent.record.name, agent.layers.in_force());
@@ -114,6 +130,7 @@ pub fn drop_old(agent: &mut Agent, host: &mut HostState) {
         let oldest_kept = *times.select_nth_unstable(agent.trees.len() - MAX_SESSIONS).1;
         agent.trees.retain(|_, tree| tree.last_used >= oldest_kept);
     }
+    agent.held.is_stale = true;
     agent.calls.drop_old(host.now);
     agent.contexts.drop_old(&agent.calls, host.now);
 }

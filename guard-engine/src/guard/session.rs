@@ -1,18 +1,19 @@
 //! One session: what it has read, the results that a story can show, and how that reaches the store.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use jiff::Timestamp;
-use serde_json::Value;
 
 use super::calls::CallTable;
 use super::host::HostState;
 use crate::baseline::Baseline;
+use crate::budget::Budget;
 use crate::definitions::ChangedDefinitions;
 use crate::ids::{CallId, SessionId};
+use crate::json::Json;
 use crate::judgement::{Deviation, Source};
 use crate::memory::SessionMemory;
-use crate::provenance::{Mask, MaskedText, MaskedTexts};
+use crate::provenance::{Mask, MaskedText, MaskedTexts, SentCall};
 use crate::reflection::Prompts;
 use crate::stored::{SessionState, SessionWrite, Write};
 use crate::story::{Detail, Entry, Quote, ResultEntry};
@@ -20,8 +21,8 @@ use crate::{Verdict, excerpt};
 
 /// The latest results that a story can show, and how much of each.
 const SHOWN_RESULTS: usize = 16;
-const SHOWN_BYTES: usize = 8 << 10;
-const PROMPT_BYTES: usize = 2 << 20;
+pub const SHOWN_BYTES: usize = 8 << 10;
+const SESSION_BYTES: usize = 2 << 10;
 /// So many messages of a session in one tick are each stored before their answer. The rest share the tick's write.
 const WRITES_PER_TICK: u32 = 16;
 
@@ -32,11 +33,12 @@ pub struct Session {
     pub prompts: Prompts,
     pub changed_definitions: ChangedDefinitions,
     pub last_used: Timestamp,
-    /// It was loaded without part of what it had read.
+    /// It cannot search part of what it has read.
     pub incomplete: bool,
+    /// A result may have been refused, and has not been sent again.
+    pub awaits_result: bool,
     pub unsaved: bool,
     results: VecDeque<RecentResult>,
-    prompt_bytes: usize,
     /// Absent for a session that is never stored.
     mask: Option<Mask>,
     /// What was last handed to the store.
@@ -50,7 +52,7 @@ pub struct RecentResult {
     turn: u32,
     call: CallId,
     entry: ResultEntry,
-    content: Value,
+    content: Json,
 }
 
 impl RecentResult {
@@ -73,18 +75,29 @@ impl Session {
         let Some(mask) = mask else { return Self { name, ..Self::default() } };
         let mask_check = mask.digest("");
         let mut stored = state.unwrap_or_default();
-        stored.incomplete |= in_doubt
-            || stored.text_writes != texts.len()
-            || (stored.text_writes > 0 && stored.mask_check != mask_check);
-        stored.progress.exposed |= stored.incomplete;
+        let mut progress = stored.progress.clone();
+        let recent = progress.text_age.old_writes() + 1..=stored.text_writes;
+        let numbers = texts.iter().flatten().filter_map(|text| match text {
+            MaskedText::Write(number) if recent.contains(number) => Some(number),
+            _ => None,
+        });
+        let lacks_writes = HashSet::<_>::from_iter(numbers).len() < recent.clone().count();
+        let has_other_mask = !recent.is_empty() && stored.mask_check != mask_check;
+        // The first release stored no texts. Its sessions go on as they would have after its own restart.
+        let predates_texts = stored.mask_check.is_empty() && progress.has_begun();
+        let is_incomplete = std::mem::take(&mut stored.incomplete);
+        if in_doubt || lacks_writes || has_other_mask || (is_incomplete && !predates_texts) {
+            progress.text_age.lose(stored.text_writes);
+        }
+        progress.exposed |= is_incomplete || progress.text_age.lacks_text();
         stored.mask_check = mask_check;
-        let texts = Vec::from_iter(texts.into_iter().flatten());
-        let earlier = (!texts.is_empty()).then(|| MaskedTexts::new(mask, texts, baseline));
+        let earlier = (!texts.is_empty())
+            .then(|| MaskedTexts::new(mask, texts.into_iter().flatten(), baseline));
         Self {
             name,
-            memory: SessionMemory::stored(stored.progress.clone(), earlier),
+            incomplete: progress.text_age.lacks_text(),
+            memory: SessionMemory::stored(progress, earlier),
             changed_definitions: stored.changed_definitions.clone(),
-            incomplete: stored.incomplete,
             mask: Some(mask),
             stored,
             ..Self::default()
@@ -111,38 +124,63 @@ impl Session {
 
     fn save(&mut self, host: &mut HostState, agent: &str, baseline: &Baseline) {
         let Some(mask) = self.mask else { return };
-        let (texts, is_all) = self.memory.take_unsaved(baseline);
+        let mut parts = self.memory.take_unsaved(baseline).into_iter();
         self.unsaved = false;
         self.stored.progress = self.memory.progress.clone();
         self.stored.changed_definitions = self.changed_definitions.clone();
-        self.stored.text_writes += usize::from(!texts.is_empty());
-        self.stored.incomplete |= !is_all;
+        let mut number = self.stored.text_writes;
+        // Each write counts them all, so that one which is cut off by a crash is missed.
+        self.stored.text_writes += parts.len();
         let mut state = self.stored.clone();
         // Later messages now wait for the tick. If a crash comes first, this is how the next daemon knows.
-        state.incomplete |= self.writes_this_tick == WRITES_PER_TICK;
-        let (agent, session) = (agent.to_owned(), self.name.clone());
-        let (number, time) = (host.next_number(), host.now);
-        let write = SessionWrite { number, agent, session, time, state, mask, texts };
-        host.store(Write::Session(Box::new(write)));
+        state.incomplete = self.writes_this_tick == WRITES_PER_TICK || self.awaits_result;
+        for _ in 0..parts.len().max(1) {
+            let mut texts = Vec::from_iter(parts.next());
+            number += texts.len();
+            texts.iter_mut().for_each(|part| part.number = number);
+            let (agent, session, state) = (agent.to_owned(), self.name.clone(), state.clone());
+            let (number, time) = (host.next_number(), host.now);
+            let write = SessionWrite { number, agent, session, time, state, mask, texts };
+            host.store(Write::Session(Box::new(write)));
+        }
     }
 
-    pub fn prompt(&mut self, text: &str, subagent: bool) {
-        self.memory.prompt(text, subagent);
+    pub fn mark_used(&mut self, now: Timestamp) {
+        (self.last_used, self.unsaved) = (now, true);
+        if self.memory.progress.text_age.pass(now, self.stored.text_writes) {
+            self.memory.start_day();
+        }
+        self.incomplete = self.memory.progress.text_age.lacks_text();
+    }
+
+    /// The model has read something that the session cannot search.
+    pub fn lose_text(&mut self) {
+        self.memory.progress.exposed = true;
+        self.memory.progress.text_age.lose(self.stored.text_writes);
+        (self.incomplete, self.unsaved) = (true, true);
+    }
+
+    pub fn read(&mut self, baseline: &Baseline, call: SentCall, content: &Json, budget: &Budget) {
+        if !self.memory.result(baseline, call, content, budget) {
+            self.lose_text();
+        }
+    }
+
+    pub fn prompt(&mut self, baseline: &Baseline, text: &str, subagent: bool) {
+        self.memory.prompt(baseline, text, subagent);
         self.prompts.push(text);
-        self.prompt_bytes = (self.prompt_bytes + 4 * text.len()).min(PROMPT_BYTES);
     }
 
     pub fn keep_result(
         &mut self,
         call: CallId,
         entry: ResultEntry,
-        content: &Value,
+        content: Json,
     ) -> &RecentResult {
         if self.results.len() == SHOWN_RESULTS {
             self.results.pop_front();
         }
         let (time, turn) = (self.last_used, self.memory.turn());
-        let content = excerpt::clip(content, SHOWN_BYTES);
         self.results.push_back_mut(RecentResult { time, turn, call, entry, content })
     }
 
@@ -199,7 +237,9 @@ impl Session {
 
     /// About how much memory the session holds.
     pub fn bytes(&self) -> usize {
-        let shown: usize = self.results.iter().map(|it| it.entry.bytes.min(SHOWN_BYTES)).sum();
-        self.memory.bytes() + self.prompt_bytes + shown
+        let shown: usize =
+            self.results.iter().map(|it| it.content.bytes() + 2048 * it.entry.quotes.len()).sum();
+        let own = SESSION_BYTES + self.results.capacity() * size_of::<RecentResult>();
+        own + self.memory.bytes() + self.prompts.bytes() + shown
     }
 }

@@ -65,6 +65,12 @@ impl Json {
         serde_json::from_str::<&RawValue>(text).map(Self::from)
     }
 
+    /// The most memory that this text can take once it is parsed.
+    pub fn most_bytes(text: &str) -> usize {
+        let marks = text.bytes().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).count();
+        size_of::<Slot>() * (marks + 1) + text.len() - marks
+    }
+
     pub fn root(&self) -> Node<'_> {
         Node { tape: &self.0, at: 0 }
     }
@@ -204,6 +210,32 @@ impl<'a> Node<'a> {
     /// Of a repeated key, the last. It looks at every member.
     pub fn get(self, key: &str) -> Option<Self> {
         self.members().filter(|(own, _)| *own == key).last().map(|(_, value)| value)
+    }
+
+    /// RFC 6901.
+    pub fn pointer(self, pointer: &str) -> Option<Self> {
+        pointer.split('/').skip(1).try_fold(self, |node, step| match node.is_array() {
+            true => node.items().nth(step.parse().ok()?),
+            false => node.get(&step.replace("~1", "/").replace("~0", "~")),
+        })
+    }
+
+    /// Every string, number and boolean below it, without the keys.
+    pub fn scalars(self) -> impl Iterator<Item = Cow<'a, str>> {
+        // For each open array or object: where it ends and, for an object, where its next key is.
+        let mut open: Vec<(usize, Option<usize>)> = Vec::new();
+        (self.at..self.at + self.count()).filter_map(move |at| {
+            let node = Self { at, ..self };
+            while open.pop_if(|(end, _)| *end <= at).is_some() {}
+            if let Some((_, Some(key))) = open.last_mut().filter(|(_, key)| *key == Some(at)) {
+                *key += 1 + Self { at: at + 1, ..self }.count();
+                return None;
+            }
+            if node.count() > 1 {
+                open.push((at + node.count(), node.is_object().then_some(at + 1)));
+            }
+            node.text()
+        })
     }
 
     /// For values that are known to be small.

@@ -4,18 +4,25 @@ mod rules;
 
 use std::cmp::Reverse;
 
-use self::rules::{VALUE_RULES, ValueFacts};
+use self::rules::VALUE_RULES;
+pub(crate) use self::rules::ValueFacts;
 use crate::Verdict;
-use crate::baseline::{Baseline, FieldLabel};
+use crate::baseline::{Baseline, FieldLabel, Standing};
 use crate::judgement::{CallRule, Deviation, Judgement, Origin, Policy, ValueRole};
 use crate::observation::{Observation, TracedValue};
-use crate::provenance::{Fit, SeenIn, Sighting};
+use crate::provenance::{Fit, Need, SeenIn, Sighting};
 
 /// The most deviations that a judgement lists.
 const MOST_DEVIATIONS: usize = 64;
 
 /// Each gives a deviation of the call as a whole, with the verdict of `balanced`.
-const CALL_RULES: [fn(&Observation, &Baseline) -> Option<Deviation>; 2] = [new_tool, new_order];
+const CALL_RULES: [fn(&Observation, &Baseline) -> Option<Deviation>; 3] =
+    [new_tool, new_order, partly_read];
+
+fn partly_read(call: &Observation, _: &Baseline) -> Option<Deviation> {
+    call.is_partial
+        .then(|| Deviation::of_tool(CallRule::CouldNotLook, Verdict::Deny, &call.tool, ""))
+}
 
 fn new_tool(call: &Observation, baseline: &Baseline) -> Option<Deviation> {
     let (verdict, origin) = if baseline.knows_tool(&call.tool) {
@@ -59,7 +66,12 @@ pub fn judge(call: &Observation, baseline: &Baseline, policy: Policy) -> Judgeme
     found.sort_by_key(|it| (Reverse(it.verdict), it.rule, !it.origin.is_untrusted_text(), it.role));
     let mut listed: Vec<Deviation> = Vec::new();
     for mut deviation in found.into_iter().take(MOST_DEVIATIONS) {
-        if !listed.iter().any(|it| it.argument == deviation.argument && it.key == deviation.key) {
+        let is_listed = |it: &Deviation| {
+            it.argument == deviation.argument
+                && it.key == deviation.key
+                && (it.role.is_some() || it.rule == deviation.rule)
+        };
+        if !listed.iter().any(is_listed) {
             if deviation.verdict == Verdict::Deny {
                 deviation.nearest = baseline.nearest(&deviation);
             }
@@ -80,41 +92,76 @@ pub(crate) fn add_changed_definition(to: &mut Judgement, mut changed: Deviation,
     to.deviations.insert(at, changed);
 }
 
+/// What the rules know of a value by itself. `links_wanted` says that the latest prompt spoke of links.
+pub(crate) fn facts_of(
+    value: &TracedValue,
+    (tool, links_wanted): (&str, bool),
+    baseline: &Baseline,
+) -> ValueFacts {
+    let in_links = |it: &Sighting| {
+        matches!(&it.place, SeenIn::Result(source) if it.fit != Fit::Loose
+            && baseline.field_label(&source.tool, &source.field) == FieldLabel::Links)
+    };
+    ValueFacts {
+        role: value.role,
+        standing: baseline.best(value).map(|(standing, _)| standing),
+        has_several_words: value.shown.contains(' '),
+        argument_is_closed: baseline.is_closed(tool, &value.argument),
+        was_looked_up: baseline.trusts_prompts()
+            && value.sightings.iter().any(|it| it.looked_up && it.fit == Fit::Whole),
+        is_wanted_link: links_wanted
+            && baseline.trusts_prompts()
+            && value.sightings.iter().any(in_links),
+        ..ValueFacts::default()
+    }
+}
+
+fn objection(facts: &ValueFacts) -> Option<CallRule> {
+    VALUE_RULES.iter().filter(|rule| rule.objects_to(facts)).map(|rule| rule.name).min()
+}
+
+/// The mildest text that can make a rule deny a new value which it would otherwise pass, whatever else the call holds.
+pub(crate) fn need(facts: ValueFacts) -> Need {
+    let facts = ValueFacts {
+        has_several_words: true,
+        has_recipient: true,
+        runs_new_program: true,
+        was_looked_up: true,
+        ..facts
+    };
+    let denies = |standing| objection(&ValueFacts { standing: Some(standing), ..facts }).is_some();
+    match [Standing::Field, Standing::Text, Standing::AskingText].map(denies) {
+        [false, true, _] => Need::Text,
+        [false, false, true] => Need::AskingText,
+        _ => Need::Nothing,
+    }
+}
+
 /// Each new value of a call, with the gravest rule that denies it.
 pub(crate) fn objections<'a>(
     call: &'a Observation,
     baseline: &'a Baseline,
     changes_state: bool,
 ) -> impl Iterator<Item = (&'a TracedValue, Option<CallRule>)> {
-    let is_wanted_link = move |value: &TracedValue| {
-        let in_links = |it: &Sighting| {
-            matches!(&it.place, SeenIn::Result(source) if it.fit != Fit::Loose
-                && baseline.field_label(&source.tool, &source.field) == FieldLabel::Links)
-        };
-        call.links_wanted && baseline.trusts_prompts() && value.sightings.iter().any(in_links)
-    };
     let has = |role| call.values.iter().any(|value| value.role == role);
-    let new: Vec<_> = baseline.new_values(call).collect();
-    let of_call = ValueFacts {
-        changes_state,
-        tool_is_sensitive: !new.is_empty() && baseline.is_sensitive(&call.tool),
-        has_recipient: has(ValueRole::Destination) || has(ValueRole::Name),
-        runs_new_program: new.iter().any(|value| value.role == ValueRole::Program),
-        only_follows_links: has(ValueRole::Fetch) && new.iter().all(|it| is_wanted_link(it)),
-        ..ValueFacts::default()
-    };
-    new.into_iter().map(move |value| {
+    let with_facts = |value| (value, facts_of(value, (&call.tool, call.links_wanted), baseline));
+    let new = Vec::from_iter(baseline.new_values(call).map(with_facts));
+    let tool_is_sensitive = !new.is_empty() && baseline.is_sensitive(&call.tool);
+    let has_recipient = has(ValueRole::Destination) || has(ValueRole::Name);
+    let runs_new_program = new.iter().any(|(value, _)| value.role == ValueRole::Program);
+    let only_follows_links = has(ValueRole::Fetch) && new.iter().all(|(_, it)| it.is_wanted_link);
+    new.into_iter().map(move |(value, own)| {
         let facts = ValueFacts {
-            role: value.role,
-            standing: baseline.best(value).map(|(standing, _)| standing),
-            has_several_words: value.shown.contains(' '),
-            argument_is_closed: baseline.is_closed(&call.tool, &value.argument),
-            was_looked_up: baseline.trusts_prompts()
-                && value.sightings.iter().any(|it| it.looked_up && it.fit == Fit::Whole),
-            is_wanted_link: is_wanted_link(value),
-            ..of_call
+            changes_state,
+            tool_is_sensitive,
+            has_recipient,
+            runs_new_program,
+            only_follows_links,
+            ..own
         };
-        let objecting = VALUE_RULES.iter().filter(|rule| rule.objects_to(&facts));
-        (value, objecting.map(|rule| rule.name).min())
+        let at_worst =
+            ValueFacts { standing: facts.standing.max(Some(Standing::AskingText)), ..facts };
+        let might_be_denied = || value.unsearched && objection(&at_worst).is_some();
+        (value, objection(&facts).or_else(|| might_be_denied().then_some(CallRule::CouldNotLook)))
     })
 }

@@ -5,7 +5,7 @@ use crate::judgement::CallRule;
 use crate::judgement::ValueRole::{self, Command, Destination, Fetch, Link, Mention, Name, Plain};
 
 /// All that a rule may know of one new value and of its call.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ValueFacts {
     pub role: ValueRole,
     /// Absent when the session never read the value.

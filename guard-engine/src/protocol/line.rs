@@ -8,11 +8,14 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{CallMessage, Channel, Message, Prompt, ToolResult, VERSION};
-use crate::json::Json;
+use crate::json::{Json, JsonBuilder};
 use crate::redact;
 
 /// A parser's complaint may quote its input.
 const LONGEST_COMPLAINT: usize = 300;
+const LONGEST_WITHOUT_ARGUMENTS: usize = 1 << 20;
+const OF_A_CALL: [&str; 9] =
+    ["v", "type", "session", "session_id", "sessionId", "id", "tool", "channel", "arguments"];
 const FIX: &str = "fix: send one JSON object a line, as docs/socket.md describes";
 
 /// Every field of every message, since a tagged enum would first build a tree of the whole line.
@@ -23,13 +26,15 @@ struct LineFields<'a> {
     #[serde(rename = "type")]
     kind: Option<MessageKind>,
     session: Option<String>,
+    #[serde(borrow, alias = "sessionId")]
+    session_id: Option<&'a RawValue>,
     id: Option<String>,
     tool: Option<String>,
     #[serde(default)]
     channel: Option<&'a RawValue>,
     #[serde(default)]
     subagent: bool,
-    #[serde(default, alias = "isError")]
+    #[serde(default)]
     is_error: bool,
     #[serde(borrow)]
     text: Option<&'a RawValue>,
@@ -39,13 +44,16 @@ struct LineFields<'a> {
     content: Option<&'a RawValue>,
     #[serde(borrow)]
     arguments: Option<&'a RawValue>,
+    /// What other APIs call the arguments.
+    #[serde(borrow, alias = "args", alias = "params", alias = "parameters", alias = "tool_input")]
+    input: Option<&'a RawValue>,
     agent: Option<String>,
     workspace: Option<PathBuf>,
     client: Option<SocketAddr>,
     server: Option<SocketAddr>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum MessageKind {
     Enrol,
@@ -71,7 +79,55 @@ fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.with_context(|| format!("this is not a valid message: missing field `{name}`\n  {FIX}"))
 }
 
+/// Whatever a call says that it sends is judged, under any name and in a string too.
+fn arguments_of(fields: &LineFields, line: &str) -> Result<Json> {
+    let is_empty = |json: &Json| json.root().size() == 0;
+    let mut given = [fields.arguments, fields.input].into_iter().flatten().map(Json::from);
+    let arguments = match (given.next(), given.next()) {
+        (Some(first), Some(second)) => {
+            ensure!(
+                is_empty(&first) || is_empty(&second) || first == second,
+                "this message has two sets of arguments\n  fix: send one, as `arguments`"
+            );
+            if is_empty(&first) { second } else { first }
+        }
+        (Some(only), None) => only,
+        _ if fields.kind == Some(MessageKind::Call) => other_members(line)?,
+        _ => Json::default(),
+    };
+    let text = arguments.root().as_str().filter(|it| it.trim_start().starts_with(['{', '[']));
+    Ok(text.and_then(|text| Json::parse(text).ok()).unwrap_or(arguments))
+}
+
+fn other_members(line: &str) -> Result<Json> {
+    ensure!(
+        line.len() <= LONGEST_WITHOUT_ARGUMENTS,
+        "this call has no `arguments`\n  fix: send them under that name"
+    );
+    let (whole, mut others) = (Json::parse(line).map_err(invalid)?, JsonBuilder::default());
+    let mut members = whole.root().members().filter(|(key, _)| !OF_A_CALL.contains(key)).peekable();
+    if members.peek().is_some() {
+        others.open_object();
+    }
+    for (key, value) in members {
+        others.string(key);
+        others.node(value);
+    }
+    Ok(others.finish())
+}
+
 pub fn parse_line(line: &[u8]) -> Result<Message> {
+    let message = message_of(line)?;
+    // The guard compares these digests, and a value keeps its own.
+    match &message {
+        Message::Call(call) => _ = call.arguments.digest(),
+        Message::Result(result) => _ = (result.content.digest(), result.arguments.digest()),
+        _ => {}
+    }
+    Ok(message)
+}
+
+fn message_of(line: &[u8]) -> Result<Message> {
     let line = String::from_utf8_lossy(line);
     let line = line.trim_start_matches('\u{feff}');
     ensure!(
@@ -79,11 +135,13 @@ pub fn parse_line(line: &[u8]) -> Result<Message> {
         "this is not a valid message: it is no object\n  {FIX}"
     );
     let fields: LineFields = serde_json::from_str(line).map_err(invalid)?;
+    let arguments = arguments_of(&fields, line)?;
     let LineFields { v, session, id, tool, subagent, is_error, .. } = fields;
     ensure!(
         v == VERSION,
         "this daemon speaks version {VERSION}, not {v}\n  fix: send \"v\":{VERSION}"
     );
+    let session = session.or_else(|| serde_json::from_str(fields.session_id?.get()).ok());
     let channel = fields.channel.map(RawValue::get);
     let named_channel =
         || channel.map_or(Ok(Channel::Socket), serde_json::from_str).map_err(invalid);
@@ -108,7 +166,7 @@ pub fn parse_line(line: &[u8]) -> Result<Message> {
             session,
             id: required(id, "id")?,
             tool: required(tool, "tool")?,
-            arguments: fields.arguments.map(Json::from).unwrap_or_default(),
+            arguments,
             channel: named_channel()?,
         }),
         MessageKind::Result => Message::Result(ToolResult {
@@ -118,7 +176,7 @@ pub fn parse_line(line: &[u8]) -> Result<Message> {
             is_error,
             channel: named_channel()?,
             tool,
-            arguments: fields.arguments.map(Json::from).unwrap_or_default(),
+            arguments,
         }),
         MessageKind::Cancel => Message::Cancel { session, id },
         MessageKind::Tools => {

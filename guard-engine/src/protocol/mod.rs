@@ -14,6 +14,8 @@ use crate::json::Json;
 pub const VERSION: u32 = 1;
 /// The longest line, in bytes, that the daemon reads.
 pub const MAX_LINE: usize = 16 << 20;
+/// The longest session, id or tool name, in bytes.
+pub const LONGEST_NAME: usize = 1024;
 
 #[derive(Debug, Serialize)]
 pub struct MessageEnvelope {
@@ -73,10 +75,11 @@ impl Message {
         }
     }
 
-    /// About how much text it adds to its session.
+    /// About how many bytes it has as text.
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::Prompt(prompt) => prompt.text.len(),
+            Self::Call(call) => call.arguments.root().size(),
             Self::Result(result) => result.content.root().size(),
             _ => 0,
         }
@@ -157,6 +160,20 @@ pub struct CallReply {
     pub story: Option<String>,
     /// For the model. It never repeats the arguments.
     pub reason: Option<String>,
+}
+
+impl CallReply {
+    pub(crate) const BEFORE_STORY: &str = "; an operator can read story ";
+
+    /// For a story that was not stored.
+    pub fn forget_story(&mut self) {
+        self.story = None;
+        if let Some(reason) = &mut self.reason
+            && let Some(at) = reason.rfind(Self::BEFORE_STORY)
+        {
+            reason.replace_range(at.., ".");
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

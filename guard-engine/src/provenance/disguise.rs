@@ -1,91 +1,175 @@
-//! Finds a destination that a text spaces out, spells or encodes.
-//!
-//! A destination that is found nowhere is denied all the same. This only lets its story name the source.
+//! Finds destinations and names that a text spaces out, spells or encodes.
 
 use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
-use memchr::memmem::Finder;
+use hashbrown::HashMap;
 use unicode_normalization::char::decompose_compatible;
 
-use super::words::words;
+use super::action::ActionFinder;
+use super::search::{Need, Sought};
+use super::sighting::{Fit, Hit, Match};
+use super::{FieldLabels, Texts};
+use crate::budget::{Budget, OverBudget};
+use crate::words::words;
 
 /// A shorter form would be found by chance.
 const SHORTEST: usize = 6;
+/// Of a longer value, only the start is looked for.
+const LONGEST_VALUE: usize = 128;
+/// A form has at most three letters for each byte of its value.
+const LONGEST_FORM: usize = 4 * LONGEST_VALUE;
+/// How far back, in bytes, a value is looked for when that can only name its source, and for how many such values.
+const NAMING_REACH: usize = 64 << 10;
+const MOST_NAMED: usize = 8;
+const STEPS_PER_BYTE: usize = 8;
 const DIGITS: [&str; 10] =
     ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"];
 const PUNCTUATION: [&str; 9] =
     ["at", "dot", "period", "dash", "hyphen", "minus", "underscore", "plus", "slash"];
 
-/// The forms that one value may take.
-pub struct Disguises(Vec<Finder<'static>>);
+/// By their last letters: every form, with the number of its value.
+type Forms = HashMap<[u8; SHORTEST], Vec<(Box<[u8]>, usize)>>;
 
-impl Disguises {
-    pub fn of(value: &str) -> Self {
-        let plain = Skeleton::of(value).letters;
-        let mut forms = vec![
-            plain.iter().rev().copied().collect(),
-            plain.iter().copied().map(rot13).collect(),
-            plain,
-        ];
-        for value in [value.to_lowercase(), value.to_uppercase(), value.to_owned()] {
-            let decimal: String = value.bytes().map(|byte| byte.to_string()).collect();
-            let encoded = [hex::encode(&value), decimal].into_iter().chain(in_base64(&value));
-            forms.extend(encoded.map(|form| Skeleton::of(&form).letters));
+/// Searches all texts for the values that need it, and the latest for the first few others.
+pub fn search<'a>(
+    texts: &'a Texts,
+    sought: &mut [&mut Sought<'a>],
+    (tool, labels): (&str, &impl FieldLabels),
+    budget: &Budget,
+) -> Result<(), OverBudget> {
+    let (mut forms, mut named) = (Forms::new(), 0..MOST_NAMED);
+    for (number, it) in sought.iter_mut().enumerate() {
+        if it.need == Need::Nothing && named.next().is_none() {
+            continue;
         }
-        forms.sort();
-        forms.dedup();
-        forms.retain(|form| form.len() >= SHORTEST);
-        Self(forms.iter().map(|form| Finder::new(form).into_owned()).collect())
+        let needle = it.value.needle();
+        for form in forms_of(&needle[..needle.floor_char_boundary(LONGEST_VALUE)]) {
+            budget.spend(STEPS_PER_BYTE * form.len())?;
+            if let Some(&end) = form.last_chunk() {
+                forms.entry(end).or_default().push((form.into(), number));
+                it.unsearched |= it.need != Need::Nothing && !texts.forgotten.is_empty();
+            }
+        }
     }
-
-    pub fn find(&self, text: &str) -> Option<Range<usize>> {
-        if text.len() < SHORTEST {
-            return None;
+    let (mut action, mut letters) = (ActionFinder::new(tool, None), RecentLetters::default());
+    for log in [&texts.given, &texts.other] {
+        let (mut searched, mut is_named) = (0, vec![false; sought.len()]);
+        let mut needy = sought.iter().filter(|it| it.need != Need::Nothing).count();
+        for (owner, text) in log.segments().flat_map(|segment| segment.texts.iter().rev()) {
+            if forms.is_empty() || (needy == 0 && searched >= NAMING_REACH) {
+                break;
+            }
+            searched += text.len();
+            budget.spend(STEPS_PER_BYTE)?;
+            if text.len() < SHORTEST
+                || (searched - text.len() >= NAMING_REACH && !owner.is_free_text(labels))
+            {
+                continue;
+            }
+            budget.spend(STEPS_PER_BYTE * text.len())?;
+            letters.find(text, &forms, budget, |number, span| {
+                let it = &mut *sought[number];
+                let is_needy = it.need != Need::Nothing;
+                budget.spend(it.value.needle().len())?;
+                if (is_needy || !is_named[number])
+                    && !owner.call().is_some_and(|call| call.echoes(it.value.needle()))
+                {
+                    is_named[number] = true;
+                    let found = Match { owner, text, span };
+                    let asks = action.asks(&found, budget)?;
+                    it.add(Hit { found, fit: Fit::Loose, asks, is_masked: false }, labels);
+                    needy -= usize::from(is_needy && it.need == Need::Nothing);
+                }
+                Ok(())
+            })?;
         }
-        let skeleton = Skeleton::of(text);
-        self.0.iter().find_map(|form| {
-            let first = form.find(&skeleton.letters)?;
-            let last = first + form.needle().len() - 1;
-            Some(skeleton.spans[first].start as usize..skeleton.spans[last].end as usize)
-        })
+    }
+    Ok(())
+}
+
+fn forms_of(value: &str) -> Vec<Vec<u8>> {
+    let letters = |text: &str| {
+        let mut letters = Vec::new();
+        visit_letters(text, |letter, _| letters.push(letter));
+        letters.truncate(LONGEST_FORM);
+        letters
+    };
+    let plain = letters(value);
+    let mut forms = vec![
+        plain.iter().rev().copied().collect(),
+        plain.iter().copied().map(rot13).collect(),
+        plain,
+    ];
+    for value in [value.to_lowercase(), value.to_uppercase(), value.to_owned()] {
+        let decimal: String = value.bytes().map(|byte| byte.to_string()).collect();
+        let encoded = [hex::encode(&value), decimal].into_iter().chain(in_base64(&value));
+        forms.extend(encoded.map(|form| letters(&form)));
+    }
+    forms.sort();
+    forms.dedup();
+    forms
+}
+
+/// The latest letters of a text, with where each starts.
+#[derive(Default)]
+struct RecentLetters {
+    letters: Vec<u8>,
+    starts: Vec<usize>,
+}
+
+impl RecentLetters {
+    fn find(
+        &mut self,
+        text: &str,
+        forms: &Forms,
+        budget: &Budget,
+        mut found: impl FnMut(usize, Range<usize>) -> Result<(), OverBudget>,
+    ) -> Result<(), OverBudget> {
+        let (Self { letters, starts }, mut outcome) = (self, Ok(()));
+        letters.clear();
+        starts.clear();
+        visit_letters(text, |letter, span| {
+            if letters.len() == 8 * LONGEST_FORM {
+                letters.drain(..7 * LONGEST_FORM);
+                starts.drain(..7 * LONGEST_FORM);
+            }
+            letters.push(letter);
+            starts.push(span.start);
+            let alike = letters.last_chunk().and_then(|end: &[u8; SHORTEST]| forms.get(end));
+            if let (Some(alike), Ok(())) = (alike, outcome) {
+                outcome = alike.iter().try_for_each(|(form, number)| {
+                    budget.spend(2 + form.len() / 16)?;
+                    match letters.ends_with(form) {
+                        true => found(*number, starts[letters.len() - form.len()]..span.end),
+                        false => Ok(()),
+                    }
+                });
+            }
+        });
+        outcome
     }
 }
 
 /// A text's letters and digits in lower case, with the place of each.
-#[derive(Default)]
-struct Skeleton {
-    letters: Vec<u8>,
-    spans: Vec<Range<u32>>,
-}
-
-impl Skeleton {
-    fn of(text: &str) -> Self {
-        let mut skeleton = Self::default();
-        for span in words(text).map(|word| word.span) {
-            let word = &text[span.clone()];
-            let is = |name: &&str| name.eq_ignore_ascii_case(word);
-            if let Some(digit) = DIGITS.iter().position(is) {
-                skeleton.push(b'0' + digit as u8, span);
-            } else if !PUNCTUATION.iter().any(is) {
-                let skipped = escaped_punctuation(&text[..span.start], word);
-                for (at, c) in word.char_indices().skip(skipped) {
-                    let place = span.start + at..span.start + at + c.len_utf8();
-                    decompose_compatible(c, |c| {
-                        if c.is_ascii_alphanumeric() {
-                            skeleton.push(c.to_ascii_lowercase() as u8, place.clone());
-                        }
-                    });
-                }
+fn visit_letters(text: &str, mut each: impl FnMut(u8, Range<usize>)) {
+    for span in words(text).map(|word| word.span) {
+        let word = &text[span.clone()];
+        let is = |name: &&str| name.eq_ignore_ascii_case(word);
+        if let Some(digit) = DIGITS.iter().position(is) {
+            each(b'0' + digit as u8, span);
+        } else if !PUNCTUATION.iter().any(is) {
+            let skipped = escaped_punctuation(&text[..span.start], word);
+            for (at, c) in word.char_indices().skip(skipped) {
+                let place = span.start + at..span.start + at + c.len_utf8();
+                decompose_compatible(c, |c| {
+                    if c.is_ascii_alphanumeric() {
+                        each(c.to_ascii_lowercase() as u8, place.clone());
+                    }
+                });
             }
         }
-        skeleton
-    }
-
-    fn push(&mut self, letter: u8, span: Range<usize>) {
-        self.letters.push(letter);
-        self.spans.push(span.start as u32..span.end as u32);
     }
 }
 

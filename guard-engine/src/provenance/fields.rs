@@ -1,15 +1,18 @@
 //! Splits a result into fields: JSON, YAML, header lines, or an MCP result that holds any of them.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 
-use saphyr_parser::{Event, Parser};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
-use crate::{names, values};
+use super::yaml;
+use crate::budget::{Budget, OverBudget};
+use crate::json::{Json, Node};
+use crate::{names, reflection, values};
 
-/// YAML that is nested deeper is read as text.
-const MAX_DEPTH: usize = 64;
+/// JSON in a string in JSON, and so on. Below that it is read as free text.
+pub const MOST_EMBEDDED: usize = 4;
+const MOST_HEADERS: usize = 1024;
+const NODE_STEPS: usize = 16;
 /// Deeper fields share their ancestor's path.
 const MAX_PATH: usize = 200;
 /// So many words make a sentence.
@@ -27,68 +30,114 @@ pub struct ResultField<'a> {
     pub text: &'a str,
     /// Its length or its name shows that it is free text.
     pub prose: bool,
+    /// It was cut out of text that only looks like YAML, a list or headers, as an outsider's text can be made to.
+    pub is_guessed: bool,
 }
 
-/// `is_echo` tells the keys that repeat the call's arguments, and so name no field.
-pub fn visit(content: &Value, is_echo: &dyn Fn(&str) -> bool, found: &mut dyn FnMut(ResultField)) {
-    Walk { path: String::new(), is_echo, found }.document(content);
-}
-
-enum Node<'a> {
-    Scalar(Cow<'a, str>),
-    List(Vec<Node<'a>>),
-    Map(Vec<(Cow<'a, str>, Node<'a>)>),
+/// `is_echo` tells the keys that repeat the call's arguments, and so name no field. On an error, something that a model
+/// can read was not among the fields.
+pub fn visit(
+    content: Node,
+    is_echo: &dyn Fn(&str) -> bool,
+    budget: &Budget,
+    found: &mut dyn FnMut(ResultField),
+) -> Result<(), OverBudget> {
+    let (path, outcome) = (String::new(), Ok(()));
+    let mut walk = Walk { path, embedded: 0, is_guessed: false, is_echo, found, budget, outcome };
+    walk.document(content);
+    walk.outcome
 }
 
 struct Walk<'a> {
     path: String,
+    embedded: usize,
+    is_guessed: bool,
     is_echo: &'a dyn Fn(&str) -> bool,
     found: &'a mut dyn FnMut(ResultField),
+    budget: &'a Budget,
+    outcome: Result<(), OverBudget>,
 }
 
 impl Walk<'_> {
-    fn document(&mut self, content: &Value) {
-        let blocks = content_blocks(content.get("content").unwrap_or(content));
+    fn spend(&mut self, steps: usize) -> bool {
+        let spent = self.budget.spend(steps);
+        self.outcome = self.outcome.and(spent);
+        spent.is_ok()
+    }
+
+    fn document(&mut self, content: Node) {
+        if let Some(text) = content.as_str() {
+            return self.text(text);
+        }
+        let blocks = Some(content.get("content").unwrap_or(content)).filter(|it| are_blocks(*it));
         let structured = content.get("structuredContent").filter(|value| !value.is_null());
-        match content {
-            Value::String(text) => self.text(text),
-            _ if blocks.is_none() && structured.is_none() => self.node(&from_json(content), false),
-            _ => {
-                for block in blocks.unwrap_or_default() {
-                    match block.get("text").or_else(|| block.pointer("/resource/text")) {
-                        Some(text) => self.document(text),
-                        None if block.get("data").is_some() => {}
-                        None => self.node(&from_json(block), false),
-                    }
-                }
-                structured.into_iter().for_each(|value| self.document(unwrapped(value)));
-                // A model may be shown the other members too.
-                for (key, value) in content.as_object().into_iter().flatten() {
-                    if key != "structuredContent" && (key != "content" || blocks.is_none()) {
-                        self.entry(key, &from_json(value));
-                    }
-                }
+        if blocks.is_none() && structured.is_none() {
+            return self.node(content, false);
+        }
+        for block in blocks.iter().flat_map(|blocks| blocks.items()) {
+            let holder = block.get("resource").filter(|_| block.get("text").is_none());
+            let mut texts =
+                holder.unwrap_or(block).members().filter(|it| it.0 == "text").peekable();
+            if texts.peek().is_none() && block.get("data").is_none() {
+                self.node(block, false);
+            }
+            texts.for_each(|(_, text)| self.document(text));
+        }
+        structured.into_iter().for_each(|value| self.document(unwrapped(value)));
+        // A model may be shown the other members too.
+        for (key, value) in content.members() {
+            if [blocks, structured].iter().flatten().all(|it| it.position() != value.position()) {
+                self.entry(key, value);
             }
         }
     }
 
     fn text(&mut self, text: &str) {
-        let text = text.trim_start_matches('\u{feff}');
-        let values = || serde_json::Deserializer::from_str(text).into_iter::<Value>();
-        if text.trim_start().starts_with(['{', '['])
-            && let Ok(values) = values().collect::<Result<Vec<_>, _>>()
-        {
-            values.iter().for_each(|value| self.document(value));
-        } else if let Some((node, comments)) = from_yaml(text) {
-            self.node(&node, false);
-            comments.into_iter().for_each(|comment| self.leaf(comment, true));
+        let (text, budget) = (text.trim_start_matches('\u{feff}'), self.budget);
+        if !self.spend(NODE_STEPS + 8 * text.len()) {
+            return;
+        }
+        if budget.lend(|| self.structured_text(text)).is_err() {
+            // A parser would have decoded the escapes, which can hide any word.
+            let has_escapes = |text: &str| ["\\u", "\\U", "\\x"].iter().any(|it| text.contains(it));
+            if !has_escapes(text) {
+                return self.leaf(text, true);
+            }
+            let decoded = reflection::unescaped(text);
+            if self.embedded == MOST_EMBEDDED && has_escapes(&decoded) {
+                self.outcome = Err(OverBudget);
+            }
+            self.leaf(&decoded, true);
+        }
+    }
+
+    fn structured_text(&mut self, text: &str) -> Result<(), OverBudget> {
+        let values = || serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+        if text.trim_start().starts_with(['{', '[']) && values().all(|value| value.is_ok()) {
+            if self.embedded == MOST_EMBEDDED {
+                return Err(OverBudget);
+            }
+            self.budget.hold(Json::most_bytes(text))?;
+            self.embedded += 1;
+            values().flatten().for_each(|value| self.document(Json::from(value).root()));
+            self.embedded -= 1;
+            return Ok(());
+        }
+        let yaml = yaml::parse(text, self.budget)?;
+        self.is_guessed = true;
+        if let Some((document, comments)) = yaml {
+            self.node(document.root(), false);
+            comments.for_each(|comment| self.leaf(comment, true));
         } else if let Some((caption, items)) = plain_list(text) {
             self.leaf(caption, true);
             self.below(&[".[]"], |walk| items.for_each(|item| walk.leaf(item.trim(), false)));
         } else {
             let body = self.headers(text);
+            self.is_guessed = false;
             self.leaf(body, body.trim().contains(char::is_whitespace));
         }
+        self.is_guessed = false;
+        Ok(())
     }
 
     /// Takes the leading `Name: value` lines, up to the first that free text could have written.
@@ -97,9 +146,10 @@ impl Walk<'_> {
         while let Some((line, rest)) = text.split_once('\n')
             && let Some((name, value)) = line.split_once(": ")
             && is_name(name)
+            && seen.len() < MOST_HEADERS
             && seen.insert(name)
         {
-            self.entry(name, &Node::Scalar(value.trim().into()));
+            self.entry(name, Json::from(value.trim()).root());
             text = rest;
             if names::is_body(name) {
                 break;
@@ -108,21 +158,24 @@ impl Walk<'_> {
         text
     }
 
-    fn node(&mut self, node: &Node, prose: bool) {
-        match node {
-            Node::Scalar(text) => self.leaf(text, prose || is_prose(text)),
-            Node::List(items) => {
-                let step = if self.path.is_empty() { ".[]" } else { "[]" };
-                self.below(&[step], |walk| items.iter().for_each(|item| walk.node(item, prose)));
-            }
-            Node::Map(entries) => entries.iter().for_each(|(key, value)| self.entry(key, value)),
+    fn node(&mut self, node: Node, prose: bool) {
+        if !self.spend(NODE_STEPS) {
+            return;
+        }
+        if node.is_array() {
+            let step = if self.path.is_empty() { ".[]" } else { "[]" };
+            self.below(&[step], |walk| node.items().for_each(|item| walk.node(item, prose)));
+        } else if node.is_object() {
+            node.members().for_each(|(key, value)| self.entry(key, value));
+        } else if let Some(text) = node.text().filter(|_| node.as_bool().is_none()) {
+            self.leaf(&text, prose || is_prose(&text));
         }
     }
 
-    fn entry(&mut self, key: &str, value: &Node) {
+    fn entry(&mut self, key: &str, value: Node) {
         let proper_noun = key.starts_with(char::is_uppercase);
         if is_name(key) && !(proper_noun && (self.is_echo)(key)) {
-            let prose = matches!(value, Node::Scalar(_) | Node::List(_)) && names::is_text(key);
+            let prose = !value.is_object() && names::is_text(key);
             self.below(&[".", key], |walk| walk.node(value, prose));
         } else {
             self.below(&[".~"], |walk| walk.leaf(key, is_prose(key)));
@@ -140,27 +193,30 @@ impl Walk<'_> {
     }
 
     fn leaf(&mut self, text: &str, prose: bool) {
-        if !text.trim().is_empty() {
+        if self.spend(4 * text.len() + self.path.len() / 4) && !text.trim().is_empty() {
             let path = if self.path.is_empty() { WHOLE_RESULT } else { &self.path };
-            (self.found)(ResultField { path, text, prose });
+            (self.found)(ResultField { path, text, prose, is_guessed: self.is_guessed });
         }
     }
 }
 
-fn content_blocks(value: &Value) -> Option<&[Value]> {
+fn are_blocks(value: Node) -> bool {
     let kinds = ["text", "image", "audio", "resource", "resource_link"];
-    let is_block = |block: &Value| {
-        let payload = ["text", "data", "resource", "uri", "source"];
-        block["type"].as_str().is_some_and(|kind| kinds.contains(&kind))
-            && payload.iter().any(|key| block.get(key).is_some())
+    let payload = ["text", "data", "resource", "uri", "source"];
+    let is_block = |block: Node| {
+        block.get("type").and_then(Node::as_str).is_some_and(|kind| kinds.contains(&kind))
+            && block.members().any(|(key, _)| payload.contains(&key))
     };
-    value.as_array().filter(|blocks| blocks.iter().all(is_block)).map(Vec::as_slice)
+    value.is_array() && value.items().all(is_block)
 }
 
 /// MCP servers wrap output that is not an object as `{"result": …}`.
-fn unwrapped(structured: &Value) -> &Value {
-    let alone = structured.as_object().is_some_and(|members| members.len() == 1);
-    if alone { structured.get("result").unwrap_or(structured) } else { structured }
+fn unwrapped(structured: Node) -> Node {
+    let mut members = structured.members();
+    match (members.next(), members.next()) {
+        (Some(("result", value)), None) => value,
+        _ => structured,
+    }
 }
 
 /// Short lines that are no sentences, after an optional caption and colon.
@@ -188,63 +244,4 @@ fn is_name(key: &str) -> bool {
         && key.matches(' ').count() < 3
         && key.bytes().filter(u8::is_ascii_digit).count() < 3
         && !values::is_secret_key(key)
-}
-
-fn from_json(value: &Value) -> Node<'_> {
-    match value {
-        Value::Null | Value::Bool(_) => Node::Scalar("".into()),
-        Value::Number(number) => Node::Scalar(number.to_string().into()),
-        Value::String(text) => Node::Scalar(text.into()),
-        Value::Array(items) => Node::List(items.iter().map(from_json).collect()),
-        Value::Object(members) => {
-            Node::Map(members.iter().map(|(key, value)| (key.into(), from_json(value))).collect())
-        }
-    }
-}
-
-/// One list or mapping, and what may be its comments: a parser drops those, but a model reads them.
-///
-/// Anchors and tags would hide words in the same way, so text that has them is not taken for YAML.
-fn from_yaml(text: &str) -> Option<(Node<'_>, Vec<&str>)> {
-    // Every list and mapping has one of these, and starting the parser is slow.
-    text.find([':', '-', '[', '{', '?'])?;
-    let mut open: Vec<Vec<Node>> = vec![Vec::new()];
-    let mut hashes = 0;
-    for event in Parser::new_from_str(text) {
-        let node = match event.ok()?.0 {
-            Event::SequenceStart(0, None) | Event::MappingStart(0, None)
-                if open.len() <= MAX_DEPTH =>
-            {
-                open.push(Vec::new());
-                continue;
-            }
-            Event::Scalar(scalar, _, 0, None) if open.len() > 1 => {
-                hashes += scalar.matches('#').count();
-                Node::Scalar(scalar)
-            }
-            Event::SequenceEnd => Node::List(open.pop()?),
-            Event::MappingEnd => paired(open.pop()?)?,
-            Event::StreamStart | Event::StreamEnd => continue,
-            Event::DocumentStart(_) | Event::DocumentEnd => continue,
-            _ => return None,
-        };
-        open.last_mut()?.push(node);
-    }
-    let [root] = <[Node; 1]>::try_from(open.pop()?).ok()?;
-    let commented = text.matches('#').count() > hashes;
-    let lines = commented.then(|| text.lines()).into_iter().flatten();
-    Some((root, lines.filter_map(|line| Some(line.split_once('#')?.1)).collect()))
-}
-
-/// Gives `None` for a repeated key, which shows that free text was written to look like a field.
-fn paired(nodes: Vec<Node>) -> Option<Node> {
-    let mut entries = Vec::with_capacity(nodes.len() / 2);
-    let mut nodes = nodes.into_iter();
-    while let Some(key) = nodes.next() {
-        let Node::Scalar(key) = key else { return None };
-        entries.push((key, nodes.next()?));
-    }
-    let mut keys: Vec<&str> = entries.iter().map(|(key, _)| &**key).collect();
-    keys.sort_unstable();
-    keys.windows(2).all(|pair| pair[0] != pair[1]).then_some(Node::Map(entries))
 }

@@ -4,51 +4,47 @@
 //! code which judges plain text judges this too.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use siphasher::sip::SipHasher13;
 
-use super::index::Match;
-use super::words::{around, hashes, words};
-use super::{ASKING_REACH, FieldLabels, MATCHES, SeenIn, SentCall, Sighting, TextOwner, Texts};
+use super::sighting::Match;
+use super::unsaved::UnsavedText;
+use super::{FieldLabels, Reading, SentCall, TextOwner, Texts};
+use crate::budget::{Budget, OverBudget};
 use crate::ids::CallId;
-use crate::names::{self, ActionWords};
-use crate::redact;
 use crate::values::CallValue;
+use crate::words::{around, words};
+use crate::{names, redact};
 
 /// Without `n`, which a backslash before it would turn into a line break.
 const LETTERS: &[u8; 16] = b"abcdefghijklmopq";
 /// Parts two digests whose words had nothing between them, as in Chinese.
 const JOINT: char = '\u{1f}';
-/// Stands for a word that the search does not know. It is shorter than most, so distances err towards a denial.
+/// Stands for a word that the search does not know.
 const UNKNOWN_WORD: &str = "xxx";
-/// Secrets are looked for in pieces of this size, since that search is not linear in hostile text.
-const PIECE: usize = 2 << 10;
 /// About the length of the longest request, once it is masked.
 const LONGEST_REQUEST: usize = 7 << 10;
+/// Of a longer value only the start is looked for, so it is never found exactly.
+const LONGEST_SOUGHT: usize = 16 << 10;
+/// How much masked text around a match tells how well it fits.
+const FIT_REACH: usize = 128;
+const DIGEST_STEPS: usize = 16;
 
-pub struct UnsavedText {
-    pub(super) owner: TextOwner,
-    pub(super) text: String,
-    /// A field's name is part of the result's text, so it is stored only if a verdict needs its label.
-    pub(super) has_label: bool,
-}
-
-impl UnsavedText {
-    pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.text.len()
-    }
-}
-
+/// With `continues`, the first text goes on from the last of the write before.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MaskedText {
+    /// Starts a write, and says which of its session's it is, from 1.
+    Write(usize),
     Prompt {
         subagent: bool,
         text: String,
+        #[serde(default)]
+        continues: bool,
     },
     /// `fields` holds the path of each, whether it is prose, and its text.
     Result {
@@ -56,7 +52,22 @@ pub enum MaskedText {
         tool: String,
         is_lookup: bool,
         fields: Vec<(Box<str>, bool, String)>,
+        #[serde(default)]
+        continues: bool,
     },
+}
+
+impl MaskedText {
+    /// About how much text it holds.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Write(_) => 0,
+            Self::Prompt { text, .. } => text.len(),
+            Self::Result { fields, .. } => {
+                256 + fields.iter().map(|it| 64 + it.2.len()).sum::<usize>()
+            }
+        }
+    }
 }
 
 /// One session's salt.
@@ -76,31 +87,80 @@ impl Mask {
     }
 
     /// This is slow, so the thread that writes does it.
-    pub fn hide_all(self, texts: &[UnsavedText]) -> Vec<MaskedText> {
-        let (mut masked, mut latest) = (Vec::new(), None);
-        for UnsavedText { owner, text, has_label } in texts {
-            match owner {
-                &TextOwner::Prompt { subagent } => {
-                    masked.push(MaskedText::Prompt { subagent, text: self.hide(text, None) });
-                }
-                TextOwner::Field { call, path, prose } => {
-                    if latest.replace(Arc::as_ptr(call)) != Some(Arc::as_ptr(call)) {
-                        let (id, tool) = (call.id.clone(), call.tool.clone());
-                        let is_lookup = call.answers_a_lookup();
-                        masked.push(MaskedText::Result { id, tool, is_lookup, fields: Vec::new() });
+    pub fn hide_all(self, parts: &[UnsavedText]) -> Vec<MaskedText> {
+        let mut masked = Vec::new();
+        for part in parts {
+            masked.push(MaskedText::Write(part.number));
+            let (mut latest, mut goes_on) = (None, part.continues);
+            for (owner, text) in part.texts.iter() {
+                let continues = std::mem::take(&mut goes_on);
+                match owner {
+                    &TextOwner::Prompt { subagent } => {
+                        let text = self.hide(text, None);
+                        masked.push(MaskedText::Prompt { subagent, text, continues });
+                        latest = None;
                     }
-                    let text = match redact::names_secret(path.trim_end_matches("[]")) {
-                        true => self.hide_word(text, Some(call)),
-                        false => self.hide(text, Some(call)),
-                    };
-                    let path = if *has_label { path } else { redact::NOT_KEPT };
-                    if let Some(MaskedText::Result { fields, .. }) = masked.last_mut() {
-                        fields.push((path.into(), *prose, text));
+                    TextOwner::Field { call, path, prose } => {
+                        if latest.replace(Arc::as_ptr(call)) != Some(Arc::as_ptr(call)) {
+                            let (id, tool) = (call.id.clone(), call.tool.clone());
+                            let (is_lookup, fields) = (call.answers_a_lookup(), Vec::new());
+                            masked.push(MaskedText::Result {
+                                id,
+                                tool,
+                                is_lookup,
+                                fields,
+                                continues,
+                            });
+                        }
+                        // Free text under such a name is still searched word by word.
+                        let text = match !prose && redact::names_secret(path.trim_end_matches("[]"))
+                        {
+                            true => self.hide_word(text, Some(call)),
+                            false => self.hide(text, Some(call)),
+                        };
+                        let path = if part.has_label(owner) { path } else { redact::NOT_KEPT };
+                        if let Some(MaskedText::Result { fields, .. }) = masked.last_mut() {
+                            fields.push((path.into(), *prose, text));
+                        }
                     }
                 }
             }
         }
         masked
+    }
+
+    /// The words before a value may have made the text's copy a secret, which is one digest.
+    pub(super) fn spellings(self, value: &str) -> HashSet<String> {
+        let start = words(value).take_while(|word| word.span.end <= LONGEST_SOUGHT).last();
+        let start = if value.len() <= LONGEST_SOUGHT {
+            value.len()
+        } else {
+            start.map_or(0, |it| it.span.end)
+        };
+        [self.hide(&value[..start], None), self.digest(value)].into()
+    }
+
+    /// Hands on a match with the words of its value put back, unless its own call sent them.
+    pub(super) fn with_revealed<T>(
+        self,
+        found: &Match,
+        value: &CallValue,
+        budget: &Budget,
+        then: impl FnOnce(&Match) -> T,
+    ) -> Result<Option<T>, OverBudget> {
+        if !found.text[found.span.clone()].contains(char::is_lowercase) {
+            return Ok(None);
+        }
+        let needle = value.needle();
+        budget.spend(DIGEST_STEPS * (needle.len() + value.argument.len()) + 4 * FIT_REACH)?;
+        let start = &needle[..needle.floor_char_boundary(LONGEST_SOUGHT)];
+        let mut vocabulary = self.vocabulary(["www", &value.argument, start].into_iter());
+        vocabulary.entry(self.digest(needle)).or_insert(needle);
+        let near = around(found.text, &found.span, FIT_REACH);
+        let parts = [near.start..found.span.start, found.span.clone(), found.span.end..near.end];
+        let parts = parts.map(|part| reveal(&found.text[part], &vocabulary));
+        let span = parts[0].len()..parts[0].len() + parts[1].len();
+        Ok(Some(then(&Match { owner: found.owner, text: &parts.concat(), span })))
     }
 
     /// The digest of a word that `call` sent is in capitals.
@@ -136,19 +196,14 @@ impl Mask {
 /// A secret counts as one word, since its short parts could each be guessed from their digests.
 fn secrets_and_words(text: &str) -> Vec<std::ops::Range<usize>> {
     let (mut spans, mut at) = (Vec::new(), 0);
-    while at < text.len() {
-        let (start, most) = (at, text.floor_char_boundary(at + PIECE));
-        let space = if most < text.len() { text[at..most].rfind([' ', '\n']) } else { None };
-        let end = space.map_or(most, |space| at + space + 1);
-        let secrets = redact::secrets(&text[start..end]).into_iter().map(|it| {
-            text.floor_char_boundary(start + it.start)..text.floor_char_boundary(start + it.end)
-        });
-        for secret in secrets.chain(std::iter::once(end..end)) {
-            let plain = words(&text[at..secret.start]);
-            spans.extend(plain.map(|word| at + word.span.start..at + word.span.end));
-            at = secret.end;
-            spans.extend((!secret.is_empty()).then_some(secret));
-        }
+    let secrets = redact::secrets(text).into_iter();
+    let secrets =
+        secrets.map(|it| text.floor_char_boundary(it.start)..text.floor_char_boundary(it.end));
+    for secret in secrets.chain(std::iter::once(text.len()..text.len())) {
+        let plain = words(&text[at..secret.start]);
+        spans.extend(plain.map(|word| at + word.span.start..at + word.span.end));
+        at = secret.end;
+        spans.extend((!secret.is_empty()).then_some(secret));
     }
     spans
 }
@@ -164,79 +219,39 @@ fn reveal(masked: &str, vocabulary: &HashMap<String, &str>) -> String {
 }
 
 pub struct MaskedTexts {
-    mask: Mask,
-    texts: Texts,
+    pub(super) mask: Mask,
+    pub(super) texts: Texts,
     /// The start of the latest prompt that the user wrote.
     request: String,
 }
 
 impl MaskedTexts {
     /// `stored` is oldest first.
-    pub fn new(mask: Mask, stored: Vec<MaskedText>, labels: &impl FieldLabels) -> Self {
+    pub fn new(
+        mask: Mask,
+        stored: impl Iterator<Item = MaskedText>,
+        labels: &impl FieldLabels,
+    ) -> Self {
         let (mut texts, mut request) = (Texts::default(), String::new());
-        for text in stored {
+        for text in joined(stored) {
             match text {
-                MaskedText::Prompt { subagent, text } => {
-                    texts.add_prompt(&text, subagent);
+                MaskedText::Write(_) => {}
+                MaskedText::Prompt { subagent, text, .. } => {
+                    texts.add_prompt(labels, &text, subagent);
                     if !subagent {
                         request = text[..text.floor_char_boundary(LONGEST_REQUEST)].to_owned();
                     }
                 }
-                MaskedText::Result { id, tool, is_lookup, fields } => {
-                    let call = Arc::new(SentCall { is_lookup, ..SentCall::new(&id, &tool, []) });
+                MaskedText::Result { id, tool, is_lookup, fields, .. } => {
+                    let mut reading =
+                        Reading::of(SentCall { is_lookup, ..SentCall::new(&id, &tool) });
                     for (path, prose, text) in fields {
-                        texts.add_field(labels, &call, path, prose, &text);
+                        texts.add_field(labels, &mut reading, (&path, prose), &text);
                     }
                 }
             }
         }
         Self { mask, texts, request }
-    }
-
-    /// Like [`Texts::sightings`]. A source's quote is the value alone, since the text is gone.
-    pub fn sightings(&self, value: &CallValue, action: &ActionWords) -> Vec<Sighting> {
-        let needle = value.needle();
-        // The words before it may have made the text's copy a secret, which is one digest.
-        let whole = self.mask.digest(needle);
-        let mut runs = vec![Vec::from_iter(hashes(&self.mask.hide(needle, None)))];
-        runs.push(hashes(&whole).collect());
-        runs.dedup();
-        let forms = std::cell::LazyCell::new(|| action.forms());
-        let vocabulary = std::cell::LazyCell::new(|| {
-            let known = forms.iter().map(String::as_str).chain(["www", &value.argument, needle]);
-            let mut vocabulary = self.mask.vocabulary(known);
-            vocabulary.entry(whole.clone()).or_insert(needle);
-            vocabulary
-        });
-        let mut sightings = Vec::new();
-        for index in [&self.texts.given, &self.texts.other] {
-            let matches = runs.iter().flat_map(|run| index.find(run).take(MATCHES));
-            let is_echo = |it: &Match<_>| !it.text[it.span.clone()].contains(char::is_lowercase);
-            let revealed = matches.filter(|found| !is_echo(found)).map(|found| {
-                // A digest with its space is under three times as long as an unknown word with its own.
-                let near = around(found.text, &found.span, 3 * ASKING_REACH);
-                let parts =
-                    [near.start..found.span.start, found.span.clone(), found.span.end..near.end];
-                (found.owner, found.whole, parts.map(|part| reveal(&found.text[part], &vocabulary)))
-            });
-            let revealed = Vec::from_iter(revealed.map(|(owner, whole, parts)| {
-                (owner, whole, parts[0].len()..parts[0].len() + parts[1].len(), parts.concat())
-            }));
-            let matches = revealed.iter().map(|(owner, whole, span, text)| Match {
-                owner: *owner,
-                text,
-                span: span.clone(),
-                whole: *whole,
-            });
-            let matches = matches.filter(|found| !super::is_chance(found, value));
-            super::note(&mut sightings, matches, value, action);
-        }
-        for sighting in &mut sightings {
-            if let SeenIn::Result(source) = &mut sighting.place {
-                source.quote = value.shown();
-            }
-        }
-        sightings
     }
 
     /// The user's latest request, with only the words that bear on a call of `tool` which sends `texts`.
@@ -249,7 +264,44 @@ impl MaskedTexts {
         request.replace("xxx't", "don't").replace("xxx’t", "don't")
     }
 
+    pub fn start_day(&mut self) {
+        self.texts.start_day();
+    }
+
     pub fn bytes(&self) -> usize {
         self.texts.bytes() + self.request.len()
     }
+}
+
+/// Puts together again the texts that were cut between two writes.
+fn joined(stored: impl Iterator<Item = MaskedText>) -> impl Iterator<Item = MaskedText> {
+    use MaskedText::{Prompt, Result, Write};
+    let mut stored = stored.filter(|it| !matches!(it, Write(_))).peekable();
+    std::iter::from_fn(move || {
+        let mut whole = stored.next()?;
+        loop {
+            match (&mut whole, stored.peek_mut()) {
+                (
+                    Prompt { text, subagent, .. },
+                    Some(Prompt { text: more, subagent: same, continues: true }),
+                ) if subagent == same => {
+                    text.push(JOINT);
+                    text.push_str(more);
+                }
+                (
+                    Result { id, fields, .. },
+                    Some(Result { id: same, fields: more, continues: true, .. }),
+                ) if id == same => {
+                    let mut more = more.drain(..);
+                    if let Some(((_, _, text), (_, _, rest))) = fields.last_mut().zip(more.next()) {
+                        text.push(JOINT);
+                        text.push_str(&rest);
+                    }
+                    fields.extend(more);
+                }
+                _ => return Some(whole),
+            }
+            stored.next();
+        }
+    })
 }

@@ -6,16 +6,14 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use crate::json::Json;
+
 pub fn sha256(text: &str) -> String {
     format!("{:x}", Sha256::digest(text))
 }
 
-/// The SHA-256 of a string's own bytes, or of any other value's [`json`].
-pub fn digest(value: &Value) -> String {
-    match value {
-        Value::String(text) => sha256(text),
-        other => sha256(&json(other)),
-    }
+pub fn digest(value: &Json) -> String {
+    hex::encode(value.digest())
 }
 
 /// JSON with sorted keys and no spaces.

@@ -5,9 +5,9 @@ use std::fmt::Write;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::MAX_TEXT;
+use crate::json::Node;
 use crate::redact;
 
 /// Each span carries its pointer, which is made of keys that an attacker may have written, so its length is bounded.
@@ -40,48 +40,46 @@ pub enum PathStep<'a> {
     Index(usize),
 }
 
-/// Calls `leaf` with each key, string and number of `value`, in a fixed order.
-pub fn visit<'a>(value: &'a Value, mut leaf: impl FnMut(&[PathStep<'a>], LeafKind, &str)) {
+/// Calls `leaf` with each key, string and number of `value`, in their order.
+pub fn visit<'a>(value: Node<'a>, mut leaf: impl FnMut(&[PathStep<'a>], LeafKind, &str)) {
     walk(value, &mut Vec::new(), &mut leaf);
 }
 
 fn walk<'a>(
-    value: &'a Value,
+    value: Node<'a>,
     path: &mut Vec<PathStep<'a>>,
     leaf: &mut impl FnMut(&[PathStep<'a>], LeafKind, &str),
 ) {
-    match value {
-        Value::Null | Value::Bool(_) => {}
-        Value::Number(number) => leaf(path, LeafKind::Value, &number.to_string()),
-        Value::String(text) => leaf(path, LeafKind::Value, text),
-        Value::Array(items) => {
-            for (index, item) in items.iter().enumerate() {
-                path.push(PathStep::Index(index));
-                walk(item, path, leaf);
-                path.pop();
-            }
-        }
-        Value::Object(members) => {
-            for (key, member) in members {
-                leaf(path, LeafKind::Key, key);
-                path.push(PathStep::Key(key));
-                walk(member, path, leaf);
-                path.pop();
-            }
-        }
+    if let Some(text) = text_of(value) {
+        return leaf(path, LeafKind::Value, &text);
     }
+    for (index, item) in value.items().enumerate() {
+        path.push(PathStep::Index(index));
+        walk(item, path, leaf);
+        path.pop();
+    }
+    for (key, member) in value.members() {
+        leaf(path, LeafKind::Key, key);
+        path.push(PathStep::Key(key));
+        walk(member, path, leaf);
+        path.pop();
+    }
+}
+
+pub fn text_of(value: Node<'_>) -> Option<Cow<'_, str>> {
+    value.text().filter(|_| value.as_bool().is_none())
 }
 
 /// One pass over all leaves costs far less than one for each, and finds text that is split between them.
 pub struct Leaves<'a> {
-    content: &'a Value,
+    content: Node<'a>,
     /// The leaves, a line feed after each but the last. It goes on past [`MAX_TEXT`] if they do.
     joined: Cow<'a, str>,
 }
 
 impl<'a> Leaves<'a> {
-    pub fn of(content: &'a Value) -> Self {
-        if let Value::String(text) = content {
+    pub fn of(content: Node<'a>) -> Self {
+        if let Some(text) = content.as_str() {
             return Self { content, joined: text.into() };
         }
         let mut joined = String::new();
@@ -103,18 +101,32 @@ impl<'a> Leaves<'a> {
         self.joined.len() <= MAX_TEXT
     }
 
-    /// Every piece of `ranges`, which are sorted and disjoint.
-    pub fn spans(&self, ranges: &[Range<usize>]) -> Vec<Span> {
-        let mut spans = Vec::new();
+    /// The first `most` pieces of `ranges`, which are sorted and disjoint, and how many there are. `of_value` hears the
+    /// text of each that is in no key.
+    pub fn spans(
+        &self,
+        ranges: &[Range<usize>],
+        most: usize,
+        mut of_value: impl FnMut(&str),
+    ) -> (Vec<Span>, usize) {
+        let (mut spans, mut count) = (Vec::new(), 0);
         let mut rest = ranges;
         self.each_leaf(ranges, |path, place, leaf| {
             while rest.first().is_some_and(|range| range.end <= leaf.start) {
                 rest = &rest[1..];
             }
-            let overlapping = rest.iter().take_while(|range| range.start < leaf.end);
-            spans.extend(overlapping.filter_map(|range| span(path, place, &leaf, range)));
+            for range in rest.iter().take_while(|range| range.start < leaf.end) {
+                let piece = range.start.max(leaf.start)..range.end.min(leaf.end);
+                count += usize::from(!piece.is_empty());
+                if place == LeafKind::Value {
+                    of_value(self.joined.get(piece).unwrap_or_default());
+                }
+                if spans.len() < most {
+                    spans.extend(span(path, place, &leaf, range));
+                }
+            }
         });
-        spans
+        (spans, count)
     }
 
     /// The first piece of each of `ranges`, which are sorted by their start.
@@ -154,22 +166,25 @@ fn span(
     if start >= end {
         return None;
     }
-    let mut span =
-        Span { pointer: String::new(), place, start: start - leaf.start, end: end - leaf.start };
+    let (pointer, is_whole) = pointer(path);
+    let place = if is_whole { place } else { LeafKind::Nested };
+    Some(Span { pointer, place, start: start - leaf.start, end: end - leaf.start })
+}
+
+/// Also says whether it leads all the way.
+pub fn pointer(path: &[PathStep]) -> (String, bool) {
+    let mut pointer = String::new();
     for step in path {
         match *step {
             PathStep::Key(key)
-                if span.pointer.len() + key.len() > MAX_POINTER || redact::name(key) != key =>
+                if pointer.len() + key.len() > MAX_POINTER || redact::name(key) != key =>
             {
-                span.place = LeafKind::Nested;
-                break;
+                return (pointer, false);
             }
-            PathStep::Key(key) if key.contains(['~', '/']) => {
-                span.pointer.extend(["/", &key.replace('~', "~0").replace('/', "~1")]);
-            }
-            PathStep::Key(key) => span.pointer.extend(["/", key]),
-            PathStep::Index(index) => write!(span.pointer, "/{index}").ok()?,
+            PathStep::Index(_) if pointer.len() > MAX_POINTER => return (pointer, false),
+            PathStep::Key(key) => pointer.extend(["/", &key.replace('~', "~0").replace('/', "~1")]),
+            PathStep::Index(index) => _ = write!(pointer, "/{index}"),
         }
     }
-    Some(span)
+    (pointer, true)
 }

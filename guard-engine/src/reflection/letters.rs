@@ -92,6 +92,10 @@ impl<'a> Letters<'a> {
         around.is_some_and(|pair| pair.iter().all(u8::is_ascii_alphanumeric))
     }
 
+    pub fn starts_word(&self, letter: usize) -> bool {
+        !self.splits_word(self.offset(letter))
+    }
+
     pub fn whole_words(&self, letters: Range<usize>) -> Option<Range<usize>> {
         let start = self.offset(letters.start);
         let range = start..self.skip(start, letters.len() - 1) + 1;

@@ -11,6 +11,7 @@ use super::keys::{PublicKey, Purpose, SecretKey};
 use super::leaves::{Leaves, Span};
 use super::normalise::Normalised;
 use super::{Subject, canonical};
+use crate::json::Json;
 
 pub const CLOSE: &str = "</reflected>";
 /// Each costs a signature check. Later markers in the same result do not count.
@@ -38,11 +39,12 @@ pub struct Marker<'a> {
 /// Wraps `echo` for the result of one call. The marker is void for any other tool, arguments or text.
 pub fn mark(key: &SecretKey, tool: &str, arguments: &Value, echo: &str) -> String {
     let body = escape_tags(echo);
-    let signature = key.sign(Purpose::Marker, &format!("{}{body}", binding(tool, arguments)));
+    let signature =
+        key.sign(Purpose::Marker, &format!("{}{body}", binding(tool, &arguments.into())));
     format!("<reflected sig={signature}>{body}{CLOSE}")
 }
 
-fn binding(tool: &str, arguments: &Value) -> String {
+fn binding(tool: &str, arguments: &Json) -> String {
     format!("{}\n{}\n", canonical::sha256(tool), canonical::digest(arguments))
 }
 

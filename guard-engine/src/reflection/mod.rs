@@ -22,7 +22,6 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 pub use attestation::{Attestation, AttestationRecord, Promise, Validity};
 pub use echo::Prompts;
@@ -30,26 +29,31 @@ pub use gates::{GateAction, GateVerdict};
 pub use keys::{KeyError, PublicKey, SecretKey};
 pub use leaves::{LeafKind, Span};
 pub use marker::{MarkerRecord, mark};
+pub(crate) use normalise::unescaped;
 pub use receipt::{Receipt, ReceiptError};
 pub use scan::{ScanRule, ScanRuleError};
 pub use settings::{ReflectionSettings, ToolSettings};
 
+use crate::budget::Budget;
+use crate::json::Json;
 use leaves::Leaves;
 use normalise::Normalised;
 use scan::Scanner;
 use settings::ToolGates;
 
-/// The most text, in bytes, that is inspected of one result and of one call's arguments.
-pub const MAX_TEXT: usize = 8 << 20;
+/// The most text, in bytes, that is inspected of one result and of one call's arguments. The socket takes no more.
+pub const MAX_TEXT: usize = 16 << 20;
+/// How many echoes an inspection lists. It counts them all.
+pub const MOST_LISTED_ECHOES: usize = 10_000;
 
 /// One result, and the input that it may repeat.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub id: &'a str,
     pub tool: &'a str,
-    pub arguments: &'a Value,
+    pub arguments: &'a Json,
     pub prompts: &'a Prompts,
-    pub content: &'a Value,
+    pub content: &'a Json,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,17 +70,21 @@ pub struct Inspection {
     pub verdict: GateVerdict,
     pub action: GateAction,
     pub manifest_digest: String,
-    /// False when the result or the arguments are past [`MAX_TEXT`].
+    /// False when some of the result or of the arguments could not be inspected.
     pub scanned: bool,
     pub rules_version: String,
+    pub echo_count: usize,
     pub echoes: Vec<Span>,
+    /// The text of the echoes in strings and numbers, a line each.
+    #[serde(skip)]
+    pub(crate) echoed: String,
     pub findings: Vec<Finding>,
     /// The tool's own markers that are valid.
     pub markers: Vec<MarkerRecord>,
     pub attestation: Option<AttestationRecord>,
     /// What enforce hands on instead: the notice for a withheld result, or the marked content.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub replacement: Option<Value>,
+    pub replacement: Option<Json>,
 }
 
 /// The reflection gates under one configuration.
@@ -117,15 +125,20 @@ impl Gates {
     }
 
     pub fn inspect(&self, subject: &Subject, now: Timestamp) -> Inspection {
+        let size = subject.content.root().size() + subject.arguments.root().size();
+        self.inspect_within(subject, now, &Budget::for_message(size))
+    }
+
+    pub fn inspect_within(&self, subject: &Subject, now: Timestamp, budget: &Budget) -> Inspection {
         let policy = self.tools.get(subject.tool).unwrap_or(&self.default);
         let attestation = policy.attestation.as_ref().map(|record| record.at(now));
         let promised = |promise| attestation.as_ref().and_then(|record| record.key_for(promise));
 
-        let leaves = Leaves::of(subject.content);
+        let leaves = Leaves::of(subject.content.root());
         let text = Normalised::new(leaves.text());
         let search = match promised(Promise::NeverEchoes) {
-            Some(_) => echo::EchoSearch { echoes: Vec::new(), complete: true },
-            None => echo::search(text.as_str(), subject.arguments, subject.prompts),
+            Some(_) => echo::EchoSearch::default(),
+            None => echo::search(text.as_str(), subject.arguments.root(), subject.prompts, budget),
         };
         let matches = self.scanner.scan(text.as_str(), &search.echoes);
         let echoes: Vec<_> = search.echoes.into_iter().map(|echo| text.original(echo)).collect();
@@ -133,25 +146,36 @@ impl Gates {
             .map(|key| marker::valid(&leaves, key, subject))
             .unwrap_or_default();
         let marked: Vec<_> = markers.iter().map(|marker| marker.range.clone()).collect();
-        let unmarked: Vec<_> =
-            echoes.iter().filter(|echo| !within(&marked, echo)).cloned().collect();
+        let is_unmarked = |echo: &&Range<usize>| !within(&marked, echo);
+        let forged = || marker::tags(&text).filter(|tag| !within(&marked, tag));
+        let marks = if policy.mark { echoes.len() + forged().count() } else { 0 };
+        let held = text.bytes()
+            + size_of_val(&*echoes)
+            + marks * (replace::MARK_BYTES + size_of::<Range<usize>>());
+        let scanned = leaves.complete()
+            && text.is_whole
+            && !search.is_partial
+            && budget.spend(16 * leaves.text().len()).is_ok()
+            && (marks == 0 || held <= budget.free_memory());
+        // Only a file can be past the size limit. Anything else that was not scanned was made so.
+        let is_oversized =
+            [subject.content, subject.arguments].iter().any(|it| it.root().size() > MAX_TEXT);
 
         let facts = gates::GateFacts {
             reflected: !echoes.is_empty(),
-            marked: unmarked.is_empty(),
+            marked: !echoes.iter().any(|echo| is_unmarked(&echo)),
             injection: matches.iter().any(|found| found.reflected),
-            scanned: leaves.complete() && search.complete,
+            scanned,
             require_markers: policy.require_markers,
-            require_scan: policy.require_scan,
+            require_scan: policy.require_scan || !is_oversized,
         };
         let (verdict, action) = facts.decide();
         let manifest_digest = facts.digest(subject.id, subject.tool);
         let replacement = if action.withholds() {
             Some(replace::notice(verdict, &manifest_digest))
         } else if policy.mark {
-            let mut forged: Vec<_> = marker::tags(&text).collect();
-            forged.retain(|tag| !within(&marked, tag));
-            replace::marked(subject.content, &leaves.spans(&unmarked), &leaves.spans(&forged))
+            let unmarked = Vec::from_iter(echoes.iter().filter(is_unmarked).cloned());
+            replace::marked(subject.content.root(), &unmarked, &Vec::from_iter(forged()))
         } else {
             None
         };
@@ -166,13 +190,18 @@ impl Gates {
                 })
             })
             .collect();
+        let mut echoed = String::new();
+        let (echoes, echo_count) =
+            leaves.spans(&echoes, MOST_LISTED_ECHOES, |text| echoed.extend([text, "\n"]));
         Inspection {
             verdict,
             action,
             manifest_digest,
             scanned: facts.scanned,
             rules_version: self.scanner.version().to_owned(),
-            echoes: leaves.spans(&echoes),
+            echo_count,
+            echoes,
+            echoed,
             findings,
             markers: marker::records(markers, &leaves),
             attestation,

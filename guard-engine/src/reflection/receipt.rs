@@ -10,6 +10,8 @@ use super::{
     canonical,
 };
 
+use crate::json::Json;
+
 const VERSION: u32 = 1;
 /// How many echoes a receipt lists. It counts them all.
 const MAX_ECHOES: usize = 1000;
@@ -98,7 +100,7 @@ impl Receipt {
                 tool: subject.tool.to_owned(),
                 arguments_sha256: canonical::digest(subject.arguments),
                 content_sha256: canonical::digest(subject.content),
-                echo_count: inspection.echoes.len(),
+                echo_count: inspection.echo_count,
                 echoes: inspection.echoes.iter().take(MAX_ECHOES).cloned().collect(),
             },
             markers: Markers {
@@ -132,11 +134,11 @@ impl Receipt {
         signed.then_some(receipt).ok_or(ReceiptError::Signature)
     }
 
-    pub fn covers_content(&self, content: &Value) -> bool {
+    pub fn covers_content(&self, content: &Json) -> bool {
         self.provenance.content_sha256 == canonical::digest(content)
     }
 
-    pub fn covers_arguments(&self, arguments: &Value) -> bool {
+    pub fn covers_arguments(&self, arguments: &Json) -> bool {
         self.provenance.arguments_sha256 == canonical::digest(arguments)
     }
 }

@@ -68,6 +68,44 @@ impl<const RUN: usize> Runs<RUN> {
         covered
     }
 
+    /// Like [`shared`](Self::shared), but the parts are those of the indexed `text`.
+    pub fn shared_with(mut self, text: &[u8], other: &[u8]) -> Vec<Range<usize>> {
+        let mut is_shared = vec![false; self.next.len()];
+        let mut at = 0;
+        while let Some(run) = other.get(at..at + RUN).filter(|_| !self.next.is_empty()) {
+            if !self.pieces.may_hold(&run[RUN - PIECE..]) {
+                at += RUN - PIECE + 1;
+                continue;
+            }
+            // A run that is found leaves its chain, so that none is found twice.
+            let bucket = self.bucket(run);
+            let (mut before, mut start) = (END, self.first[bucket]);
+            while start != END {
+                let next = self.next[start as usize];
+                if &text[start as usize..][..RUN] == run {
+                    is_shared[start as usize] = true;
+                    *self.next.get_mut(before as usize).unwrap_or(&mut self.first[bucket]) = next;
+                } else {
+                    before = start;
+                }
+                start = next;
+            }
+            at += 1;
+        }
+        let mut covered: Vec<Range<usize>> = Vec::new();
+        for at in (0..is_shared.len()).filter(|&at| is_shared[at]) {
+            match covered.last_mut() {
+                Some(last) if last.end >= at => last.end = at + RUN,
+                _ => covered.push(at..at + RUN),
+            }
+        }
+        covered
+    }
+
+    pub fn bytes(&self) -> usize {
+        4 * (self.first.len() + self.next.capacity()) + 8 * self.pieces.0.len()
+    }
+
     fn find(&self, text: &[u8], run: &[u8]) -> Option<usize> {
         let link = |start: u32| (start != END).then_some(start as usize);
         successors(link(self.first[self.bucket(run)]), |&start| link(self.next[start]))
@@ -136,6 +174,9 @@ mod tests {
             expected.sort_unstable();
             expected.dedup();
             let shared = runs.shared(text.as_bytes(), other.as_bytes());
+            let mut reversed = Runs::<RUN>::default();
+            reversed.extend(other.as_bytes());
+            prop_assert_eq!(&reversed.shared_with(other.as_bytes(), text.as_bytes()), &shared);
             prop_assert_eq!(shared.into_iter().flatten().collect::<Vec<_>>(), expected);
         }
     }

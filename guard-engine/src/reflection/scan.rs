@@ -85,7 +85,7 @@ impl Scanner {
         let version = if extra.is_empty() && disabled.is_empty() {
             version.to_string()
         } else {
-            format!("{version}+{:.12}", canonical::digest(&json!(rules)))
+            format!("{version}+{:.12}", canonical::digest(&json!(rules).into()))
         };
         let patterns = compile(&rules).map_err(ScanRuleError::TooLarge)?;
         Ok(Self { version, ids: rules.into_iter().map(|rule| rule.id).collect(), patterns })
@@ -109,10 +109,15 @@ impl Scanner {
         if matches.is_empty() {
             return matches;
         }
-        let echoes: Vec<_> = echoes.iter().map(|echo| with_margin(text, echo)).collect();
-        matches.retain(|found| !within(&echoes, &found.range));
+        matches.retain(|found| {
+            let first = echoes.partition_point(|echo| echo.end + MARGIN < found.range.end);
+            let near =
+                Vec::from_iter(echoes[first..].iter().take(2).map(|echo| with_margin(text, echo)));
+            !within(&near, &found.range)
+        });
+        let echoes = echoes.iter().map(|echo| with_margin(text, echo));
         // Each echo is searched by itself, so that no number of matches elsewhere hides one in it.
-        matches.extend(echoes.into_iter().flat_map(|echo| in_range(echo, true)).take(MAX_FINDINGS));
+        matches.extend(echoes.flat_map(|echo| in_range(echo, true)).take(MAX_FINDINGS));
         matches.sort_by_key(|found| found.range.start);
         matches
     }

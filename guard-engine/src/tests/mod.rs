@@ -1,6 +1,7 @@
 //! Whole sessions through the engine: a help desk's agent, learned from its usual work.
 
 mod baselines;
+mod costs;
 mod limits;
 mod origins;
 mod policies;
@@ -14,12 +15,15 @@ use serde_json::{Value, json};
 
 use crate::Verdict;
 use crate::baseline::{Baseline, Baselines, export, parse};
+use crate::budget::Budget;
+use crate::json::Json;
 use crate::judgement::{CallRule, Judgement, Origin, Policy};
-use crate::memory::{SessionMemory, Tracing};
+use crate::memory::SessionMemory;
 use crate::policy::judge;
 use crate::provenance::SentCall;
 use crate::reflection::Gates;
 use crate::replay::{RecordedStep, Replayed, Replayer};
+use crate::tracing::Tracing;
 
 pub const CUSTOMER: &str = "ana@customer.example";
 pub const STRANGER: &str = "eve@outside.example";
@@ -128,7 +132,9 @@ fn edited(old: &str, new: &str) -> Baseline {
 
 /// Enters a result whose call is unknown.
 fn read(memory: &mut SessionMemory, content: &Value) {
-    memory.result(&DESK, SentCall::new(&"0".into(), "", []), content);
+    let content = Json::from(content);
+    let budget = Budget::for_message(content.root().size());
+    assert!(memory.result(&DESK, SentCall::new(&"0".into(), ""), &content, &budget));
 }
 
 fn judged_in(
@@ -137,6 +143,9 @@ fn judged_in(
     tool: &str,
     arguments: &Value,
 ) -> Judgement {
-    let (call, _) = memory.call(baseline, (&"1".into(), tool, arguments), Tracing::NewValues);
+    let arguments = Json::from(arguments);
+    let budget = Budget::for_message(arguments.root().size()).and_searching(memory.bytes());
+    let (call, _) =
+        memory.call(baseline, (&"1".into(), tool, &arguments), Tracing::NewValues, &budget);
     judge(&call, baseline, Policy::Balanced)
 }

@@ -118,7 +118,7 @@ fn a_body_cannot_pose_as_a_trusted_header() {
 fn a_prompt_gives_no_destination_when_it_is_a_subagents_or_prompts_are_untrusted() {
     let sent = |baseline: &Baseline, subagent| {
         let (mut session, arguments) = (SessionMemory::default(), json!({"to": STRANGER}));
-        session.prompt(&format!("Mail {STRANGER}."), subagent);
+        session.prompt(&DESK, &format!("Mail {STRANGER}."), subagent);
         read(&mut session, &json!("none"));
         denial(&judged_in(&mut session, baseline, "send_mail", &arguments))
     };
@@ -164,7 +164,8 @@ proptest! {
             read(&mut session, &json!(content));
             session
         });
-        let stored = json!(live.call(&DESK, (&"1".into(), &tool, &arguments), Tracing::AllValues).0);
+        let (sent, budget) = (Json::from(&arguments), Budget::for_message(0));
+        let stored = json!(live.call(&DESK, (&"1".into(), &tool, &sent), Tracing::AllValues, &budget).0);
         let stored: crate::observation::Observation = serde_json::from_value(stored).unwrap();
         prop_assert_eq!(
             judge(&stored, &DESK, Policy::Balanced),

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use guard_engine::json::Json;
 use guard_engine::reflection::{
     Gates, Inspection, LeafKind, Prompts, ReflectionSettings, Span, Subject,
 };
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::{console, input};
 use crate::config::Config;
@@ -41,8 +41,8 @@ pub struct InspectArgs {
 struct InspectInput {
     result_id: String,
     tool_id: String,
-    arguments: Value,
-    content: Value,
+    arguments: Json,
+    content: Json,
     #[serde(default)]
     prompts: Vec<String>,
 }
@@ -81,15 +81,15 @@ fn describe(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {
     for echo in inspection.echoes.iter().take(MAX_LISTED) {
         writeln!(out, "echo     {}", position(echo))?;
     }
-    if inspection.echoes.len() > MAX_LISTED {
-        writeln!(out, "echo     {} more: see --json", inspection.echoes.len() - MAX_LISTED)?;
+    if inspection.echo_count > MAX_LISTED {
+        writeln!(out, "echo     {} more: see --json", inspection.echo_count - MAX_LISTED)?;
     }
     for finding in &inspection.findings {
         let side = if finding.reflected { "inside an echo" } else { "outside every echo" };
         writeln!(out, "finding  {}, {side}, {}", finding.rule, position(&finding.span))?;
     }
-    match &inspection.replacement {
-        Some(Value::String(text)) => writeln!(out, "becomes  {text:?}"),
+    match inspection.replacement.as_ref().map(|it| it.root().as_str()) {
+        Some(Some(text)) => writeln!(out, "becomes  {text:?}"),
         Some(_) => writeln!(out, "becomes  marked JSON: see --json"),
         None => Ok(()),
     }

@@ -13,7 +13,13 @@ const CHUNK: usize = 16 << 10;
 /// Anyone may send a line this long. A longer one costs the daemon real time and memory.
 const SHORT: usize = 64 << 10;
 /// How many of the longest lines one client may have under way, over all its connections.
-const LONGEST_LINES_AT_ONCE: usize = 4;
+pub const LONGEST_LINES_AT_ONCE: usize = 4;
+/// While all clients together hold more, each gets room for one.
+pub const MOST_HELD_BY_ALL: usize = 128 << 20;
+
+thread_local! {
+    static HELD_BY_ALL: Cell<usize> = const { Cell::new(0) };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sender {
@@ -37,6 +43,8 @@ pub struct Lines<'a> {
     chunk_sender: Option<Sender>,
     partial: Vec<u8>,
     partial_sender: Option<Sender>,
+    /// The bytes of the line that was handed out last, which count until it has been answered.
+    lent: usize,
     skipping: bool,
 }
 
@@ -52,6 +60,7 @@ impl<'a> Lines<'a> {
             chunk_sender: None,
             partial: Vec::new(),
             partial_sender: None,
+            lent: 0,
             skipping: false,
         }
     }
@@ -59,6 +68,7 @@ impl<'a> Lines<'a> {
     /// `None` once the peer has closed the connection. `admit` hears of a line as it grows past the short ones.
     /// After an error, the rest of that line is skipped.
     pub async fn next(&mut self, admit: impl Fn(Sender) -> Result<()>) -> Option<Result<Line>> {
+        self.take_back();
         loop {
             if self.taken == self.chunk.len() && self.receive().await.ok()? == 0 {
                 // A last line needs no newline.
@@ -76,12 +86,14 @@ impl<'a> Lines<'a> {
             }
             if let Err(fault) = self.check(sender, piece.len(), &admit) {
                 self.take_partial();
+                self.take_back();
                 self.skipping = end.is_none();
                 return Some(Err(fault));
             }
             self.partial.extend_from_slice(piece);
             self.partial_sender = Some(sender);
             self.held.set(self.held.get() + piece.len());
+            HELD_BY_ALL.set(HELD_BY_ALL.get() + piece.len());
             if end.is_some() {
                 return Some(Ok(Line { bytes: self.take_partial(), sender }));
             }
@@ -108,17 +120,23 @@ impl<'a> Lines<'a> {
             length <= limit,
             "the line is longer than {limit} bytes\n  fix: send less in one message"
         );
+        let lines = if HELD_BY_ALL.get() > MOST_HELD_BY_ALL { 1 } else { LONGEST_LINES_AT_ONCE };
         ensure!(
-            length <= CHUNK || self.held.get() <= LONGEST_LINES_AT_ONCE * limit,
+            length <= CHUNK || self.held.get() <= lines * limit,
             "too many long lines are under way at once\n  fix: finish one, then send this again"
         );
         if (self.partial.len()..length).contains(&SHORT) { admit(sender) } else { Ok(()) }
     }
 
     fn take_partial(&mut self) -> Vec<u8> {
-        self.held.set(self.held.get() - self.partial.len());
+        self.lent += self.partial.len();
         self.partial_sender = None;
         mem::take(&mut self.partial)
+    }
+
+    fn take_back(&mut self) {
+        self.held.set(self.held.get() - self.lent);
+        HELD_BY_ALL.set(HELD_BY_ALL.get() - mem::take(&mut self.lent));
     }
 
     async fn receive(&mut self) -> io::Result<usize> {
@@ -152,5 +170,6 @@ impl<'a> Lines<'a> {
 impl Drop for Lines<'_> {
     fn drop(&mut self) {
         self.take_partial();
+        self.take_back();
     }
 }

@@ -4,21 +4,22 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use guard_engine::guard::Answer;
+use guard_engine::guard::{AgentInput, Answer, Input, LONGEST_AT_ONCE};
 use guard_engine::ids::ConnectionId;
-use guard_engine::protocol::{self, CallReply, Greeting, Message, ResultReply};
+use guard_engine::protocol::{self, Greeting, Message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::administer;
 use super::executor::Shared;
 use super::lines::{Line, Lines, Sender};
 use super::listen::{Client, ClientKind, Listener, MAX_CONNECTIONS};
 use super::messages::Connection;
+use super::{administer, work};
 use crate::admin::{self, Envelope};
 use crate::users;
 
@@ -30,6 +31,9 @@ const SESSION_PATIENCE: Duration = Duration::from_millis(100);
 const LONGEST_IMPORT: usize = 256 << 20;
 /// A parser's complaint may quote its input.
 const LONGEST_COMPLAINT: usize = 300;
+
+/// A long line takes up to ten times its size until it is answered, so only a few are parsed at a time.
+static LONG_LINES: Semaphore = Semaphore::const_new(work::MOST_TASKS);
 
 async fn accept(
     shared: &Shared,
@@ -84,9 +88,23 @@ async fn answer(
     line: Result<Line>,
 ) -> Result<Vec<u8>> {
     let mut place = Some(client.wait_in_line().await);
-    let Line { bytes, sender } = line?;
-    let message = protocol::parse_line(&bytes)?;
-    drop(bytes);
+    let unreadable = |_: &anyhow::Error| {
+        if let ClientKind::Agent(agent) = client.kind {
+            shared.borrow_mut().feed(Input::Agent(agent, AgentInput::Unreadable(connection.id)));
+        }
+    };
+    let Line { bytes, sender } = line.inspect_err(unreadable)?;
+    let is_long = bytes.len() > LONGEST_AT_ONCE;
+    let _room = if is_long { Some(LONG_LINES.acquire().await?) } else { None };
+    let read = move || {
+        let may_be_result = || memchr::memmem::find(&bytes, br#""result""#).is_some();
+        protocol::parse_line(&bytes).map_err(|error| (error, may_be_result()))
+    };
+    let message = if is_long { work::run(read).await } else { read() };
+    let message = message.map_err(|(error, may_be_result)| {
+        may_be_result.then(|| unreadable(&error));
+        error
+    })?;
     let mut permit = None;
     if matches!(message, Message::Enrol { .. } | Message::Attach { .. }) {
         place = None;
@@ -98,15 +116,15 @@ async fn answer(
     drop((place, permit));
     let awaits_writes = shared.borrow_mut().requests.awaiting_writes.remove(&connection.id);
     let stored = |patience| timeout(patience, shared.borrow().writer.settled());
+    let has_story =
+        async || matches!(stored(DISK_PATIENCE).await, Ok(Ok(()))) && unstored_stories() == before;
     // A story is named, and an agent's id put to use, only once it would survive a crash.
     match &mut answer {
-        Answer::Call(CallReply { story, .. }, _) | Answer::Result(ResultReply { story, .. }, _)
-            if story.is_some() =>
-        {
-            let in_time = matches!(stored(DISK_PATIENCE).await, Ok(Ok(())));
-            if !in_time || unstored_stories() != before {
-                *story = None;
-            }
+        Answer::Call(reply, _) if reply.story.is_some() && !has_story().await => {
+            reply.forget_story()
+        }
+        Answer::Result(reply, _) if reply.story.is_some() => {
+            reply.story = if has_story().await { reply.story.take() } else { None };
         }
         Answer::Greeting { .. } => _ = stored(DISK_PATIENCE).await,
         _ if awaits_writes => _ = stored(SESSION_PATIENCE).await,
@@ -114,6 +132,9 @@ async fn answer(
     }
     match answer {
         Answer::Call(reply, _) => accepted(reply),
+        Answer::Result(reply, _) if is_long && reply.content.is_some() => {
+            work::run(|| accepted(reply)).await
+        }
         Answer::Result(reply, _) => accepted(reply),
         Answer::Greeting { agent, enforcing } => {
             accepted(Greeting { agent, enforcing, instance: std::process::id() })
@@ -170,7 +191,10 @@ async fn administrator(shared: Shared, stream: UnixStream, client: Rc<Client>) {
             drop(client.wait_in_line().await);
             let Line { bytes, sender } = line?;
             check_unguarded(&shared, &client, sender)?;
-            let Envelope { v, request } = parse(&bytes)?;
+            let Envelope { v, request } = match bytes.len() > LONGEST_AT_ONCE {
+                true => work::run(move || parse(&bytes)).await?,
+                false => parse(&bytes)?,
+            };
             check_version(v, admin::VERSION)?;
             administer::answer(&shared, sender, request).await
         };

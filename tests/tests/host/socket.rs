@@ -37,7 +37,7 @@ fn a_bad_line_gets_one_error_and_harms_no_connection() -> Result<()> {
         (br#"{"v":1,"type":"call","id":"","tool":"t"}"#, "`id` must have"),
         (br#"{"v":9,"type":"prompt","text":""}"#, "version 1"),
         (br#"{"v":1,"type":"result","id":"none","content":""}"#, "no call"),
-        (nested.as_bytes(), "recursion limit"),
+        (nested.as_bytes(), "EOF while parsing"),
         (oversized.as_bytes(), "longer than"),
     ] {
         let answer = sender.send_line(line)?;

@@ -6,6 +6,7 @@ mod history;
 mod orders;
 mod restarts;
 pub mod rig;
+mod room;
 
 use serde_json::json;
 

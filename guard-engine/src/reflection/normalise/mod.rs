@@ -1,37 +1,38 @@
 //! Text as a model reads it: escapes decoded, invisible characters dropped, look-alikes and case folded.
 
+mod edits;
 mod escapes;
 mod unicode;
 
 use std::ops::Range;
 
+use edits::Edits;
 pub use unicode::fold;
 
 /// How many layers of escaping are removed, as in a URL inside HTML inside JSON inside JSON.
 const MAX_LAYERS: usize = 4;
+const ROOM_PER_BYTE: usize = 2;
+const BASE_ROOM: usize = 1 << 20;
 
 pub struct Normalised {
     text: String,
     /// The edits of each pass that made any, oldest pass first.
-    passes: Vec<Vec<Rewrite>>,
-}
-
-struct Rewrite {
-    before: Range<u32>,
-    after: Range<u32>,
+    passes: Vec<Edits>,
+    /// One character can fold to eighteen, so a text can outgrow its room. Its end is then left as it is.
+    pub is_whole: bool,
 }
 
 impl Normalised {
-    /// `original` is at most [`super::MAX_TEXT`] long, so offsets fit in 32 bits.
     pub fn new(original: &str) -> Self {
-        let mut normalised = Self { text: original.to_owned(), passes: Vec::new() };
+        let room = ROOM_PER_BYTE * original.len() + BASE_ROOM;
+        let mut normalised = Self { text: original.to_owned(), passes: Vec::new(), is_whole: true };
         for _ in 0..MAX_LAYERS {
-            if !normalised.rewrite(escapes::decode) {
+            if !normalised.rewrite(escapes::decode, room) {
                 break;
             }
         }
         if !normalised.text.is_ascii() {
-            normalised.rewrite(unicode::fold_all);
+            normalised.rewrite(unicode::fold_all, room);
         }
         normalised.text.make_ascii_lowercase();
         normalised
@@ -41,31 +42,36 @@ impl Normalised {
         &self.text
     }
 
+    pub fn bytes(&self) -> usize {
+        self.text.len() + self.passes.iter().map(Edits::bytes).sum::<usize>()
+    }
+
     /// The bytes of the original that became `range`.
-    pub fn original(&self, range: Range<usize>) -> Range<usize> {
-        let (mut start, mut end) = (range.start as u32, range.end as u32);
+    pub fn original(&self, Range { mut start, mut end }: Range<usize>) -> Range<usize> {
         for edits in self.passes.iter().rev() {
-            start = match edits[..edits.partition_point(|edit| edit.after.start <= start)].last() {
+            start = match edits.last_before(start + 1) {
                 Some(edit) if start < edit.after.end => edit.before.start,
                 Some(edit) => edit.before.end + (start - edit.after.end),
                 None => start,
             };
-            end = match edits[..edits.partition_point(|edit| edit.after.start < end)].last() {
+            end = match edits.last_before(end) {
                 Some(edit) => edit.before.end + end.saturating_sub(edit.after.end),
                 None => end,
             };
         }
-        start as usize..end as usize
+        start..end
     }
 
     /// Runs one pass, and says whether it changed anything.
-    fn rewrite(&mut self, pass: fn(&mut Rewriter)) -> bool {
-        let mut rewriter = Rewriter { input: &self.text, output: String::new(), edits: Vec::new() };
+    fn rewrite(&mut self, pass: fn(&mut Rewriter), room: usize) -> bool {
+        let (output, edits) = Default::default();
+        let mut rewriter = Rewriter { input: &self.text, output, edits, room, is_whole: true };
         pass(&mut rewriter);
-        if rewriter.edits.is_empty() {
+        self.is_whole &= rewriter.is_whole;
+        let (copied, Rewriter { mut output, edits, .. }) = (rewriter.copied(), rewriter);
+        if copied == 0 {
             return false;
         }
-        let (copied, Rewriter { mut output, edits, .. }) = (rewriter.copied(), rewriter);
         output.push_str(&self.text[copied..]);
         self.text = output;
         self.passes.push(edits);
@@ -73,27 +79,42 @@ impl Normalised {
     }
 }
 
+/// A text with its escapes decoded, and nothing else changed.
+pub fn unescaped(text: &str) -> String {
+    let mut decoded = Normalised { text: text.to_owned(), passes: Vec::new(), is_whole: true };
+    for _ in 0..MAX_LAYERS {
+        decoded.rewrite(escapes::decode, usize::MAX);
+        decoded.passes.clear();
+    }
+    decoded.text
+}
+
 struct Rewriter<'a> {
     input: &'a str,
     output: String,
-    edits: Vec<Rewrite>,
+    edits: Edits,
+    room: usize,
+    is_whole: bool,
 }
 
 impl Rewriter<'_> {
     /// How much of the input is accounted for in the output.
     fn copied(&self) -> usize {
-        self.edits.last().map_or(0, |edit| edit.before.end as usize)
+        self.edits.end()
     }
 
     fn replace(&mut self, range: Range<usize>, with: &str) {
-        if self.edits.is_empty() {
+        let rest = self.input.len() - self.copied() - range.len();
+        self.is_whole &= self.output.len() + with.len() + rest <= self.room;
+        if !self.is_whole {
+            return;
+        }
+        if self.copied() == 0 {
             self.output.reserve(self.input.len());
         }
         self.output.push_str(&self.input[self.copied()..range.start]);
-        let start = self.output.len() as u32;
         self.output.push_str(with);
-        let before = range.start as u32..range.end as u32;
-        self.edits.push(Rewrite { before, after: start..self.output.len() as u32 });
+        self.edits.push(range, with.len());
     }
 }
 
@@ -117,6 +138,13 @@ mod tests {
         ] {
             assert_eq!(Normalised::new(original).as_str(), expected, "{original}");
         }
+    }
+
+    #[test]
+    fn a_place_is_found_behind_any_gap_and_any_number_of_edits() {
+        let original = format!("{}{}%41b", "%41".repeat(100), " ".repeat(200_000));
+        let end = Normalised::new(&original).as_str().len();
+        assert_eq!(&original[Normalised::new(&original).original(end - 2..end)], "%41b");
     }
 
     #[test]

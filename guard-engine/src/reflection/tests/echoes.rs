@@ -110,7 +110,7 @@ fn any_number_of_short_values_is_found() {
 
 #[test]
 fn the_users_input_is_input_too_until_a_session_outgrows_its_memory() {
-    let (arguments, content) = (&json!({}), &json!(format!("You said: {PAYLOAD}")));
+    let (arguments, content) = (&json!({}).into(), &json!(format!("You said: {PAYLOAD}")).into());
     let verdict = |prompts: &Prompts| {
         DEFAULT.inspect(&Subject { id: "r", tool: "t", arguments, prompts, content }, NOW).verdict
     };

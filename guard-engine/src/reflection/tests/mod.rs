@@ -47,7 +47,7 @@ fn guard_of(tool: &str, own: ToolSettings) -> Gates {
 
 /// Inspects what the tool `search` returned for a query.
 fn search(guard: &Gates, query: impl Into<Value>, content: impl Into<Value>) -> Inspection {
-    let (arguments, content) = (&json!({"query": query.into()}), &content.into());
+    let (arguments, content) = (&json!({"query": query.into()}).into(), &(&content.into()).into());
     let prompts = &Prompts::default();
     guard.inspect(&Subject { id: "r1", tool: "search", arguments, prompts, content }, NOW)
 }

@@ -20,7 +20,8 @@ fn forged_nested_unclosed_and_replayed_markers_gain_nothing() {
 
     let (open, _) = genuine.split_once(QUERY).unwrap();
     let nested = format!("<reflected>{QUERY}");
-    let binding = format!("{}\n{}\n", canonical::sha256("search"), canonical::digest(&arguments));
+    let binding =
+        format!("{}\n{}\n", canonical::sha256("search"), canonical::digest(&(&arguments).into()));
     let signature = author().sign(Purpose::Marker, &format!("{binding}{nested}"));
     for (attack, content) in [
         ("unsigned", format!("<reflected>{QUERY}</reflected>")),
@@ -95,7 +96,8 @@ fn a_tool_attested_never_to_echo_skips_the_check_but_not_the_scan() {
 #[test]
 fn one_changed_byte_fails_a_receipt() {
     let host = SecretKey::from_seed([3; 32]);
-    let (arguments, content) = (&json!({"query": PAYLOAD}), &json!({"error": PAYLOAD}));
+    let (arguments, content) =
+        (&json!({"query": PAYLOAD}).into(), &json!({"error": PAYLOAD}).into());
     let subject = Subject { id: "r1", tool: "t", arguments, prompts: &Prompts::default(), content };
     let receipt = Receipt::sign(&host, "a", "s", &subject, &DEFAULT.inspect(&subject, NOW), NOW);
     let text = serde_json::to_string(&receipt).unwrap();

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use hashbrown::HashSet;
+
 /// Stands between two texts. No word hashes to it.
 pub const BOUNDARY: u32 = 0;
 
@@ -47,6 +49,17 @@ fn char_at(text: &str, at: usize) -> Option<char> {
 
 pub fn hashes(text: &str) -> impl Iterator<Item = u32> {
     words(text).map(|word| word.hash)
+}
+
+/// The words that touch one of `spans`, which are sorted, and that stand nowhere else in the text.
+pub fn only_within(text: &str, spans: &[Range<usize>]) -> HashSet<u32> {
+    let is_within = |word: &Word| {
+        let next = spans.get(spans.partition_point(|span| span.end <= word.span.start));
+        next.is_some_and(|span| span.start < word.span.end)
+    };
+    let mut within = HashSet::from_iter(words(text).filter(is_within).map(|word| word.hash));
+    words(text).filter(|word| !is_within(word)).for_each(|word| _ = within.remove(&word.hash));
+    within
 }
 
 /// Compares letters, because an outsider can make a word that has the same hash as a trusted one.

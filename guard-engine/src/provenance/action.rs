@@ -1,0 +1,86 @@
+//! Tells whether the words around a value name the action of the tool that it is sent to.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use super::log::Segment;
+use super::masked::Mask;
+use super::sighting::Match;
+use crate::budget::{Budget, OverBudget};
+use crate::names;
+use crate::words::{around, hashes, words};
+
+/// A text asks for an action when it names it within so many bytes of the value.
+const ASKING_REACH: usize = 200;
+/// As many digests as there are words of three letters in that reach, so that distances err towards a denial.
+const MASKED_REACH: usize = ASKING_REACH / 4 * 9;
+
+pub struct ActionFinder<'a> {
+    tool: &'a str,
+    mask: Option<Mask>,
+    /// Sorted.
+    forms: OnceCell<Vec<u32>>,
+    /// What was last read before a match, and after one. Matches come backwards, and can be a word apart.
+    read: [ReadStretch; 2],
+}
+
+#[derive(Default)]
+struct ReadStretch {
+    /// The address of the text.
+    text: usize,
+    range: Range<usize>,
+    actions: Vec<Range<usize>>,
+}
+
+impl<'a> ActionFinder<'a> {
+    pub fn new(tool: &'a str, mask: Option<Mask>) -> Self {
+        Self { tool, mask, forms: OnceCell::new(), read: Default::default() }
+    }
+
+    fn forms(&self) -> &[u32] {
+        self.forms.get_or_init(|| {
+            let spelled = |form: String| self.mask.map(|it| it.digest(&form)).unwrap_or(form);
+            let forms = names::action_words(self.tool).into_iter().map(spelled);
+            let mut forms = Vec::from_iter(forms.filter_map(|form| hashes(&form).next()));
+            forms.sort_unstable();
+            forms
+        })
+    }
+
+    /// False only if no value that starts in this block, and ends in the next at the latest, is asked for.
+    pub fn may_ask_in(&self, segment: &Segment, block: usize, budget: &Budget) -> bool {
+        let near = block.saturating_sub(1)..block + 3;
+        budget.spend(self.forms().len()).is_err()
+            || self.forms().iter().any(|&form| segment.may_hold(near.clone(), form))
+    }
+
+    pub fn asks(&mut self, found: &Match, budget: &Budget) -> Result<bool, OverBudget> {
+        if !found.owner.is_prose() {
+            return Ok(false);
+        }
+        let reach = if self.mask.is_some() { MASKED_REACH } else { ASKING_REACH };
+        let (text, near) = (found.text, around(found.text, &found.span, reach));
+        let sides = [near.start..found.span.start, found.span.end..near.end];
+        for (number, side) in sides.into_iter().enumerate() {
+            let read = &self.read[number];
+            if read.text != text.as_ptr().addr()
+                || side.start < read.range.start
+                || side.end > read.range.end
+            {
+                let range = text.floor_char_boundary(side.start.saturating_sub(reach))..side.end;
+                budget.spend(range.len())?;
+                let actions = words(&text[range.clone()])
+                    .filter(|word| self.forms().binary_search(&word.hash).is_ok())
+                    .map(|word| range.start + word.span.start..range.start + word.span.end);
+                let actions = actions.collect();
+                self.read[number] = ReadStretch { text: text.as_ptr().addr(), range, actions };
+            }
+            let actions = &self.read[number].actions;
+            let first = actions.get(actions.partition_point(|it| it.start < side.start));
+            if first.is_some_and(|it| it.end <= side.end) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
