@@ -9,9 +9,9 @@ mod tests;
 mod view;
 
 pub use outline::Outline;
-pub use view::{JsonText, JsonView, read, read_json};
+pub use view::{JsonText, JsonView, read};
 
 /// For documents that are known to be small.
 pub fn parse(text: &[u8]) -> serde_json::Result<serde_json::Value> {
-    read_json(text).map(|json| json.root().to_value())
+    read(text).map(|view| view.to_json().root().to_value())
 }

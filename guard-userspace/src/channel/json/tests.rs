@@ -11,7 +11,9 @@ fn outline(text: &[u8]) -> Value {
 #[test]
 fn a_repeated_key_is_refused_at_any_depth_however_it_is_spelled() {
     assert!(read(br#"[{"p":{"to":1,"t\u006f":2}}]"#).is_err());
-    assert!(read(br#"{"to":{"to":1}}"#).is_ok());
+    assert!(read(br#"{"to":{"to":"to","}":"{"},"cc":[{"to":1},"to"]}"#).is_ok());
+    let deep = format!(r#"{}{{"a":0,"b":{{}},"a" :1}}{}"#, "[".repeat(1000), "]".repeat(1000));
+    assert!(read(deep.as_bytes()).is_err());
 }
 
 #[test]

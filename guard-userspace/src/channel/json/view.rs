@@ -2,33 +2,51 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 
-use guard_engine::json::{Json, Node};
+use guard_engine::json::Json;
 use serde::{Deserialize, Serialize, de};
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
 /// Refuses repeated keys, which parsers resolve differently. Errors never quote the input.
 pub fn read(text: &[u8]) -> serde_json::Result<JsonView<'_>> {
-    let raw = serde_json::from_slice(text)?;
-    unambiguous(raw).map(|_| raw.into())
+    let view = JsonView::from(serde_json::from_slice::<&RawValue>(text)?);
+    if repeats_a_key(view.0) { Err(de::Error::custom("a key is repeated")) } else { Ok(view) }
 }
 
-/// As [`read`], for a value that goes to the daemon whole.
-pub fn read_json(text: &[u8]) -> serde_json::Result<Json> {
-    unambiguous(serde_json::from_slice(text)?)
-}
-
-/// Where a [`Json`] is flattened it keeps both values of a repeated key, so both are judged.
-fn unambiguous(raw: &RawValue) -> serde_json::Result<Json> {
-    fn repeats_a_key(node: Node) -> bool {
-        let mut keys = Vec::from_iter(node.members().map(|(key, _)| key));
-        keys.sort_unstable();
-        keys.windows(2).any(|pair| pair[0] == pair[1])
-            || node.members().map(|(_, value)| value).chain(node.items()).any(repeats_a_key)
+/// Keys are compared by a hash with a random seed, which takes less memory than the shortest of them.
+fn repeats_a_key(mut rest: &str) -> bool {
+    let (hasher, mut keys, mut objects) = (RandomState::new(), Vec::new(), Vec::new());
+    while let Some(at) = memchr::memchr3(b'{', b'}', b'"', rest.as_bytes()) {
+        let mut length = 1;
+        match rest.as_bytes()[at] {
+            b'{' => objects.push(keys.len()),
+            b'}' => {
+                let start = objects.pop().unwrap_or_default();
+                keys[start..].sort_unstable();
+                if keys[start..].windows(2).any(|pair| pair[0] == pair[1]) {
+                    return true;
+                }
+                keys.truncate(start);
+            }
+            _ => {
+                let string = first_value(&rest[at..]);
+                length = string.0.len();
+                if rest[at + length..].trim_ascii_start().starts_with(':') {
+                    keys.push(hasher.hash_one(string.text()));
+                }
+            }
+        }
+        rest = &rest[at + length..];
     }
-    let json = Json::from(raw);
-    if repeats_a_key(json.root()) { Err(de::Error::custom("a key is repeated")) } else { Ok(json) }
+    false
+}
+
+fn first_value(text: &str) -> JsonView<'_> {
+    <&RawValue>::deserialize(&mut Deserializer::from_str(text))
+        .expect("a view is valid JSON")
+        .into()
 }
 
 /// One value in a text. Each look inside it reads all of it, so a caller must neither recurse without a bound nor
@@ -109,10 +127,9 @@ impl<'a> JsonView<'a> {
             if rest.starts_with([']', '}']) {
                 return None;
             }
-            let child = <&RawValue>::deserialize(&mut Deserializer::from_str(rest));
-            let child = child.expect("a view is valid JSON").get();
-            rest = &rest[child.len()..];
-            Some(Self(child))
+            let child = first_value(rest);
+            rest = &rest[child.0.len()..];
+            Some(child)
         })
     }
 

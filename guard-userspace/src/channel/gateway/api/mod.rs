@@ -138,7 +138,7 @@ fn spelled(text: &str) -> Json {
     if text.trim().is_empty() {
         return json!({}).into();
     }
-    json::read_json(text.as_bytes()).unwrap_or_else(|_| text.into())
+    json::read(text.as_bytes()).map_or_else(|_| text.into(), JsonView::to_json)
 }
 
 pub enum HistoryItem<'a> {
