@@ -15,7 +15,7 @@ pub struct Args {
     /// Use this kernel alone
     #[arg(long)]
     pub kernel: Option<Kernel>,
-    /// Include the slow module `clients`
+    /// Include the slow modules `clients` and `upgrade`
     #[arg(long)]
     pub clients: bool,
     /// Run only the tests whose names contain one of these
@@ -25,6 +25,9 @@ pub struct Args {
 /// These are slow, and check the manual and not the probes. `--kernel` runs them on either.
 const ON_ONE_KERNEL: [(&str, Kernel); 2] =
     [("manual::the_quick_start", Kernel::V6_12), ("manual::the_pages", Kernel::V6_1)];
+
+/// The modules that need a long set-up, and run only with `--clients`.
+const SLOW: [&str; 2] = ["clients::", "upgrade::"];
 
 /// One guest's share of the tests.
 struct Suite {
@@ -38,6 +41,7 @@ struct Payload {
     package: PathBuf,
     programs: Vec<(String, PathBuf)>,
     clients: Option<PathBuf>,
+    released: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -45,8 +49,10 @@ pub fn run(args: &Args) -> Result<()> {
     let programs = step("Building the guest tests", || programs(&["--test", "guest"]))?;
     let tests = programs.iter().find(|(name, _)| name == TESTS).context("no guest tests")?;
     let names = test_names(&tests.1, args)?;
-    let clients = args.clients.then(clients::install).transpose()?;
-    let payload = Payload { package, programs, clients };
+    let runs = |prefix| names.iter().any(|name| name.starts_with(prefix));
+    let clients = runs("clients::").then(clients::install).transpose()?;
+    let released = runs("upgrade::").then(package::released).transpose()?;
+    let payload = Payload { package, programs, clients, released };
 
     let kernels = args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     let on_kernel = |kernel: Kernel| -> Vec<String> {
@@ -75,9 +81,6 @@ pub fn programs(targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
 fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
     let mut take =
         |prefix| names.extract_if(.., |name| name.starts_with(prefix)).collect::<Vec<_>>();
-    if !args.clients {
-        take("clients::");
-    }
     for (prefix, only) in ON_ONE_KERNEL {
         if only != kernel && args.kernel.is_none() {
             take(prefix);
@@ -103,11 +106,12 @@ fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
 
 fn test_names(tests: &Path, args: &Args) -> Result<Vec<String>> {
     let list = Command::new(tests).arg("--list").args(&args.filters).read()?;
-    let names: Vec<_> =
+    let mut names: Vec<_> =
         list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
+    names.retain(|name| args.clients || !SLOW.iter().any(|prefix| name.starts_with(prefix)));
     let count = |prefix| names.iter().filter(|name| name.starts_with(prefix)).count();
     ensure!(
-        names.len() > if args.clients { 0 } else { count("clients::") },
+        !names.is_empty(),
         "no guest test matches\n  fix: check the filter, or add --clients"
     );
     let before = count("reboot::before");
@@ -132,6 +136,9 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
     std::fs::copy(workspace().join("README.md"), guest.shared().join("README.md"))?;
     if let Some(folder) = &payload.clients {
         guest.mount("clients", folder)?;
+    }
+    if let Some(package) = &payload.released {
+        std::fs::copy(package, guest.shared().join("released.deb"))?;
     }
     let command = |tests: &Vec<String>| {
         // RUSTC_BOOTSTRAP lets the harness take --report-time.

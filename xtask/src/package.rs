@@ -7,8 +7,12 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::cache::cached;
 use crate::process::{Run, build_release, cargo, step};
-use crate::setup;
+use crate::{setup, workspace};
+
+/// The last release whose daemon ran as root, in one process.
+const RELEASED: &str = "d382d7e956f82136c3da0cac8868d315d13cedda";
 
 /// Returns the path of the release binary.
 pub fn binary() -> Result<PathBuf> {
@@ -21,6 +25,25 @@ pub fn binary() -> Result<PathBuf> {
 pub fn build() -> Result<PathBuf> {
     let binary = binary()?;
     step("Packaging", || pack(&binary))
+}
+
+/// Returns the path of the package of [`RELEASED`], which that commit's own xtask builds from git's history.
+pub fn released() -> Result<PathBuf> {
+    let folder = cached("released-package", RELEASED, |folder| {
+        let (archive, source) = (folder.join("source.tar"), folder.join("source"));
+        let mut git = Command::new("git");
+        git.args(["archive", RELEASED, "--output"]).arg(&archive).current_dir(workspace());
+        git.run().context("the history lacks the release\n  fix: run `git fetch --unshallow`")?;
+        fs::create_dir(&source)?;
+        Command::new("tar").args(["--touch", "-xf"]).arg(&archive).current_dir(&source).run()?;
+        let target = workspace().join("target/released");
+        let mut xtask = cargo();
+        xtask.args(["xtask", "package"]).current_dir(&source).env("CARGO_TARGET_DIR", &target);
+        fs::copy(source.join(xtask.read()?), folder.join("turnguard.deb"))?;
+        fs::remove_file(archive)?;
+        Ok([source, target].iter().try_for_each(fs::remove_dir_all)?)
+    })?;
+    Ok(folder.join("turnguard.deb"))
 }
 
 fn pack(binary: &Path) -> Result<PathBuf> {
@@ -44,5 +67,5 @@ fn pack(binary: &Path) -> Result<PathBuf> {
     deb.args(["--package=guard-userspace", "--no-build", "--no-strip"]);
     // Emulated guests unpack gzip faster than xz.
     deb.args(["--fast", "--compress-type=gz", "--compress-system"]);
-    Ok(deb.current_dir(crate::workspace()).read()?.into())
+    Ok(deb.current_dir(workspace()).read()?.into())
 }
