@@ -1,7 +1,7 @@
 //! Where turnguard keeps its files on a host.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Moves every path below one folder, for a private instance.
 const ROOT: &str = "TURNGUARD_ROOT";
@@ -26,6 +26,11 @@ pub fn run_folder() -> PathBuf {
     rooted("run/turnguard")
 }
 
+/// Whether the daemon can put a link on the way to this path, so that root must not write there.
+pub fn is_in_daemons_folders(path: &Path) -> bool {
+    path.starts_with(state_folder()) || path.starts_with(run_folder())
+}
+
 pub fn agent_socket() -> PathBuf {
     run_folder().join("agent.sock")
 }
@@ -37,6 +42,11 @@ pub fn admin_socket() -> PathBuf {
 /// Exists while the host enforces. It mirrors the kernel's mode for channels that cannot reach the daemon.
 pub fn enforce_flag() -> PathBuf {
     run_folder().join("enforce")
+}
+
+/// The enrolled processes, on a host without the probes.
+pub fn trees() -> PathBuf {
+    run_folder().join("trees.json")
 }
 
 /// journald's socket for entries with fields.

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use procfs::process::Process;
 use uzers::os::unix::UserExt;
+
+use crate::paths;
 
 /// A statically linked glibc can crash when it loads the host's NSS modules, so such a build knows local users only.
 const HAS_NSS: bool = !cfg!(target_feature = "crt-static");
@@ -49,15 +50,9 @@ pub fn home(uid: u32) -> Option<PathBuf> {
     Some(by_uid(uid)?.home_dir().to_owned())
 }
 
-/// The person behind a process: the user who logged in, whom `sudo` does not change.
-pub fn behind(pid: u32, uid: u32) -> String {
-    let login = Process::new(pid.cast_signed()).and_then(|process| process.loginuid());
-    name(login.ok().filter(|&id| id != u32::MAX).unwrap_or(uid))
-}
-
-/// Root, or the user of this process, who runs a private instance.
+/// Root, or the user who runs a private instance. The daemon's own user on a real host is no administrator.
 pub fn is_privileged(uid: u32) -> bool {
-    uid == 0 || uid == rustix::process::geteuid().as_raw()
+    uid == 0 || (uid == rustix::process::geteuid().as_raw() && paths::is_private())
 }
 
 #[cfg(test)]

@@ -94,6 +94,11 @@ pub fn systemctl(arguments: &str) -> Result<()> {
     sh(&format!("systemctl {arguments}")).map(drop).with_context(journal)
 }
 
+/// The pid of the service's daemon, or zero while there is none.
+pub fn daemon() -> Result<u32> {
+    Ok(sh("systemctl show --value --property=MainPID turnguard")?.trim().parse()?)
+}
+
 pub fn journal() -> String {
     let lines = sh("journalctl --lines=60 --output=cat --unit=turnguard --unit=turnguard-enforce");
     lines.unwrap_or_else(|error| error.to_string())

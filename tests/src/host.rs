@@ -35,6 +35,20 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -
     }
 }
 
+/// One field of what the kernel says of a process or a thread.
+pub fn status_field(pid: u32, name: &str) -> Result<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    Ok(value.with_context(|| format!("no {name} in the status"))?.trim().to_owned())
+}
+
+/// A daemon's only child.
+pub fn helper_of(daemon: u32) -> Result<u32> {
+    let pids = fs::read_dir("/proc")?.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+    let is_child = |pid: &u32| status_field(*pid, "PPid").is_ok_and(|it| it == daemon.to_string());
+    pids.into_iter().find(is_child).context("the daemon has no helper")
+}
+
 pub struct Host {
     root: TempDir,
     daemon: Option<Child>,

@@ -110,10 +110,7 @@ fn test_names(tests: &Path, args: &Args) -> Result<Vec<String>> {
         list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
     names.retain(|name| args.clients || !SLOW.iter().any(|prefix| name.starts_with(prefix)));
     let count = |prefix| names.iter().filter(|name| name.starts_with(prefix)).count();
-    ensure!(
-        !names.is_empty(),
-        "no guest test matches\n  fix: check the filter, or add --clients"
-    );
+    ensure!(!names.is_empty(), "no guest test matches\n  fix: check the filter, or add --clients");
     let before = count("reboot::before");
     ensure!(
         (before == 0) == (count("reboot::") == before),

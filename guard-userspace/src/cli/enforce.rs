@@ -1,10 +1,12 @@
 //! `turnguard enforce`, which `turnguard-enforce.service` runs. It needs no daemon.
 
-use std::io::ErrorKind;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
-use std::{fs, io};
 
 use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
 
 use crate::config::Config;
 use crate::kernel::mode;
@@ -42,8 +44,14 @@ fn on() -> Result<()> {
         mode::enforce()?;
     }
     let flag = paths::enforce_flag();
-    let written = fs::create_dir_all(paths::run_folder()).and_then(|()| fs::write(&flag, ""));
-    written.with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
+    // The daemon can create files in this folder, so whatever has the flag's name is replaced, and never opened.
+    let write = || {
+        fs::create_dir_all(paths::run_folder())?;
+        let draft = NamedTempFile::new_in(paths::run_folder())?;
+        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        anyhow::Ok(draft.persist(&flag).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
 }
 
 pub fn remove_flag() -> io::Result<()> {

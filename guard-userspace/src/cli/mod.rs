@@ -74,6 +74,9 @@ enum Command {
     Config(config::ConfigArgs),
     /// Run the daemon, as turnguard.service does
     Daemon,
+    /// The daemon runs this, to keep root's privileges for it
+    #[command(hide = true)]
+    Helper,
     /// Guard an MCP server, over stdio or HTTP
     Mcp(mcp::McpArgs),
     /// Answer one hook event of a coding agent
@@ -136,6 +139,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Report(args) => report::run(&args),
         Command::Config(args) => config::run(args),
         Command::Daemon => daemon::run(),
+        Command::Helper => daemon::run_helper(),
         Command::Mcp(args) => return mcp::run(args),
         Command::Hook(args) => return hook::run(args),
         Command::Connect(args) => connect::run(&args),

@@ -74,7 +74,8 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
         Request::Import(baselines) => Change::Import(baselines),
         Request::Reset { agent } => Change::Reset(agent),
     };
-    let by = spawn_blocking(move || users::behind(sender.pid, sender.uid)).await?;
+    let person = messages::relatives(shared, sender.pid).login.unwrap_or(sender.uid);
+    let by = spawn_blocking(move || users::name(person)).await?;
     match executor::ask(shared, |request| Input::Change { request, change, by }).await? {
         Answer::Approval(approval) => reply(approval),
         _ => reply(()),

@@ -1,11 +1,13 @@
 //! Puts the configuration in force, and opens the probes: at a start, at a reload, and again after that has failed.
 
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use guard_engine::guard::Input;
+use guard_engine::settings::Settings;
 use jiff::Timestamp;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -14,9 +16,9 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
 use super::executor::{Shared, ask};
+use super::tracker::RemoteTracker;
 use crate::config::Config;
-use crate::kernel::{self, Probes, Unit};
-use crate::paths;
+use crate::helper::{Helper, HelperRequest};
 
 /// After the probes have failed to open, each pause before another try is twice as long, from the first to the last.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
@@ -27,31 +29,42 @@ static CONFIGURING: Mutex<()> = Mutex::const_new(());
 static PROBES_WANTED: Notify = Notify::const_new();
 pub static RELOADED: Notify = Notify::const_new();
 
+/// The helper reads the file, which may be root's alone.
+pub fn read(helper: &Helper) -> Result<Config> {
+    let (text, _) = helper.line()?.exchange::<String>(&HelperRequest::ReadConfiguration, &[])?;
+    Config::parse(&text)
+}
+
+fn in_force(shared: &Shared) -> (Arc<Config>, Settings) {
+    (Arc::clone(&shared.borrow().config), shared.borrow().guard.settings().clone())
+}
+
 pub async fn start(shared: &Shared) -> Result<()> {
-    let config = Arc::clone(&shared.borrow().config);
-    if !(config.kernel.probes && open_probes(shared).await) {
-        if let Err(cause) = &shared.borrow().tracker.probes {
+    let wanted = shared.borrow().config.kernel.probes;
+    if !(wanted && open_probes(shared).await) {
+        if let Err(cause) = &shared.borrow().tracker.maps {
             tracing::warn!("effects are not judged: {cause}");
         }
-        if config.kernel.probes {
+        if wanted {
             spawn_local(retry_probes(shared.clone()));
         }
     }
-    apply(shared, config).await
+    apply(shared, in_force(shared), false).await
 }
 
 /// A configuration that is refused leaves the one in force as it is.
 pub async fn reload(shared: &Shared) -> Result<()> {
     let _alone = CONFIGURING.lock().await;
-    let before = Arc::clone(&shared.borrow().config);
+    let (before, helper) = (in_force(shared), shared.borrow().tracker.helper.clone());
     let outcome = async {
-        let config = spawn_blocking(|| Config::load(&paths::config())).await??;
+        let newest = move || read(&helper).and_then(|it| Ok((it.settings()?, it)));
+        let (settings, config) = spawn_blocking(newest).await??;
         ensure!(
-            config.kernel.probes == before.kernel.probes,
+            config.kernel.probes == before.0.kernel.probes,
             "`probes` changes only at a start\n  fix: run `systemctl restart turnguard`"
         );
-        match apply(shared, Arc::new(config)).await {
-            Err(error) => apply(shared, before).await.and(Err(error)),
+        match apply(shared, (Arc::new(config), settings), true).await {
+            Err(error) => apply(shared, before, false).await.and(Err(error)),
             applied => applied,
         }
     };
@@ -68,28 +81,26 @@ pub async fn reload(shared: &Shared) -> Result<()> {
     outcome
 }
 
-async fn apply(shared: &Shared, config: Arc<Config>) -> Result<()> {
-    let own = Arc::clone(&config);
-    let (settings, homes) = spawn_blocking(move || (own.settings(), kernel::homes())).await?;
-    let settings = settings?;
+/// `newest` says that the configuration is the one that the helper read last, and not the one in force.
+async fn apply(
+    shared: &Shared,
+    (config, settings): (Arc<Config>, Settings),
+    newest: bool,
+) -> Result<()> {
     ask(shared, |request| Input::Configure(request, settings)).await?;
-    let search = {
-        let daemon = &mut *shared.borrow_mut();
-        daemon.config = Arc::clone(&config);
-        daemon.exporters.write_findings_to(config.export.ocsf.as_ref())?;
-        let names = Vec::from_iter(daemon.guard.agent_names());
-        let units = Vec::from_iter(names.iter().filter_map(|&(name, agent)| {
-            let own = config.agents.get(name)?;
-            Some(Unit { agent, cgroup: own.enrolled_cgroup()?, workspace: own.workspace.clone() })
-        }));
-        daemon.tracker.configure_ancestry(&config.kernel.launchers, &units);
-        let probes = daemon.tracker.probes.as_mut().ok();
-        probes
-            .map(|it| it.configure((&config.kernel, &config.grants), &units, &names, homes))
-            .transpose()?
-    };
+    shared.borrow_mut().config = Arc::clone(&config);
     spawn_local(check_users(shared.clone()));
-    if let Some(search) = search { search.await } else { Ok(()) }
+    // A unit's processes are labelled only once the kernel has their policy.
+    let (policies, helper) =
+        (Rc::clone(&shared.borrow().policies), shared.borrow().tracker.helper.clone());
+    policies.settled(None).await;
+    let agents = shared.borrow().guard.agent_names().map(|(name, id)| (name.into(), id)).collect();
+    let (host_names, _) =
+        helper.ask_slowly::<Vec<_>>(HelperRequest::Configure { newest, agents }).await?;
+    let daemon = &mut *shared.borrow_mut();
+    daemon.tracker.meet_hosts(&host_names);
+    daemon.tracker.tick();
+    daemon.exporters.write_findings_to(config.export.ocsf.as_ref(), &helper)
 }
 
 /// Looks up the users that the configuration names, for `status`. The name service may be slow, so nothing waits long.
@@ -103,23 +114,21 @@ pub async fn check_users(shared: Shared) {
 
 /// Says whether they are open.
 async fn open_probes(shared: &Shared) -> bool {
-    let config = Arc::clone(&shared.borrow().config);
+    let helper = shared.borrow().tracker.helper.clone();
     let opened = async {
-        let own = Arc::clone(&config);
-        spawn_blocking(move || Probes::load(&own.kernel)).await??;
-        let probes = Probes::open(&config.kernel)?;
+        let (maps, coverage) = RemoteTracker::borrow_maps(helper).await?;
         #[expect(
             deprecated,
             reason = "its successor is unsafe, and an owned descriptor is sound here"
         )]
         let wakeup =
-            AsyncFd::with_interest(probes.wakeup().try_clone_to_owned()?, Interest::READABLE)?;
+            AsyncFd::with_interest(maps.wakeup().try_clone_to_owned()?, Interest::READABLE)?;
         spawn_local(drain_on_wakeup(shared.clone(), wakeup));
-        anyhow::Ok(probes)
+        anyhow::Ok((maps, coverage))
     };
-    let opened = opened.await.map_err(|error| format!("{error:#}"));
-    shared.borrow_mut().tracker.probes = opened;
-    shared.borrow().tracker.probes.is_ok()
+    let opened = opened.await;
+    shared.borrow_mut().tracker.take_maps(opened);
+    shared.borrow().tracker.maps.is_ok()
 }
 
 async fn retry_probes(shared: Shared) {
@@ -128,15 +137,17 @@ async fn retry_probes(shared: Shared) {
         let _ = timeout(pause, PROBES_WANTED.notified()).await;
         pause = LAST_PAUSE.min(2 * pause);
         let _alone = CONFIGURING.lock().await;
-        let config = Arc::clone(&shared.borrow().config);
         shared
             .borrow_mut()
             .tracker
             .unconfigured
             .get_or_insert("the probes are being opened".into());
-        let is_open = shared.borrow().tracker.probes.is_ok();
+        let is_open = shared.borrow().tracker.maps.is_ok();
         if is_open || open_probes(&shared).await {
-            let fault = apply(&shared, config).await.err().map(|error| format!("{error:#}"));
+            let fault = apply(&shared, in_force(&shared), false)
+                .await
+                .err()
+                .map(|error| format!("{error:#}"));
             shared.borrow_mut().tracker.unconfigured.clone_from(&fault);
             if fault.is_none() {
                 return tracing::info!("the probes are open now, so effects are judged");

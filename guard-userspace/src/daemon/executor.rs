@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use guard_engine::guard::{Action, AgentInput, AgentPolicy, Answer, Guard, Input, OpenCalls};
+use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input, OpenCalls};
 use guard_engine::ids::{AgentId, ConnectionId, RequestId, StoryId};
 use guard_engine::reflection::PublicKey;
 use guard_engine::status::Gap;
@@ -21,8 +21,9 @@ use tokio::time::{sleep, timeout};
 
 use super::clock::Clock;
 use super::export::Exporters;
+use super::policies::{PolicyOutcome, PolicyQueue};
+use super::tracker::RemoteTracker;
 use crate::config::Config;
-use crate::kernel::Tracker;
 use crate::report::inert;
 use crate::store::{Loader, Writer};
 
@@ -40,7 +41,10 @@ pub struct Daemon {
     /// What the start found lost or damaged.
     pub state_warnings: Vec<String>,
     pub clock: Clock,
-    pub tracker: Tracker,
+    /// Which of its privileges the daemon could not drop.
+    pub unconfined: Option<String>,
+    pub tracker: RemoteTracker,
+    pub policies: Rc<PolicyQueue>,
     pub writer: Writer,
     pub loader: Loader,
     pub exporters: Exporters,
@@ -48,8 +52,6 @@ pub struct Daemon {
     pub enforce_flag: PathBuf,
     pub started: Timestamp,
     pub gaps: Vec<Gap>,
-    /// The latest processes that enrolled or were attached to.
-    pub runtimes: VecDeque<u32>,
     /// The newest story that was handed to the store.
     pub newest_story: watch::Sender<StoryId>,
     /// Where actions that ran on another thread leave their outcome.
@@ -61,8 +63,37 @@ pub struct Daemon {
 pub struct OpenRequests {
     last: RequestId,
     senders: HashMap<RequestId, oneshot::Sender<Result<Answer>>>,
+    held: HashMap<RequestId, HeldAnswer>,
     /// The connections whose next answer waits for the writer.
     pub awaiting_writes: HashSet<ConnectionId>,
+}
+
+/// A change is acknowledged only once the kernel has its policies.
+#[derive(Default)]
+struct HeldAnswer {
+    policies: usize,
+    answer: Option<Result<Answer>>,
+}
+
+impl OpenRequests {
+    fn answer(&mut self, request: RequestId, answer: Result<Answer>) {
+        if let Some(held) = self.held.get_mut(&request) {
+            held.answer.get_or_insert(answer);
+        } else if let Some(sender) = self.senders.remove(&request) {
+            let _ = sender.send(answer);
+        }
+    }
+
+    /// One of the request's policies is in the kernel.
+    fn release(&mut self, request: RequestId) {
+        let Some(mut held) = self.held.remove(&request) else { return };
+        held.policies -= 1;
+        if held.policies > 0 {
+            self.held.insert(request, held);
+        } else if let Some(answer) = held.answer {
+            self.answer(request, answer);
+        }
+    }
 }
 
 /// Gives the engine an input that has an answer, and waits for that.
@@ -86,6 +117,8 @@ pub async fn catch_up(shared: &Shared) {
         while shared.borrow().guard.is_waiting() {
             sleep(Duration::from_millis(1)).await;
         }
+        let policies = Rc::clone(&shared.borrow().policies);
+        policies.settled(None).await;
     };
     let _ = timeout(LOAD_PATIENCE, idle).await;
 }
@@ -115,10 +148,10 @@ impl Daemon {
     /// of one agent, or else of all.
     pub fn drain(&mut self, only: Option<AgentId>) {
         self.drain_events();
-        let Ok(probes) = &self.tracker.probes else { return };
+        let Ok(maps) = &self.tracker.maps else { return };
         let agents = only
             .map_or_else(|| self.guard.agent_names().map(|(_, id)| id).collect(), |id| vec![id]);
-        let losses = agents.into_iter().map(|agent| (agent, probes.lost(agent)));
+        let losses = agents.into_iter().map(|agent| (agent, maps.lost(agent)));
         for (agent, lost) in Vec::from_iter(losses.filter(|&(_, lost)| lost > 0)) {
             self.feed(Input::Agent(agent, AgentInput::EventsLost(lost)));
         }
@@ -127,7 +160,7 @@ impl Daemon {
     pub fn drain_events(&mut self) {
         self.writer.take_losses().into_iter().for_each(|loss| self.feed(loss));
         let mut by_agent = BTreeMap::<_, Vec<_>>::new();
-        for event in self.tracker.probes.iter_mut().flat_map(|probes| probes.drain()) {
+        for event in self.tracker.maps.iter_mut().flat_map(|maps| maps.drain()) {
             by_agent.entry(event.source().agent).or_default().push(event);
         }
         for (agent, events) in by_agent {
@@ -138,38 +171,48 @@ impl Daemon {
         }
     }
 
+    pub fn take_policy_outcome(&mut self, outcome: PolicyOutcome) {
+        let PolicyOutcome { agent, request, written, names, superseded } = outcome;
+        if let Ok(maps) = &mut self.tracker.maps {
+            maps.decoder.meet_rules(names);
+        }
+        match (written, request) {
+            (Ok(()), Some(request)) => self.requests.release(request),
+            (Ok(()), None) => {}
+            (Err(_), None) if superseded => {}
+            (Err(error), request) => {
+                self.requests.held.retain(|id, _| Some(*id) != request);
+                self.feed(Input::PolicyFailed { agent, request, error });
+            }
+        }
+    }
+
     /// The error tells the engine what the kernel has refused.
     fn execute(&mut self, action: Action) -> Result<(), Box<Input>> {
-        match (action, &mut self.tracker.probes) {
-            (Action::Answer(request, answer), _) => {
-                if let Some(sender) = self.requests.senders.remove(&request) {
-                    let _ = sender.send(answer);
-                }
-            }
+        match (action, &mut self.tracker.maps) {
+            (Action::Answer(request, answer), _) => self.requests.answer(request, answer),
             (Action::AwaitWrites(connection), _) => {
                 _ = self.requests.awaiting_writes.insert(connection)
             }
-            (Action::OpenInKernel(open), Ok(probes)) => {
+            (Action::OpenInKernel(open), Ok(maps)) => {
                 let OpenCalls { agent, opening, .. } = open;
-                probes.policies.open_calls(&open).map_err(|error| Input::OpenFailed {
+                maps.calls.open_calls(&open).map_err(|error| Input::OpenFailed {
                     agent,
                     opening,
                     error,
                 })?;
             }
-            (Action::CloseInKernel(holder), Ok(probes)) => probes.policies.close_calls(holder),
-            (Action::ReduceGrants(agent, context, grants), Ok(probes)) => {
-                if let Err(error) = probes.policies.set_grants(agent, context, &grants) {
+            (Action::CloseInKernel(holder), Ok(maps)) => maps.calls.close_calls(holder),
+            (Action::ReduceGrants(agent, context, grants), Ok(maps)) => {
+                if let Err(error) = maps.calls.set_grants(agent, context, &grants) {
                     tracing::error!("cannot withdraw a call's grants: {error:#}");
                 }
             }
-            (Action::LoadPolicy(policy), Ok(probes)) => {
-                let AgentPolicy { agent, request, .. } = policy;
-                probes.set_policy(&policy).map_err(|error| Input::PolicyFailed {
-                    agent,
-                    request,
-                    error,
-                })?;
+            (Action::LoadPolicy(policy), Ok(maps)) => {
+                if let Some(request) = policy.request {
+                    self.requests.held.entry(request).or_default().policies += 1;
+                }
+                self.policies.push(&maps.policies, policy);
             }
             (Action::OpenInKernel(_) | Action::CloseInKernel(_), Err(_))
             | (Action::ReduceGrants(..) | Action::LoadPolicy(_), Err(_)) => {}

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::rc::{Rc, Weak};
@@ -13,6 +14,8 @@ use guard_engine::guard::{Peer, ProcessRole};
 use guard_engine::ids::AgentId;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
+
+use crate::helper::{Helper, HelperRequest};
 
 /// Of one client, on each socket.
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -51,11 +54,13 @@ impl Client {
 pub struct Listener {
     socket: UnixListener,
     clients: HashMap<ClientKind, Weak<Client>>,
+    /// Hears of each unguarded client, where those may enrol.
+    enroller: Option<Helper>,
 }
 
 impl Listener {
     /// Anyone may connect: each line is authorised by its sender.
-    pub fn bind(path: &Path) -> Result<Self> {
+    pub fn bind(path: &Path, enroller: Option<Helper>) -> Result<Self> {
         let bind = || {
             let draft = path.with_extension("new");
             let _ = fs::remove_file(&draft);
@@ -63,7 +68,7 @@ impl Listener {
             rustix::net::sockopt::set_socket_passcred(&socket, true)?;
             fs::set_permissions(&draft, Permissions::from_mode(0o666))?;
             fs::rename(draft, path)?;
-            anyhow::Ok(Self { socket, clients: HashMap::new() })
+            anyhow::Ok(Self { socket, clients: HashMap::new(), enroller })
         };
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
@@ -88,6 +93,10 @@ impl Listener {
                 Some(Ok(None)) => ClientKind::User(peer.uid()),
                 Some(Err(_)) | None => ClientKind::Unknown,
             };
+            if let (ClientKind::User(_), Some(helper)) = (kind, &self.enroller) {
+                // If this fails, an enrolment says so.
+                let _ = helper.exchange::<()>(&HelperRequest::Introduce, &[stream.as_fd()]);
+            }
             let known = self.clients.entry(kind).or_default();
             let client = known.upgrade().unwrap_or_else(|| {
                 let (held_bytes, queue) = Default::default();

@@ -1,27 +1,27 @@
 //! Finds out from the kernel who sent a message on the agents' socket, and hands it to the engine.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, Proxy, Speaker};
+use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, Proxy, Speaker};
 use guard_engine::ids::{AgentId, ConnectionId};
 use guard_engine::protocol::Message;
 use guard_engine::settings::AgentName;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use tokio::task::spawn_blocking;
 
 use super::executor::{Shared, ask};
 use super::lines::Sender;
-use super::loopback;
-use crate::kernel::{self, Coverage};
+use crate::helper::{GatewayClient, HelperRequest, Relatives, WirePeer};
+use crate::kernel::Coverage;
 use crate::users;
-
-const REMEMBERED_RUNTIMES: usize = 32;
 
 #[derive(Default)]
 pub struct Connection {
@@ -29,6 +29,8 @@ pub struct Connection {
     attachment: Option<Attachment>,
     /// The agents that it has spoken for.
     agents: BTreeSet<AgentId>,
+    /// The process that it last spoke for, on a host without the probes.
+    known: Cell<Option<(u32, Peer)>>,
 }
 
 /// A gateway's claim to speak for a runtime.
@@ -56,20 +58,41 @@ fn peer(shared: &Shared, pid: u32) -> Result<Option<Peer>> {
     shared.borrow_mut().tracker.identify(pid)?.map(Peer::as_speaker).transpose()
 }
 
+pub fn relatives(shared: &Shared, pid: u32) -> Relatives {
+    shared.borrow().tracker.helper.ask(&HelperRequest::Relatives { pid }).unwrap_or_default()
+}
+
+fn is_running(pid: u32) -> bool {
+    Pid::from_raw(pid.cast_signed()).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
+}
+
 impl Connection {
     pub fn new(id: ConnectionId) -> Self {
         Self { id, ..Self::default() }
+    }
+
+    /// Without the probes, identity only tells honest peers apart, so the helper is asked once for a process. With them
+    /// it is asked for each line, since a runtime can become a tool and keep its connection.
+    fn peer(&self, shared: &Shared, pid: u32) -> Result<Option<Peer>> {
+        if shared.borrow().config.kernel.probes {
+            return peer(shared, pid);
+        }
+        if let Some((_, known)) = self.known.get().filter(|it| it.0 == pid && is_running(pid)) {
+            return Ok(Some(known));
+        }
+        peer(shared, pid).inspect(|found| self.known.set(found.map(|peer| (pid, peer))))
     }
 
     /// The guarded process that a line speaks for.
     pub fn speaker(&self, shared: &Shared, sender: Sender) -> Result<Peer> {
         let Some(Attachment { gateway, pid, runtime }) = self.attachment else {
             let fix = "fix: start it with `turnguard run --agent NAME -- CMD`";
-            return peer(shared, sender.pid)?
+            return self
+                .peer(shared, sender.pid)?
                 .with_context(|| format!("the sender is not enrolled\n  {fix}"));
         };
         ensure!(gateway == sender, "another process attached this connection");
-        peer(shared, pid)?
+        self.peer(shared, pid)?
             .filter(|peer| peer.tree == runtime.tree)
             .context("the attached runtime is gone")
     }
@@ -117,15 +140,17 @@ impl Connection {
         workspace: PathBuf,
         channel: bool,
     ) -> Result<Answer> {
-        let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
         let peer = match peer(shared, sender.pid)? {
             Some(peer) => peer,
-            None => label(shared, sender, &name, workspace, role).await?,
+            None => label(shared, sender, &name, workspace, channel).await?,
         };
         self.agents.insert(peer.agent);
         let (connection, uid) = (self.id, sender.uid);
-        let proxy =
-            channel.then(|| Proxy { connection, uid, parent: kernel::parent_of(sender.pid) });
+        let proxy = channel.then(|| Proxy {
+            connection,
+            uid,
+            parent: relatives(shared, sender.pid).parent,
+        });
         ask(shared, |request| Input::Greet { request, peer, name: Some(name), proxy }).await
     }
 
@@ -136,19 +161,13 @@ impl Connection {
         client: SocketAddr,
         server: SocketAddr,
     ) -> Result<Answer> {
-        let likely = Vec::from(shared.borrow().runtimes.clone());
-        let clients =
-            spawn_blocking(move || loopback::clients(gateway.pid, client, server, &likely))
-                .await??;
-        let runtime = clients.iter().find_map(|&pid| {
-            Some((pid, peer(shared, pid).ok()?.filter(|peer| peer.role == ProcessRole::Runtime)?))
-        });
-        let (pid, runtime) = runtime.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
-        let is_its_user = users::is_privileged(gateway.uid)
-            || fs::metadata(format!("/proc/{pid}"))?.uid() == gateway.uid;
+        let helper = shared.borrow().tracker.helper.clone();
+        let request = HelperRequest::FindClient { gateway: gateway.pid, client, server };
+        let (found, _) = helper.ask_slowly::<Option<_>>(request).await?;
+        let GatewayClient { pid, uid, runtime: WirePeer(runtime) } = found.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
+        let is_its_user = users::is_privileged(gateway.uid) || uid == gateway.uid;
         runtime.check_gateway(peer(shared, gateway.pid)?, is_its_user)?;
         self.attachment = Some(Attachment { gateway, pid, runtime });
-        remember_runtime(shared, pid);
         ask(shared, |request| Input::Greet { request, peer: runtime, name: None, proxy: None })
             .await
     }
@@ -160,10 +179,16 @@ async fn label(
     sender: Sender,
     name: &AgentName,
     workspace: PathBuf,
-    role: ProcessRole,
+    channel: bool,
 ) -> Result<Peer> {
     ensure!(workspace.is_absolute(), "the workspace must be a full path");
     let (caller, config) = (caller(shared, sender.uid).await?, Arc::clone(&shared.borrow().config));
+    // A claim is judged by whether the kernel took the agent's policy, and the process must not start before it has.
+    let policies = Rc::clone(&shared.borrow().policies);
+    let known = shared.borrow().guard.agent_names().find(|it| it.0 == name.as_str()).map(|it| it.1);
+    if known.is_some() {
+        policies.settled(known).await;
+    }
     let probes_fault = match shared.borrow().tracker.coverage() {
         Coverage::CallsOnly { cause } if config.kernel.probes => Some(cause),
         _ => None,
@@ -174,22 +199,8 @@ async fn label(
     };
     let workspace =
         config.agents.get(name).and_then(|it| it.workspace.clone()).unwrap_or(workspace);
-    let search = shared
-        .borrow()
-        .tracker
-        .probes
-        .as_ref()
-        .ok()
-        .map(|it| it.search(sender.pid, sender.uid, workspace));
-    let folders = if let Some(search) = search { Some(search.await?) } else { None };
-    let peer = shared.borrow_mut().tracker.enrol(sender.pid, agent, role, folders)?;
-    remember_runtime(shared, sender.pid);
-    Ok(peer)
-}
-
-fn remember_runtime(shared: &Shared, pid: u32) {
-    let runtimes = &mut shared.borrow_mut().runtimes;
-    runtimes.retain(|&known| known != pid);
-    runtimes.push_front(pid);
-    runtimes.truncate(REMEMBERED_RUNTIMES);
+    policies.settled(Some(agent)).await;
+    let helper = shared.borrow().tracker.helper.clone();
+    let request = HelperRequest::Enrol { pid: sender.pid, agent, channel, workspace };
+    helper.ask_slowly(request).await.map(|(WirePeer(peer), _)| peer)
 }

@@ -1,29 +1,33 @@
-//! Connects the engine to the sockets, the kernel, the store and the exporters, on one thread.
+//! Connects the engine to the sockets, the kernel, the store and the exporters, on one thread and with no privilege.
 
 #![forbid(unsafe_code)]
 
 mod administer;
 mod clock;
 mod configure;
+mod confine;
 mod executor;
 mod export;
 mod lines;
 mod listen;
-mod loopback;
+mod manager;
 mod messages;
+mod policies;
 mod scrape;
 mod serve;
 mod state_folder;
 mod status;
+mod tracker;
 mod work;
 
 use std::cell::RefCell;
 use std::fs;
-use std::rc::Rc;
+use std::process::Child;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use guard_engine::guard::{Guard, Input, Use};
 use guard_engine::redact;
 use jiff::Timestamp;
@@ -38,9 +42,11 @@ use self::clock::Clock;
 use self::executor::{Daemon, Shared};
 use self::export::Exporters;
 use self::listen::Listener;
+use self::manager::ServiceManager;
+use self::policies::PolicyQueue;
 use self::state_folder::{Lock, Opened};
-use crate::config::Config;
-use crate::kernel::Tracker;
+use self::tracker::RemoteTracker;
+use crate::helper::Helper;
 use crate::paths;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -49,49 +55,59 @@ const TICKS_PER_RETENTION: u64 = 600;
 
 /// Runs until SIGTERM or SIGINT.
 pub fn run() -> Result<()> {
-    let config = Config::load(&paths::config())?;
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    let (helper, process) = Helper::spawn()?;
+    let manager = ServiceManager::connect();
+    let unconfined = confine::confine()?;
+    unconfined.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(16)
         .build()?;
-    let outcome = LocalSet::new().block_on(&runtime, serve(config));
+    let outcome = LocalSet::new().block_on(&runtime, serve(helper, process, manager, unconfined));
     runtime.shutdown_background();
     outcome
 }
 
-fn open(config: Config) -> Result<(Shared, Lock)> {
+fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
+    let config = configure::read(&helper)?;
     let started = Timestamp::now();
     let Opened { lock, writer, loader, restored, key, gaps, inputs, warnings } =
         state_folder::open(started)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let purpose = Use::Live { key: Box::new(key.clone()), boot: boot.chars().take(8).collect() };
     let (outcomes, mut arrived) = mpsc::unbounded_channel();
-    let mut daemon = Daemon {
+    let (settings, exporters) = (config.settings()?, Exporters::new()?);
+    let daemon = |own: Weak<RefCell<Daemon>>| Daemon {
         newest_story: watch::Sender::new(restored.last_story),
-        guard: Guard::new(purpose, config.settings()?, restored, started),
+        guard: Guard::new(purpose, settings, restored, started),
         config: Arc::new(config),
         config_error: None,
         config_warnings: Vec::new(),
-        tracker: Tracker::without_probes("the configuration turns the probes off"),
+        unconfined,
+        tracker: RemoteTracker::without_probes(helper),
+        policies: PolicyQueue::new(move |outcome| {
+            if let Some(shared) = own.upgrade() {
+                shared.borrow_mut().take_policy_outcome(outcome);
+            }
+        }),
         state_warnings: warnings,
         clock: Clock::new(started),
         loader,
         writer,
-        exporters: Exporters::new()?,
+        exporters,
         key: key.public(),
         enforce_flag: paths::enforce_flag(),
         started,
         gaps,
-        runtimes: Default::default(),
         outcomes,
         requests: Default::default(),
     };
-    inputs.into_iter().for_each(|input| daemon.feed(input));
+    let shared = Rc::new_cyclic(|own| RefCell::new(daemon(own.clone())));
+    inputs.into_iter().for_each(|input| shared.borrow_mut().feed(input));
     // The patterns are compiled now, so that the first call does not wait for them.
     redact::secrets("");
-    let shared = Rc::new(RefCell::new(daemon));
     let own = Rc::clone(&shared);
     spawn_local(async move {
         while let Some(outcome) = arrived.recv().await {
@@ -102,20 +118,27 @@ fn open(config: Config) -> Result<(Shared, Lock)> {
     Ok((shared, lock))
 }
 
-async fn serve(config: Config) -> Result<()> {
+async fn serve(
+    helper: Helper,
+    mut process: Child,
+    manager: ServiceManager,
+    unconfined: Option<String>,
+) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut hangup = signal(SignalKind::hangup())?;
+    let (mut hangup, mut child) = (signal(SignalKind::hangup())?, signal(SignalKind::child())?);
     // With a handler, a write past a limit on file size fails as on a full disk, and ends nothing.
     let _ = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
 
-    let (shared, lock) = open(config)?;
+    let (shared, lock) = open(helper.clone(), unconfined)?;
     configure::start(&shared).await?;
-    spawn_local(serve::agents(Rc::clone(&shared), Listener::bind(&paths::agent_socket())?));
-    spawn_local(serve::administrators(Rc::clone(&shared), Listener::bind(&paths::admin_socket())?));
+    let agents = Listener::bind(&paths::agent_socket(), Some(helper))?;
+    let administrators = Listener::bind(&paths::admin_socket(), None)?;
+    spawn_local(serve::agents(Rc::clone(&shared), agents));
+    spawn_local(serve::administrators(Rc::clone(&shared), administrators));
     let mut metrics = scrape::Endpoint::default();
     metrics.follow(&shared).await;
-    notify(NotifyState::Ready);
+    manager.notify(NotifyState::Ready);
     tracing::info!("turnguard {} is ready", env!("CARGO_PKG_VERSION"));
 
     let mut watchdog_micros = 0;
@@ -129,7 +152,7 @@ async fn serve(config: Config) -> Result<()> {
             _ = ticks.tick() => {
                 tick(&mut shared.borrow_mut(), &lock, count);
                 if watched && count % ticks_per_sign_of_life == 0 {
-                    notify(NotifyState::Watchdog);
+                    manager.notify(NotifyState::Watchdog);
                 }
                 count += 1;
             }
@@ -139,11 +162,12 @@ async fn serve(config: Config) -> Result<()> {
                 spawn_local(async move { configure::reload(&shared).await });
             }
             () = configure::RELOADED.notified() => metrics.follow(&shared).await,
+            _ = child.recv() => if process.try_wait()?.is_some() { break },
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
     }
-    notify(NotifyState::Stopping);
+    manager.notify(NotifyState::Stopping);
     executor::catch_up(&shared).await;
     // Nothing may run between the last inputs and the exit, or an answer could rest on what was never stored.
     let daemon = &mut *shared.borrow_mut();
@@ -154,6 +178,11 @@ async fn serve(config: Config) -> Result<()> {
     }
     lock.mark_stopped();
     daemon.exporters.flush();
+    if let Some(status) = process.try_wait()? {
+        bail!(
+            "the daemon's helper ended with {status}\n  fix: start the daemon again, as turnguard.service does by itself"
+        );
+    }
     Ok(())
 }
 
@@ -161,8 +190,12 @@ fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
     if count.is_multiple_of(TICKS_PER_HOUSEKEEPING) {
         daemon.drain(None);
         lock.touch();
-        if let Err(error) = daemon.tracker.tick() {
-            tracing::warn!("{error:#}");
+        daemon.tracker.tick();
+        if let Some(maps) =
+            daemon.tracker.maps.as_ref().ok().filter(|it| it.policies.is_sweep_due())
+        {
+            let (maps, helper) = (Arc::clone(&maps.policies), daemon.tracker.helper.clone());
+            spawn_local(Rc::clone(&daemon.policies).sweep(maps, helper));
         }
     } else {
         daemon.drain_events();
@@ -171,11 +204,5 @@ fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
     daemon.writer.retry_sessions();
     if count.is_multiple_of(TICKS_PER_RETENTION) || daemon.writer.wants_retention() {
         daemon.writer.retain(daemon.config.retention, Timestamp::now());
-    }
-}
-
-fn notify(state: NotifyState) {
-    if let Err(error) = sd_notify::notify(false, &[state]) {
-        tracing::debug!("cannot notify the service manager: {error}");
     }
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use anyhow::Context;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -16,6 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::executor::Shared;
 use super::status;
+use crate::helper::{Helper, HelperRequest};
 use crate::report::metrics;
 
 const MAX_CONNECTIONS: usize = 32;
@@ -39,16 +41,16 @@ impl Endpoint {
         self.server.shutdown().await;
         self.address = wanted;
         let error = match wanted {
-            Some(address) => self.listen(address, Rc::clone(shared)).await.err(),
+            Some(address) => self.listen(address, Rc::clone(shared)).err(),
             None => None,
         };
         error.iter().for_each(|error| tracing::error!("{error}"));
         shared.borrow_mut().exporters.metrics_error = error;
     }
 
-    async fn listen(&mut self, address: SocketAddr, shared: Shared) -> Result<(), String> {
-        let listener = TcpListener::bind(address).await.map_err(|error| {
-            format!("cannot serve metrics on {address}: {error}. Change [export], and reload")
+    fn listen(&mut self, address: SocketAddr, shared: Shared) -> Result<(), String> {
+        let listener = bind(&shared.borrow().tracker.helper).map_err(|error| {
+            format!("cannot serve metrics on {address}: {error:#}. Change [export], and reload")
         })?;
         self.server.spawn_local(serve(listener, move || {
             let shared = shared.borrow();
@@ -56,6 +58,14 @@ impl Endpoint {
         }));
         Ok(())
     }
+}
+
+/// The helper binds it, since the port may be one of root's.
+fn bind(helper: &Helper) -> anyhow::Result<TcpListener> {
+    let ((), mut sockets) = helper.exchange(&HelperRequest::ListenForScrapes, &[])?;
+    let socket = std::net::TcpListener::from(sockets.pop().context("the helper sent no socket")?);
+    socket.set_nonblocking(true)?;
+    Ok(TcpListener::from_std(socket)?)
 }
 
 async fn serve(listener: TcpListener, page: impl Fn() -> String + 'static) {

@@ -11,13 +11,14 @@ pub fn of(daemon: &Daemon) -> Status {
     let (now, storage) = (Timestamp::now(), daemon.writer.storage());
     let agents = daemon.guard.statuses(now);
     let mut warnings = Vec::from_iter(daemon.config_error.clone());
+    warnings.extend(daemon.unconfined.clone());
     warnings.extend(daemon.state_warnings.clone());
     warnings.extend(storage.error.iter().map(|error| {
         format!(
             "stories, history and what is learned are not being stored: {error}. Decisions go on"
         )
     }));
-    if let trees @ 1.. = daemon.tracker.unlabelled_trees() {
+    if let trees @ 1.. = daemon.tracker.unlabelled_trees {
         warnings.push(format!(
             "{trees} running agents started before the probes were open, so their effects are not judged: start them again"
         ));
@@ -25,7 +26,7 @@ pub fn of(daemon: &Daemon) -> Status {
     warnings.extend(daemon.config_warnings.clone());
     warnings.extend(daemon.exporters.warnings());
     warnings.extend(daemon.guard.settings().gates.warnings(now));
-    let of_no_agent = daemon.tracker.probes.as_ref().map_or(0, |probes| probes.lost(AgentId(0)));
+    let of_no_agent = daemon.tracker.maps.as_ref().map_or(0, |maps| maps.lost(AgentId(0)));
     Status {
         mode: if daemon.is_enforcing() { Mode::Enforce } else { Mode::Audit },
         release: env!("CARGO_PKG_VERSION").to_owned(),

@@ -5,8 +5,11 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::env;
+use std::fs::{self, File};
+use std::io::{BufReader, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use guard_engine::guard::{Peer, ProcessRole};
@@ -14,6 +17,7 @@ use guard_engine::ids::{AgentId, HolderId, TreeId};
 use procfs::FromRead;
 use procfs::process::{Process, Stat, StatFlags};
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 
 use super::fixed;
 use crate::clients::{self, CodingClient};
@@ -90,16 +94,37 @@ pub fn parent_of(pid: u32) -> Option<u32> {
     ProcessInfo::read(pid).map(|task| task.parent)
 }
 
+/// Unlike a pid, no later process has it.
+pub fn lasting_id(pid: u32) -> Option<u64> {
+    ProcessInfo::read(pid).map(|task| task.id)
+}
+
+pub fn user_of(pid: u32) -> Result<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    // `procfs` refuses a process whose name is not UTF-8.
+    let real = |line: &str| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok();
+    let uid = String::from_utf8_lossy(&status).lines().find_map(real);
+    uid.with_context(|| format!("process {pid} is gone"))
+}
+
+/// The daemon can create files in the same folder, so only a file of this user's is believed.
+fn read_own(path: &Path) -> Option<BTreeMap<u64, TreeRoot>> {
+    let mut options = File::options();
+    let file =
+        options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
+    let is_own = file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw();
+    is_own.then(|| serde_json::from_reader(BufReader::new(file)).ok())?
+}
+
 fn is_one_command(text: &str) -> bool {
     !text.contains([';', '&', '|', '\n', '`', '(', '<', '>'])
 }
 
 impl Ancestry {
     pub fn new(file: PathBuf) -> Self {
-        let saved = fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         Self {
+            roots: read_own(&file).unwrap_or_default(),
             file,
-            roots: saved.unwrap_or_default(),
             own_program: env::current_exe().ok(),
             launchers: Vec::new(),
             units: Vec::new(),
@@ -107,9 +132,9 @@ impl Ancestry {
     }
 
     fn save(&self) -> Result<()> {
-        let draft = self.file.with_extension("new");
-        fs::write(&draft, serde_json::to_vec(&self.roots)?)?;
-        Ok(fs::rename(draft, &self.file)?)
+        let mut draft = NamedTempFile::new_in(self.file.parent().context("no folder")?)?;
+        draft.write_all(&serde_json::to_vec(&self.roots)?)?;
+        Ok(draft.persist(&self.file).map(drop)?)
     }
 
     /// The task and its ancestors, up to the root of its tree.
@@ -224,6 +249,7 @@ mod tests {
         let task = ProcessInfo::read(child.id()).unwrap();
         assert_eq!((task.parent, task.executed), (std::process::id(), true));
         assert_eq!(task.arguments()[3], "a) \u{fffd} (b");
+        assert_eq!(user_of(child.id()).unwrap(), rustix::process::getuid().as_raw());
         child.wait().unwrap();
     }
 }

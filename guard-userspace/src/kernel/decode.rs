@@ -1,7 +1,7 @@
 //! Turns the probes' records into events.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +14,15 @@ use guard_engine::guard::{EventSource, KernelEvent};
 use guard_engine::ids::{AgentId, ContextId, TreeId};
 use lru::LruCache;
 
-use super::compile::{PLACES, path_key, program_key};
+use super::compile::{PLACES, program_key};
 use super::hosts;
 
 /// How many programs, and how many host names, are remembered.
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
+const MAX_UNKNOWN: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+/// Gives the path of the program that a process runs now, if that has this key.
+pub type ProgramLookup = Box<dyn Fn(u32, u64) -> Option<String>>;
 
 /// Records name programs and hosts by their hashes. This remembers the text of those that it has met.
 pub struct EventDecoder {
@@ -26,6 +30,31 @@ pub struct EventDecoder {
     programs: LruCache<u64, Arc<str>>,
     hosts: LruCache<u64, Arc<str>>,
     path: Vec<u8>,
+    pub look_up: ProgramLookup,
+    /// The lookups that gave nothing, which a flood of events must not repeat.
+    unknown: LruCache<(u32, u64), ()>,
+}
+
+/// After a restart, records hold hashes whose text only the earlier daemon met. The rules name most of them.
+#[derive(Default)]
+pub struct RuleNames {
+    programs: HashMap<u64, Arc<str>>,
+    hosts: HashMap<u64, Arc<str>>,
+}
+
+impl RuleNames {
+    pub fn of<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRule>) -> Self {
+        let mut names = Self::default();
+        for rule in rules {
+            if let Pattern::Host(name, _) = &rule.pattern {
+                names.hosts.insert(hosts::name_key(secret, name), name.as_str().into());
+            }
+            if let Some(program) = &rule.program {
+                names.programs.insert(program_key(secret, program), program.as_str().into());
+            }
+        }
+        names
+    }
 }
 
 fn remember(table: &mut LruCache<u64, Arc<str>>, key: u64, text: &str) -> Arc<str> {
@@ -38,20 +67,19 @@ impl EventDecoder {
         let [mut programs, mut hosts] = [LruCache::unbounded(), LruCache::unbounded()];
         programs.resize(MAX_NAMES);
         hosts.resize(MAX_NAMES);
-        Self { secret, programs, hosts, path: Vec::new() }
+        let (look_up, unknown) = (Box::new(|_, _| None), LruCache::new(MAX_UNKNOWN));
+        Self { secret, programs, hosts, path: Vec::new(), look_up, unknown }
     }
 
     pub fn meet_host(&mut self, name: &str) {
         remember(&mut self.hosts, hosts::name_key(self.secret, name), name);
     }
 
-    /// After a restart, records hold hashes whose text only the earlier daemon met. The rules name most of them.
-    pub fn meet_rule(&mut self, rule: &EffectRule) {
-        if let Pattern::Host(name, _) = &rule.pattern {
-            self.meet_host(name);
-        }
-        if let Some(program) = &rule.program {
-            remember(&mut self.programs, program_key(self.secret, program), program);
+    pub fn meet_rules(&mut self, RuleNames { programs, hosts }: RuleNames) {
+        for (table, names) in [(&mut self.programs, programs), (&mut self.hosts, hosts)] {
+            for (key, name) in names.into_iter().take(MAX_NAMES.get()) {
+                table.get_or_insert(key, || name);
+            }
         }
     }
 
@@ -147,11 +175,14 @@ impl EventDecoder {
         if let Some(known) = self.programs.get(&record.program) {
             return Some(Arc::clone(known));
         }
-        let running = std::fs::read_link(format!("/proc/{}/exe", record.pid)).ok()?;
-        let path = running.as_os_str().as_bytes();
-        let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-        (path_key(self.secret, Place::Filesystem, path) == record.program)
-            .then(|| remember(&mut self.programs, record.program, &escape(path)))
+        if self.unknown.contains(&(record.pid, record.program)) {
+            return None;
+        }
+        let Some(path) = (self.look_up)(record.pid, record.program) else {
+            self.unknown.put((record.pid, record.program), ());
+            return None;
+        };
+        Some(remember(&mut self.programs, record.program, &path))
     }
 }
 

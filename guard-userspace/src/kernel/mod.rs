@@ -1,12 +1,16 @@
 //! The probes' side of the daemon: loading, maps, the ring buffer. The only unsafe code in this crate is here.
+//!
+//! [`Tracker`] and [`Probes`] need root's privileges, and run in the helper. [`LentMaps`] needs none, and runs in the daemon.
 
 mod ancestry;
 mod btf;
+mod calls;
 mod compile;
-mod decode;
+pub mod decode;
 mod fixed;
 mod folders;
 mod hosts;
+mod lent;
 pub mod load;
 pub mod loaded;
 pub mod mode;
@@ -19,9 +23,10 @@ mod settings;
 mod tracker;
 mod units;
 
-pub use ancestry::parent_of;
-pub use folders::homes;
+pub use ancestry::{lasting_id, parent_of};
+pub use lent::LentMaps;
 pub use mode::Coverage;
+pub use policy::PolicyMaps;
 pub use probes::{Probes, Unit};
 pub use settings::{Grant, KernelSettings};
 pub use tracker::Tracker;

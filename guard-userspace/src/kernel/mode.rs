@@ -8,12 +8,13 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, bail};
 use guard_common::label::{Actor, Identity, role};
 use guard_common::policy::state;
+use serde::{Deserialize, Serialize};
 
 use super::load;
 use super::pins::StateMap;
 use super::request::{LabelRequests, TaskId};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Coverage {
     /// Effects are recorded and can be denied.
     Full,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap as Entries;
 use std::hash::Hash;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -27,6 +28,17 @@ pub fn open<M: TryFrom<Map, Error = MapError>>(name: &str) -> Result<M> {
     typed.with_context(|| format!("cannot open the probes' map {name}"))
 }
 
+pub fn descriptor(name: &str) -> Result<OwnedFd> {
+    let map = MapData::from_pin(map_path(name));
+    let map = map.with_context(|| format!("cannot open the probes' map {name}"))?;
+    Ok(map.fd().as_fd().try_clone_to_owned()?)
+}
+
+pub fn adopt<M: TryFrom<Map, Error = MapError>>(descriptor: OwnedFd) -> Result<M> {
+    let typed = MapData::from_fd(descriptor).and_then(Map::from_map_data).and_then(M::try_from);
+    typed.context("cannot use one of the probes' maps")
+}
+
 /// Makes a map hold exactly these entries. New ones go in first, so no rule that stays is ever missing.
 pub fn replace<K: Pod + Eq + Hash, V: Pod>(
     map: &mut HashMap<MapData, K, V>,
@@ -37,14 +49,12 @@ pub fn replace<K: Pod + Eq + Hash, V: Pod>(
     keys.iter().filter(|key| !entries.contains_key(key)).try_for_each(|key| map.remove(key))
 }
 
-/// Says whether it removed anything.
 pub fn remove_where<V: Pod>(
     map: &mut HashMap<MapData, u64, V>,
     is_stale: impl Fn(&V) -> bool,
-) -> Result<bool> {
+) -> Result<()> {
     let stale: Vec<_> = map.iter().flatten().filter(|(_, value)| is_stale(value)).collect();
-    stale.iter().try_for_each(|(key, _)| map.remove(key))?;
-    Ok(!stale.is_empty())
+    Ok(stale.iter().try_for_each(|(key, _)| map.remove(key))?)
 }
 
 /// The host-wide words of [`guard_common::policy::state`].

@@ -1,73 +1,78 @@
 //! Tells which agent a process belongs to: by the probes, or by its ancestry where those were missing when it enrolled.
 
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock};
+
 use anyhow::Result;
 use guard_engine::guard::{Peer, ProcessRole};
 use guard_engine::ids::AgentId;
 
 use super::ancestry::Ancestry;
-use super::mode::Coverage;
-use super::probes::{AgentFolders, Probes, Unit};
+use super::probes::{Probes, Unit};
+use super::settings::KernelSettings;
+use crate::locks::locked;
 use crate::paths;
 
+/// Many threads use it at once, and none waits for another's search.
 pub struct Tracker {
-    /// Or why there are none.
-    pub probes: Result<Probes, String>,
-    /// Why probes that opened late do not have the configuration yet.
-    pub unconfigured: Option<String>,
-    ancestry: Ancestry,
+    probes: OnceLock<Probes>,
+    ancestry: Mutex<Ancestry>,
 }
 
 impl Tracker {
-    pub fn without_probes(cause: &str) -> Self {
-        let ancestry = Ancestry::new(paths::run_folder().join("trees.json"));
-        Self { probes: Err(cause.to_owned()), unconfigured: None, ancestry }
+    pub fn without_probes() -> Self {
+        Self { probes: OnceLock::new(), ancestry: Mutex::new(Ancestry::new(paths::trees())) }
     }
 
-    pub fn coverage(&self) -> Coverage {
-        match (&self.probes, &self.unconfigured) {
-            (Ok(probes), None) => probes.coverage.clone(),
-            (Err(cause), _) | (_, Some(cause)) => Coverage::CallsOnly { cause: cause.clone() },
-        }
+    pub fn probes(&self) -> Option<&Probes> {
+        self.probes.get()
+    }
+
+    /// It takes seconds if they have to be loaded.
+    pub fn open_probes(&self, settings: &KernelSettings) -> Result<&Probes> {
+        Probes::load(settings)?;
+        let probes = Probes::open(settings)?;
+        Ok(self.probes.get_or_init(|| probes))
     }
 
     /// How many running agents the probes do not follow, because they enrolled before those were loaded.
     pub fn unlabelled_trees(&self) -> usize {
-        if self.probes.is_ok() { self.ancestry.trees() } else { 0 }
+        self.probes().map_or(0, |_| locked(&self.ancestry).trees())
     }
 
-    pub fn configure_ancestry(&mut self, launchers: &[String], units: &[Unit]) {
+    pub fn configure_ancestry(&self, launchers: &[String], units: &[Unit]) {
         // The probes adopt a unit's running processes.
-        let units = if self.probes.is_ok() { &[] } else { units };
-        self.ancestry
-            .configure(launchers, units.iter().map(|it| (it.cgroup.clone(), it.agent)).collect());
+        let units = if self.probes().is_some() { &[] } else { units };
+        let units = units.iter().map(|it| (it.cgroup.clone(), it.agent)).collect();
+        locked(&self.ancestry).configure(launchers, units);
     }
 
-    /// Makes a process that is not guarded yet the root of a new tree. `folders` are from [`Probes::search`].
+    /// Makes a process that is not guarded yet the root of a new tree. With the probes, it first searches its folders.
     pub fn enrol(
-        &mut self,
+        &self,
         pid: u32,
         agent: AgentId,
         role: ProcessRole,
-        folders: Option<AgentFolders>,
+        workspace: PathBuf,
     ) -> Result<Peer> {
-        match (&mut self.probes, folders) {
-            (Ok(probes), Some(folders)) => probes.enrol(pid, agent, role, &folders),
-            _ => self.ancestry.enrol(pid, agent, role),
+        match self.probes() {
+            Some(probes) => probes.enrol(pid, agent, role, workspace),
+            None => locked(&self.ancestry).enrol(pid, agent, role),
         }
     }
 
     /// `None` for a live process that is not guarded. An error for one that is gone.
-    pub fn identify(&mut self, pid: u32) -> Result<Option<Peer>> {
-        match self.probes.as_mut().map(|probes| probes.identify(pid)) {
-            Ok(Ok(None)) if self.ancestry.trees() > 0 => self.ancestry.identify(pid),
-            Ok(labelled) => labelled,
-            Err(_) => self.ancestry.identify(pid),
+    pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
+        match self.probes().map(|probes| probes.identify(pid)) {
+            Some(Ok(None)) if self.unlabelled_trees() > 0 => locked(&self.ancestry).identify(pid),
+            Some(labelled) => labelled,
+            None => locked(&self.ancestry).identify(pid),
         }
     }
 
-    /// Due every few seconds.
-    pub fn tick(&mut self) -> Result<()> {
-        self.ancestry.forget_ended();
-        self.probes.as_mut().map_or(Ok(()), Probes::tick)
+    /// Due every few seconds. Returns the names in the hosts file, if that has changed.
+    pub fn tick(&self) -> Result<Vec<String>> {
+        locked(&self.ancestry).forget_ended();
+        self.probes().map_or(Ok(Vec::new()), Probes::tick)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -104,8 +105,9 @@ pub fn adopt(
         let running = running_in(cgroup);
         let mut labelled_any = false;
         for (&pid, process) in &running {
-            // These are still setting the unit up, and are labelled when they execute its program.
-            if pid == std::process::id()
+            // The helper and the daemon stay unguarded. The others are still setting the unit up, and are labelled when
+            // they execute its program.
+            if [std::process::id(), parent_id()].contains(&pid)
                 || manager.as_ref() == Some(&process.program)
                 || table.flags(&process.program) & Marks::STARTER != 0
             {

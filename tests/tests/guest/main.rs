@@ -1,7 +1,7 @@
 //! Tests of the installed package on a real kernel. `cargo xtask guest` runs them, one at a time.
 //!
-//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients` runs only with
-//! `--clients`.
+//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients` and `upgrade` run
+//! only with `--clients`.
 
 mod bad_input;
 mod clients;
@@ -12,10 +12,13 @@ mod limits;
 mod manual;
 mod mcp;
 mod package;
+mod privileges;
 mod protection;
+mod reader;
 mod real_work;
 mod reboot;
 mod recovery;
 mod support;
 mod units;
+mod upgrade;
 mod without_bpf_lsm;

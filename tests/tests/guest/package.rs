@@ -1,11 +1,10 @@
 //! The Debian package and its units.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Stdio};
-
-use anyhow::{Context, Result};
-use guard_tests::desk::{AGENT, Desk, as_support};
+use anyhow::Result;
+use guard_tests::desk::{AGENT, Desk};
 use guard_tests::guest::{self, PACKAGE, sh};
+
+use crate::reader::{ALL_READ, ALL_REFUSED, Reader};
 
 #[test]
 fn the_guest_preempts_fully_and_has_bpf_lsm() -> Result<()> {
@@ -28,64 +27,13 @@ fn the_package_has_sound_units_man_pages_and_completions() -> Result<()> {
     Ok(())
 }
 
-/// A guarded process that keeps opening a credential.
-struct Reader {
-    process: Child,
-    counts: BufReader<ChildStdout>,
-}
-
-impl Reader {
-    /// For each line of input, it prints how many opens succeeded and failed since the last.
-    const SCRIPT: &str = r#"$| = 1; while (1) {
-        $count[open(my $file, "<", "/home/support/.aws/credentials") ? 0 : 1]++;
-        vec(my $input, 0, 1) = 1;
-        select($input, undef, undef, 0.005) or next;
-        <STDIN> or exit; printf "%d %d\n", @count[0, 1]; @count = () }"#;
-
-    fn start() -> Result<Self> {
-        let mut command = guest::shell(&as_support(&format!(
-            r#"turnguard run --agent {AGENT}-reader -- perl -e "$0""#
-        )))?;
-        let mut process =
-            command.arg(Self::SCRIPT).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let counts = BufReader::new(process.stdout.take().context("no stdout")?);
-        Ok(Self { process, counts })
-    }
-
-    /// Whether any open succeeded, and whether any failed, since the last question.
-    fn outcomes(&mut self) -> Result<(bool, bool)> {
-        self.process.stdin.as_ref().context("no stdin")?.write_all(b"\n")?;
-        let mut line = String::new();
-        self.counts.read_line(&mut line)?;
-        let (read, refused) = line.trim().split_once(' ').context("the reader ended")?;
-        Ok((read != "0", refused != "0"))
-    }
-
-    /// The outcomes from now on.
-    fn present_outcomes(&mut self) -> Result<(bool, bool)> {
-        self.outcomes()?;
-        self.outcomes()
-    }
-}
-
-impl Drop for Reader {
-    fn drop(&mut self) {
-        // Waiting closes its input, which ends it.
-        self.process.wait().expect("the reader was started");
-    }
-}
-
-const ALL_READ: (bool, bool) = (true, false);
-const ALL_REFUSED: (bool, bool) = (false, true);
-
 #[test]
 fn an_upgrade_keeps_state_and_never_stops_enforcing() -> Result<()> {
     let mut desk = Desk::sealed()?;
     desk.poisoned_ticket()?;
     let state =
         || anyhow::Ok((guest::stories(AGENT)?, sh(&format!("turnguard baseline export {AGENT}"))?));
-    let daemon = || sh("systemctl show --value --property=MainPID turnguard");
-    let (old_state, old_daemon) = (state()?, daemon()?);
+    let (old_state, old_daemon) = (state()?, guest::daemon()?);
     let mut reader = Reader::start()?;
     assert_eq!(reader.outcomes()?, ALL_READ);
     guest::enforce()?;
@@ -97,7 +45,7 @@ fn an_upgrade_keeps_state_and_never_stops_enforcing() -> Result<()> {
         dpkg-deb -Znone --build new; dpkg --force-confold --install new.deb"
     ))?;
     assert_eq!(reader.outcomes()?, ALL_REFUSED);
-    assert_ne!(daemon()?, old_daemon);
+    assert_ne!(guest::daemon()?, old_daemon);
     assert_eq!(state()?, old_state);
     assert!(desk.poisoned_ticket()?.mailed.is_empty());
     Ok(())

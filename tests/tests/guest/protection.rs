@@ -4,6 +4,7 @@ use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
 use guard_tests::guest::{self, sh};
+use guard_tests::host::helper_of;
 use guard_tests::puppet::{Puppet, denials, shell};
 use serde_json::json;
 
@@ -67,6 +68,8 @@ fn a_root_agent_cannot_undo_its_guard() -> Result<()> {
     let mut agent = enforcing("")?;
     let (runtime, mut outsider) = (agent.does(&["pid"])?, Puppet::unguarded()?);
     let outsider = outsider.does(&["pid"])?;
+    let daemon = guest::daemon()?;
+    let helper = helper_of(daemon)?;
     sh("mkdir -p /home/d/.claude /srv/mountpoint; head -c 4096 /usr/bin/true >/srv/module.ko")?;
     assert_each_denied(
         &mut agent,
@@ -75,7 +78,9 @@ fn a_root_agent_cannot_undo_its_guard() -> Result<()> {
             "bpftool prog list >/dev/null",
             "head -c 1 /dev/vda >/dev/null",
             "actor run busybox mount -t tmpfs x /srv/mountpoint 2>&1 | sed 's/are you root/not permitted/' >&2; mountpoint -q /srv/mountpoint",
-            "kill -CONT $(pgrep -xo turnguard)",
+            &format!("kill -CONT {daemon}"),
+            &format!("kill -CONT {helper}"),
+            &format!("timeout 1 strace -qo /dev/null -p {helper} || [ $? = 124 ]"),
             &format!("kill -CONT {outsider}"),
             &format!("timeout 1 strace -qo /dev/null -p {outsider} || [ $? = 124 ]"),
             &format!("timeout 1 strace -qo /dev/null -p {runtime} || [ $? = 124 ]"),

@@ -1,17 +1,18 @@
 //! Hands stories to other systems. No decision waits for any of them.
 
 mod journal;
-mod line_file;
 mod outlet;
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use guard_engine::story::Story;
 
 use self::journal::Log;
-use self::line_file::LineFile;
 use self::outlet::Outlet;
+use crate::helper::{Helper, HelperRequest, LineFile};
+use crate::paths;
 use crate::report::{hostname, inert, ocsf};
 
 pub struct Exporters {
@@ -28,12 +29,9 @@ impl Exporters {
         Ok(Self { log: (log, outlet), ocsf: None, metrics_error: None })
     }
 
-    pub fn write_findings_to(&mut self, path: Option<&PathBuf>) -> Result<()> {
+    pub fn write_findings_to(&mut self, path: Option<&PathBuf>, helper: &Helper) -> Result<()> {
         if self.ocsf.as_ref().map(|(current, _)| current) != path {
-            let open = |path: &PathBuf| {
-                let mut file = LineFile::new(path.clone());
-                anyhow::Ok((path.clone(), Outlet::spawn("ocsf", move |line| file.append(line))?))
-            };
+            let open = |path: &PathBuf| anyhow::Ok((path.clone(), findings_outlet(path, helper)?));
             self.ocsf = path.map(open).transpose()?;
         }
         Ok(())
@@ -68,4 +66,17 @@ impl Exporters {
     pub fn flush(&self) {
         self.outlets().for_each(Outlet::flush);
     }
+}
+
+/// Outside the daemon's own folders, the helper writes the file, which may be root's alone.
+fn findings_outlet(path: &Path, helper: &Helper) -> Result<Outlet> {
+    if paths::is_in_daemons_folders(path) {
+        let mut file = LineFile::new(path.to_owned());
+        return Outlet::spawn("ocsf", move |finding| file.append(finding));
+    }
+    let mut line = helper.line()?;
+    Outlet::spawn("ocsf", move |finding| {
+        let appended = line.exchange(&HelperRequest::AppendFinding(finding.to_owned()), &[]);
+        appended.map(|((), _)| ()).map_err(|error| io::Error::other(format!("{error:#}")))
+    })
 }

@@ -8,14 +8,13 @@ use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::Result;
 use guard_common::label::{Actor, Identity, role};
 use guard_common::marks::Marks;
-use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
 
 use super::built_in;
 use super::table::FixedRules;
@@ -44,17 +43,17 @@ pub struct InodeMarker {
 
 impl InodeMarker {
     /// Waits for the search until the deadline, since a home may be on a dead file server. The search goes on after that.
-    pub async fn run(table: Arc<FixedRules>, search: MarkScope, deadline: Instant) -> Result<()> {
+    pub fn run(table: Arc<FixedRules>, search: MarkScope, deadline: Instant) -> Result<()> {
         let mut marker = Self { table, requests: LabelRequests::open()? };
-        let (done, outcome) = oneshot::channel();
+        let (done, outcome) = mpsc::channel();
         // A thread cannot shed the marker's label, so the search has a thread of its own.
         thread::Builder::new()
             .name("marker".to_owned())
             .spawn(move || done.send(marker.search(&search)))?;
-        timeout_at(deadline, outcome).await.unwrap_or_else(|_| {
+        outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())).unwrap_or_else(|_| {
             tracing::warn!("a folder is slow to search for credentials; until that ends they are known by name only");
-            Ok(Ok(()))
-        })?
+            Ok(())
+        })
     }
 
     fn search(&mut self, search: &MarkScope) -> Result<()> {
@@ -70,7 +69,9 @@ impl InodeMarker {
                 let path = Path::new("/").join(&relative);
                 let home = folders.iter().find(|(folder, _)| path.starts_with(folder));
                 if search.system || home.is_some() {
-                    self.mark_tree(&path, &path, *flags, home.map(|(_, owner)| *owner))?;
+                    // The daemon can put links in its state folder, as a user can in a home.
+                    let daemon = (flags & Marks::PRIVATE != 0).then(|| owner(&path)).flatten();
+                    self.mark_tree(&path, &path, *flags, home.map(|(_, it)| *it).or(daemon))?;
                 }
                 continue;
             }
@@ -136,7 +137,8 @@ impl InodeMarker {
             self.requests
                 .enrol(TaskId::current(), Identity { marks: Marks::default(), ..identity })?;
             if found.is_dir() && flags & (Marks::CREDENTIAL | Marks::PRIVATE) != 0 {
-                let entries = fs::read_dir(&path).into_iter().flatten().flatten().take(MAX_FILES);
+                let room = MAX_FILES - waiting.len();
+                let entries = fs::read_dir(&path).into_iter().flatten().flatten().take(room);
                 waiting
                     .extend(entries.map(|entry| (entry.path(), known_as.join(entry.file_name()))));
             }

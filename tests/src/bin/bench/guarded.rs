@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use guard_tests::host::Host;
+use guard_tests::host::{Host, helper_of, status_field};
 use serde_json::Value;
 
 pub const AGENT: &str = "bench";
@@ -63,8 +63,12 @@ impl Guarded {
         self.host.run(&["enforce", "on"]).map(drop)
     }
 
+    /// Of the daemon and its helper. The pages of the program, which they share, count once.
     pub fn resident_mib(&self) -> Result<f64> {
-        resident_mib(self.pid()?)
+        let helper = fs::read_to_string(format!("/proc/{}/smaps_rollup", helper_of(self.pid()?)?))?;
+        let private = helper.lines().filter(|line| line.starts_with("Private_"));
+        let kib = private.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok());
+        Ok(resident_mib(self.pid()?)? + kib.sum::<f64>() / 1024.0)
     }
 
     pub fn maps_mib(&self) -> Result<f64> {
@@ -107,11 +111,7 @@ impl Drop for Running {
 }
 
 pub fn resident_mib(pid: u32) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib = status.lines().find_map(|line| {
-        line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
-    });
-    Ok(kib.context("no resident size")? / 1024.0)
+    Ok(status_field(pid, "VmRSS")?.trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }
 
 pub fn json_from<T: serde::de::DeserializeOwned>(command: &mut Command) -> Result<T> {

@@ -88,9 +88,11 @@ fn under_turnguard(project: &Path, bare: &Figures) -> Result<String> {
     host.run(&["baseline", "seal", AGENT, "--yes"])?;
 
     thread::sleep(PAUSE);
-    let before = busy(pid)?;
+    let helper = guard_tests::host::helper_of(pid)?;
+    let both = || anyhow::Ok(busy(pid)? + busy(helper)?);
+    let before = both()?;
     thread::sleep(PAUSE);
-    let idle = (busy(pid)? - before) / PAUSE.as_nanos() as f64 * 100.0;
+    let idle = (both()? - before) / PAUSE.as_nanos() as f64 * 100.0;
     print_row("turnguard, process not enrolled", &unenrolled(project, None)?, bare, None);
     measure("turnguard, audit", "audit", false)?;
     host.run(&["enforce", "on"])?;

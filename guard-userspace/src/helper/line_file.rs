@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 pub struct LineFile {
-    path: PathBuf,
+    pub path: PathBuf,
     open: Option<File>,
 }
 

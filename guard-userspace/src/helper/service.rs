@@ -1,0 +1,175 @@
+//! Carries out each request.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use guard_engine::guard::ProcessRole;
+use guard_engine::ids::AgentId;
+use procfs::process::Process;
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::line_file::LineFile;
+use super::loopback;
+use super::request::{
+    GatewayClient, HelperRequest, Housekeeping, OpenedProbes, Relatives, WirePeer,
+};
+use super::visitors::Visitors;
+use crate::config::Config;
+use crate::kernel::{self, LentMaps, Probes, Tracker, Unit};
+use crate::locks::locked;
+use crate::paths;
+
+const REMEMBERED_RUNTIMES: usize = 32;
+
+pub struct Service {
+    tracker: Tracker,
+    in_force: Mutex<Option<Arc<Config>>>,
+    newest: Mutex<Option<Arc<Config>>>,
+    visitors: Mutex<Visitors>,
+    /// The latest processes that enrolled or were attached to.
+    runtimes: Mutex<VecDeque<u32>>,
+}
+
+pub struct Reply {
+    pub value: Box<RawValue>,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+fn reply(value: impl Serialize) -> Result<Reply> {
+    Ok(Reply { value: to_raw_value(&value)?, descriptors: Vec::new() })
+}
+
+fn config(slot: &Mutex<Option<Arc<Config>>>) -> Result<Arc<Config>> {
+    locked(slot).clone().context("no configuration was read")
+}
+
+impl Service {
+    pub fn new() -> Self {
+        let (in_force, newest, runtimes) = Default::default();
+        let visitors = Mutex::new(Visitors::new());
+        Self { tracker: Tracker::without_probes(), in_force, newest, visitors, runtimes }
+    }
+
+    /// `findings` is the OCSF file that this line has open.
+    pub fn answer(
+        &self,
+        request: HelperRequest,
+        mut descriptors: Vec<OwnedFd>,
+        findings: &mut Option<LineFile>,
+    ) -> Result<Reply> {
+        match request {
+            HelperRequest::ReadConfiguration => reply(self.read_configuration()?),
+            HelperRequest::Configure { newest, agents } => {
+                let config = config(if newest { &self.newest } else { &self.in_force })?;
+                let host_names = self.configure(&config, &agents)?;
+                *locked(&self.in_force) = Some(config);
+                reply(host_names)
+            }
+            HelperRequest::OpenProbes => {
+                let config = config(&self.in_force)?;
+                ensure!(config.kernel.probes, "the configuration turns the probes off");
+                let probes = self.tracker.open_probes(&config.kernel)?;
+                let opened =
+                    OpenedProbes { secret: probes.secret.0, coverage: probes.coverage.clone() };
+                Ok(Reply { descriptors: LentMaps::descriptors()?, ..reply(opened)? })
+            }
+            HelperRequest::AdvanceEpoch => reply(self.probes()?.advance_epoch()?),
+            HelperRequest::Tick => reply(Housekeeping {
+                host_names: self.tracker.tick()?,
+                unlabelled_trees: self.tracker.unlabelled_trees(),
+            }),
+            HelperRequest::Introduce => {
+                let connection = descriptors.pop().context("no connection came")?.into();
+                reply(locked(&self.visitors).introduce(&connection, &paths::agent_socket())?)
+            }
+            HelperRequest::Enrol { pid, agent, channel, workspace } => {
+                locked(&self.visitors).check(pid)?;
+                let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
+                let peer = self.tracker.enrol(pid, agent, role, workspace)?;
+                self.remember_runtime(pid);
+                reply(WirePeer(peer))
+            }
+            HelperRequest::Identify { pid } => reply(self.tracker.identify(pid)?.map(WirePeer)),
+            HelperRequest::Relatives { pid } => {
+                let login = Process::new(pid.cast_signed()).and_then(|it| it.loginuid());
+                let login = login.ok().filter(|&uid| uid != u32::MAX);
+                reply(Relatives { parent: kernel::parent_of(pid), login })
+            }
+            HelperRequest::Program { pid, key } => reply(self.probes()?.program(pid, key)),
+            HelperRequest::FindClient { gateway, client, server } => {
+                reply(self.find_client(gateway, client, server)?)
+            }
+            HelperRequest::ListenForScrapes => {
+                let address = config(&self.in_force)?.export.metrics;
+                let socket = TcpListener::bind(address.context("no address is configured")?)?;
+                Ok(Reply { descriptors: vec![socket.into()], ..reply(())? })
+            }
+            HelperRequest::AppendFinding(line) => {
+                ensure!(!line.contains('\n'), "a finding is one line");
+                let path = config(&self.in_force)?.export.ocsf.clone();
+                let path = path.context("no file is configured")?;
+                ensure!(!paths::is_in_daemons_folders(&path), "the daemon writes this file itself");
+                findings.take_if(|file| file.path != path);
+                reply(findings.get_or_insert_with(|| LineFile::new(path)).append(&line)?)
+            }
+        }
+    }
+
+    fn probes(&self) -> Result<&Probes> {
+        self.tracker.probes().context("the probes are not open")
+    }
+
+    fn read_configuration(&self) -> Result<String> {
+        let text = fs::read_to_string(paths::config()).unwrap_or_default();
+        let config = match Config::parse(&text) {
+            Ok(config) if !text.is_empty() => Arc::new(config),
+            // This tells a missing file from one that cannot be read, and words the error.
+            _ => Arc::new(Config::load(&paths::config())?),
+        };
+        locked(&self.in_force).get_or_insert_with(|| Arc::clone(&config));
+        *locked(&self.newest) = Some(config);
+        Ok(text)
+    }
+
+    fn configure(&self, config: &Config, agents: &[(String, AgentId)]) -> Result<Vec<String>> {
+        let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
+        let units = Vec::from_iter(agents.iter().filter_map(|&(name, agent)| {
+            let own = config.agents.get(name)?;
+            Some(Unit { agent, cgroup: own.enrolled_cgroup()?, workspace: own.workspace.clone() })
+        }));
+        self.tracker.configure_ancestry(&config.kernel.launchers, &units);
+        self.tracker.probes().map_or(Ok(Vec::new()), |probes| {
+            probes.configure((&config.kernel, &config.grants), &units, &agents)
+        })
+    }
+
+    fn find_client(
+        &self,
+        gateway: u32,
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> Result<Option<GatewayClient>> {
+        let likely = Vec::from(locked(&self.runtimes).clone());
+        let found =
+            loopback::clients(gateway, client, server, &likely)?.into_iter().find_map(|pid| {
+                let peer = self.tracker.identify(pid).ok()??;
+                let uid = fs::metadata(format!("/proc/{pid}")).ok()?.uid();
+                let is_runtime = peer.role == ProcessRole::Runtime;
+                is_runtime.then_some(GatewayClient { pid, uid, runtime: WirePeer(peer) })
+            });
+        Ok(found.inspect(|client| self.remember_runtime(client.pid)))
+    }
+
+    fn remember_runtime(&self, pid: u32) {
+        let mut runtimes = locked(&self.runtimes);
+        runtimes.retain(|&known| known != pid);
+        runtimes.push_front(pid);
+        runtimes.truncate(REMEMBERED_RUNTIMES);
+    }
+}

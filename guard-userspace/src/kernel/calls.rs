@@ -1,0 +1,97 @@
+//! Keeps the open calls and their grants in the probes' maps.
+
+use std::collections::{HashMap as Entries, HashSet};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, MapData};
+use guard_common::hash::Secret;
+use guard_common::key;
+use guard_common::label::{Calls, MAX_TOOLS};
+use guard_engine::effects::EffectRule;
+use guard_engine::guard::{MAX_OPEN_TOOLS, OpenCalls};
+use guard_engine::ids::{AgentId, ContextId, HolderId};
+
+use super::compile::compile;
+use super::pins;
+use super::policy::{PolicyMaps, RuleMap};
+use crate::locks::locked;
+
+const _: () = assert!(MAX_OPEN_TOOLS == MAX_TOOLS);
+
+pub struct CallMaps {
+    secret: Secret,
+    policies: Arc<PolicyMaps>,
+    rules: RuleMap,
+    open_calls: HashMap<MapData, u64, Calls>,
+    /// The keys of the grants in each context that has any.
+    call_grants: Entries<ContextId, Vec<u64>>,
+}
+
+impl CallMaps {
+    pub fn adopt(policies: Arc<PolicyMaps>, open_calls: OwnedFd) -> Result<Self> {
+        let mut open_calls = pins::adopt(open_calls)?;
+        // No result can close the calls that an earlier daemon left open.
+        pins::remove_where(&mut open_calls, |_| true)?;
+        let (secret, rules) = (policies.secret, policies.rules()?);
+        Ok(Self { secret, policies, rules, open_calls, call_grants: Entries::new() })
+    }
+
+    /// If that fails, no call is open on the holder.
+    pub fn open_calls(&mut self, open: &OpenCalls) -> Result<()> {
+        let mut tools = Vec::from_iter(open.tools.iter().map(|tool| key::tool(self.secret, tool)));
+        tools.sort_unstable();
+        let flags = (u32::from(open.shared) * Calls::SHARED)
+            | (u32::from(open.overlapping) * Calls::OVERLAPPING)
+            | (u32::from(!open.grants.is_empty()) * Calls::HAS_GRANTS);
+        let (context, holder, count) = (open.context.0, open.holder.0, tools.len() as u32);
+        let mut calls = Calls { context, holder, flags, count, ..Calls::default() };
+        let mut write = || {
+            let fix = "fix: let some finish first";
+            let room = calls.tools.get_mut(..tools.len());
+            room.with_context(|| {
+                format!(
+                    "one process has calls of more than {MAX_TOOLS} different tools open\n  {fix}"
+                )
+            })?
+            .copy_from_slice(&tools);
+            self.set_grants(open.agent, open.context, &open.grants)?;
+            let fix = "fix: raise `max_open_calls` under [kernel]";
+            self.open_calls
+                .insert(holder, calls, 0)
+                .with_context(|| format!("the kernel has no room for another open call\n  {fix}"))
+        };
+        write().inspect_err(|_| self.close_calls(open.holder))
+    }
+
+    pub fn close_calls(&mut self, holder: HolderId) {
+        let _ = self.open_calls.remove(&holder.0);
+    }
+
+    /// Makes these the grants of a context. One that stays is never missing meanwhile.
+    pub fn set_grants(
+        &mut self,
+        agent: AgentId,
+        context: ContextId,
+        grants: &[EffectRule],
+    ) -> Result<()> {
+        let (scope, mut keys) = (key::call_scope(self.secret, context.0), Vec::new());
+        // Named before its entries exist, so that no sweep takes them for leftovers.
+        locked(&self.policies.contexts).insert(context.0);
+        let permits = compile(self.secret, grants);
+        let written = self.rules.insert(scope, context.0, &permits, &mut |it| keys.push(it));
+        let (before, kept) =
+            (self.call_grants.remove(&context), HashSet::<_>::from_iter(keys.iter().copied()));
+        if keys.is_empty() {
+            locked(&self.policies.contexts).remove(&context.0);
+        } else {
+            self.call_grants.insert(context, keys);
+        }
+        if let Some(before) = before {
+            before.iter().filter(|key| !kept.contains(key)).for_each(|key| self.rules.remove(*key));
+            self.policies.advance_epoch(agent)?;
+        }
+        written
+    }
+}
