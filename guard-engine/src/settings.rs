@@ -12,8 +12,6 @@ use serde::{Deserialize, Serialize};
 use crate::judgement::Policy;
 use crate::reflection::Gates;
 
-const LONGEST_NAME: usize = 64;
-
 #[derive(Clone)]
 pub struct Settings {
     pub agents: BTreeMap<AgentName, AgentConfig>,
@@ -68,12 +66,13 @@ impl TryFrom<String> for AgentName {
     type Error = anyhow::Error;
 
     fn try_from(name: String) -> Result<Self> {
-        let valid = name.len() <= LONGEST_NAME
+        let valid = name.len() <= Self::LONGEST
             && name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
         ensure!(
             valid,
-            "an agent's name is up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, and starts with a letter or digit"
+            "an agent's name is up to {} letters, digits, `-`, `_` and `.`, and starts with a letter or digit",
+            Self::LONGEST
         );
         Ok(Self(name))
     }
@@ -94,6 +93,8 @@ impl std::borrow::Borrow<str> for AgentName {
 }
 
 impl AgentName {
+    pub const LONGEST: usize = 64;
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -1,10 +1,15 @@
 //! What the engine asks the store to write and to read. All of it is redacted or masked before it reaches the disk.
 
+mod clock_record;
+mod recovery;
+
 use std::collections::HashMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+pub use self::clock_record::{BELIEVED_DOWNTIME, ClockReading, ClockRecord, shifted};
+pub use self::recovery::{AgentCopy, BaselineCopy, RecoveredAgent, Remains, recover};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::definitions::ChangedDefinitions;
@@ -36,6 +41,18 @@ pub enum Write {
     Story(Box<StoredStory>, Vec<StoryKey>),
     /// How often each story was repeated and when last, and further keys of stories.
     Repeats(HashMap<StoryId, (u64, Timestamp)>, Vec<(StoryId, StoryKey)>),
+}
+
+impl Write {
+    /// Moves the end of an exemption or an approval.
+    pub fn shift_deadline(&mut self, by: SignedDuration) {
+        let until = match self {
+            Self::Agent(record) => record.exemption.as_mut().map(|it| &mut it.until),
+            Self::Approval(approved) => approved.0.until.as_mut(),
+            _ => None,
+        };
+        until.into_iter().for_each(|until| *until = shifted(*until, by));
+    }
 }
 
 /// What a message or an event needs that is not in memory.
@@ -84,7 +101,16 @@ pub struct Restored {
     pub last_context: ContextId,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+impl Restored {
+    /// Moves the end of every exemption and approval.
+    pub fn shift_deadlines(&mut self, by: SignedDuration) {
+        let exemptions = self.agents.iter_mut().filter_map(|(it, _)| it.exemption.as_mut());
+        let approvals = self.approvals.iter_mut().filter_map(|(it, _)| it.until.as_mut());
+        exemptions.map(|it| &mut it.until).chain(approvals).for_each(|it| *it = shifted(*it, by));
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AgentRecord {
     pub id: AgentId,
@@ -101,6 +127,18 @@ pub struct AgentRecord {
     pub periods: Vec<Period>,
     /// Those that its servers offered last, in any session.
     pub changed_definitions: ChangedDefinitions,
+    /// How many changes operators have made to it, which tells an older record from a newer.
+    pub changes: u64,
+    /// Present until an operator imports, seals or resets.
+    pub loss: Option<BaselineLoss>,
+}
+
+/// How the baseline in force falls short of the one that was sealed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BaselineLoss {
+    Outdated,
+    Whole,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The configuration file. Every key is optional, and an unknown one is refused.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use guard_engine::guard::MAX_AGENTS;
 use guard_engine::reflection::{self, Gates};
 pub use guard_engine::settings::AgentName;
 use guard_engine::settings::{AgentConfig, Settings, User};
@@ -91,8 +92,14 @@ impl Config {
     /// A missing file means the defaults.
     pub fn load(path: &Path) -> Result<Self> {
         let text = match fs::read_to_string(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+            // A link to a file that is gone is a lost configuration, and not the lack of one.
+            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
+                String::new()
+            }
+            read => read.map_err(|error| {
+                let fix = "fix: make it a file of UTF-8 text that this user may read";
+                anyhow!("cannot read {}: {error}\n  {fix}", path.display())
+            })?,
         };
         Self::parse(&text).map_err(|error| {
             anyhow!(
@@ -126,6 +133,14 @@ impl Config {
             agent.transpose().context("[[grants]]")?;
             grant.check().context("[[grants]]")?;
         }
+        let granted = config.grants.iter().filter_map(|grant| grant.agent.as_deref());
+        let names = BTreeSet::from_iter(config.agents.keys().map(AgentName::as_str).chain(granted));
+        let most = MAX_AGENTS as usize - 1;
+        ensure!(
+            names.len() <= most,
+            "it names {} agents, and a host has at most {most}",
+            names.len()
+        );
         config.kernel.check().context("[kernel]")?;
 
         ensure!(
@@ -151,6 +166,11 @@ impl Config {
             "`unit` must name one service, scope or slice, such as \"mailer.service\""
         );
         ensure!(!cgroup.contains(char::is_whitespace), "`cgroup` holds a space");
+        ensure!(
+            cgroup == "/"
+                || !cgroup.split('/').skip(1).any(|it| matches!(it, "" | "." | ".." | "*")),
+            "write `cgroup` as /proc/PID/cgroup shows it, without `*`, `.`, `..` or doubled slashes"
+        );
         ensure!(cgroup != "/", "the root cgroup would enrol every process on the host");
         let mut others = self.agents.iter().filter(|(other, _)| *other != name);
         match others.find(|(_, other)| other.enrolled_cgroup().as_ref() == Some(&cgroup)) {
@@ -183,11 +203,15 @@ impl Config {
     pub fn warnings(&self) -> Vec<String> {
         let unknown = self.user_names().filter(|name| users::id(name).is_none());
         let fix = "correct the name, or use the user's number";
-        unknown
-            .map(|name| {
-                format!("the configuration names {name:?}, whom this host does not know: {fix}")
-            })
-            .collect()
+        let unknown = unknown.map(|name| {
+            format!("the configuration names {name:?}, whom this host does not know: {fix}")
+        });
+        let unused = self.reflection.tools.iter();
+        let unused = unused.filter(|(_, it)| it.key.is_some() && it.attestation.is_none());
+        let unused = unused.map(|(tool, _)| {
+            format!("the `key` of tool {tool:?} does nothing: add the `attestation` that it signed")
+        });
+        unknown.chain(unused).collect()
     }
 }
 
@@ -228,6 +252,32 @@ mod tests {
         for unit in ["bot", "org.example.bot", "bot@1.service", r"system-a\x2db.slice"] {
             assert!(parse(unit).is_ok(), "{unit:?}");
         }
+    }
+
+    #[test]
+    fn a_cgroup_that_could_match_no_process_is_refused() {
+        for cgroup in ["/a//b", "/a/../b", "/a/*", "./a"] {
+            assert!(refusal(&format!("[agents.a]\ncgroup = '{cgroup}'")).contains("as /proc/PID"));
+        }
+        Config::parse("[agents.a]\ncgroup = '/sys/fs/cgroup/a.slice/b/'").unwrap();
+    }
+
+    #[test]
+    fn more_names_than_a_host_has_are_refused_wherever_they_stand() {
+        let tables = String::from_iter((1..MAX_AGENTS).map(|it| format!("[agents.a{it}]\n")));
+        let with =
+            |name| format!("{tables}[[grants]]\npath = '/a'\nto = 'runtime'\nagent = '{name}'");
+        Config::parse(&with("a1")).unwrap();
+        assert_eq!(refusal(&with("b")), "it names 4096 agents, and a host has at most 4095");
+    }
+
+    #[test]
+    fn a_link_to_nothing_is_not_taken_for_the_defaults() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("link");
+        Config::load(&path).unwrap();
+        std::os::unix::fs::symlink("gone", &path).unwrap();
+        assert!(Config::load(&path).unwrap_err().to_string().contains("fix:"));
     }
 
     #[test]

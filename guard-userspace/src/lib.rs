@@ -7,6 +7,7 @@ pub mod clients;
 pub mod config;
 pub mod daemon;
 pub mod helper;
+pub mod files;
 pub mod kernel;
 pub mod locks;
 pub mod paths;

@@ -1,12 +1,14 @@
 //! Baselines as sorted TOML, for review in git. Counters and pending values are left out.
 
+mod spelling;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use self::spelling::Unusable;
 use super::{Baseline, Baselines, Precedent, Version};
-use crate::destination;
-use crate::values::normalise;
+use crate::observation::START;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,19 +41,27 @@ pub fn parse(text: &str) -> Result<Baselines, ParseError> {
         ParseError { line, cause: error.message().to_owned() }
     })?;
     let baselines = file.agents.into_iter().map(|(name, mut precedent)| {
-        normalise_all(&mut precedent.destinations, destination::as_kept);
-        for tool in precedent.tools.values_mut() {
-            normalise_all(&mut tool.programs, str::to_owned);
-            for argument in tool.arguments.values_mut() {
-                normalise_all(&mut argument.values, str::to_owned);
-            }
-        }
-        (name, Baseline { precedent, ..Baseline::default() })
+        spelling::respell(&mut precedent).map_err(|Unusable { typed, cause }| {
+            let holds = |line: &&str| !line.trim_start().starts_with('#') && line.contains(&typed);
+            let line = text.lines().position(|line| holds(&line)).unwrap_or(0) + 1;
+            ParseError { line, cause: format!("{typed:?} of the agent {name:?} {cause}") }
+        })?;
+        Ok((name, Baseline { precedent, ..Baseline::default() }))
     });
-    Ok(baselines.collect())
+    baselines.collect()
 }
 
-/// An operator may type a value in any letter case.
-fn normalise_all(values: &mut BTreeSet<String>, then: impl Fn(&str) -> String) {
-    *values = values.iter().map(|value| then(&normalise(value))).collect();
+impl Baseline {
+    /// Whether an earlier release has imported a label under a spelling that no field has.
+    pub fn has_idle_labels(&self) -> bool {
+        let mut paths = self.precedent.tools.values().flat_map(|tool| tool.fields.keys());
+        paths.any(|path| !path.starts_with('.'))
+    }
+
+    /// The names under `after` and `effects` that are no tool of its own. Learning can leave such a name too.
+    pub fn unknown_tools(&self) -> BTreeSet<&str> {
+        let before = self.precedent.tools.values().flat_map(|tool| &tool.after);
+        let names = before.chain(self.precedent.effects.keys()).map(String::as_str);
+        names.filter(|&name| name != START && !self.knows_tool(name)).collect()
+    }
 }

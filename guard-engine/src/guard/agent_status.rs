@@ -6,6 +6,7 @@ use super::agent::Agent;
 use crate::readiness;
 use crate::settings::Settings;
 use crate::status::{AgentStatus, Phase, ReadinessSummary};
+use crate::stored::BaselineLoss;
 
 /// An agent whose runtime acts for this long with no word from a channel may be making calls that nobody judges.
 const SILENCE: SignedDuration = SignedDuration::from_mins(10);
@@ -37,6 +38,20 @@ pub fn of(agent: &Agent, settings: &Settings, now: Timestamp) -> AgentStatus {
 
 fn warnings(agent: &Agent, settings: &Settings, now: Timestamp) -> Vec<String> {
     let (record, mut warnings) = (&agent.record, Vec::new());
+    let name = &record.name;
+    warnings.extend(record.loss.map(|loss| match loss {
+        BaselineLoss::Whole => format!(
+            "the database has lost its baseline, so it stays sealed with no precedent\n  fix: run `turnguard baseline import FILE`, or let it learn again with `turnguard baseline reset {name}`"
+        ),
+        BaselineLoss::Outdated => format!(
+            "the database has lost its latest changes, so it stays sealed with an earlier baseline\n  fix: run `turnguard baseline import FILE`, or check `turnguard baseline show {name}` and keep that with `turnguard baseline seal {name}`"
+        ),
+    }));
+    if agent.layers.learned().has_idle_labels() {
+        warnings.push(format!(
+            "its field labels without a leading dot do nothing\n  fix: import its file again, or the output of `turnguard baseline export {name}`"
+        ));
+    }
     if let Some(error) = &agent.policy_error {
         warnings.push(format!("its policy is not in the kernel: {error}"));
     }

@@ -45,21 +45,35 @@ impl Agents {
 
     /// Adds those of these agents that are new, all or none. They start learning.
     pub fn introduce(&mut self, host: &mut HostState, names: &[&AgentName]) -> Result<()> {
-        let new =
-            BTreeSet::from_iter(names.iter().filter(|name| self.named(name.as_str()).is_err()));
+        for id in self.add_unstored(host, names)? {
+            saving::save_record(self.get(id)?, host);
+        }
+        Ok(())
+    }
+
+    /// Like [`introduce`](Self::introduce), but does not tell the store. Returns the new ids.
+    pub fn add_unstored(
+        &mut self,
+        host: &mut HostState,
+        names: &[&AgentName],
+    ) -> Result<Vec<AgentId>> {
+        let known = BTreeSet::from_iter(self.0.values().map(|agent| agent.record.name.as_str()));
+        let new = BTreeSet::from_iter(names.iter().filter(|name| !known.contains(name.as_str())));
         let last = self.0.last_key_value().map_or(0, |(id, _)| id.0);
         ensure!(
             last as usize + new.len() < MAX_AGENTS as usize,
             "a host has at most {} agents\n  fix: use one of the names that `turnguard status` lists",
             MAX_AGENTS - 1
         );
-        for (id, name) in (last + 1..).map(AgentId).zip(new) {
+        let ids = Vec::from_iter((last + 1..).map(AgentId).take(new.len()));
+        for (&id, name) in ids.iter().zip(new) {
             let record = AgentRecord { id, name: name.to_string(), ..AgentRecord::default() };
-            let agent = self.0.entry(id).or_insert(Agent::new(record, Layers::default()));
-            agent.apply_policy(host, None);
-            saving::save_record(agent, host);
+            self.0
+                .entry(id)
+                .or_insert(Agent::new(record, Layers::default()))
+                .apply_policy(host, None);
         }
-        Ok(())
+        Ok(ids)
     }
 
     /// The agent of this name, if the caller may run it. `probes_fault` says why probes that are wanted are missing.

@@ -25,6 +25,8 @@ type AgentEdit = Box<dyn Fn(&mut AgentRecord, &mut Layers)>;
 struct PlannedChange {
     /// Each runs twice: on the copy that is stored, and on the agent, which may have learned more meanwhile.
     edits: Vec<(AgentId, AgentEdit)>,
+    /// The agents that exist only for this change.
+    introduced: Vec<AgentId>,
     answer: Answer,
     logged: String,
 }
@@ -51,15 +53,25 @@ impl ChangeQueue {
     }
 
     pub fn committed(&mut self, agents: &mut Agents, host: &mut HostState, outcome: Result<()>) {
-        let Some((request, PlannedChange { edits, answer, logged })) = self.storing.take() else {
-            return;
-        };
+        let Some((request, planned)) = self.storing.take() else { return };
+        let PlannedChange { edits, introduced, answer, logged } = planned;
         for (id, edit) in edits {
             let Ok(agent) = agents.get(id) else { continue };
             agent.unsaved.held_back = false;
             if outcome.is_ok() {
+                agent.record.changes += 1;
                 edit(&mut agent.record, &mut agent.layers);
                 agent.apply_policy(host, Some(request));
+            } else if introduced.contains(&id) {
+                // Left behind, it would be a learning agent that any user may run under enforce.
+                let name = &agent.record.name;
+                let is_configured = host.settings.agents.contains_key(name.as_str())
+                    || host.settings.granted.iter().any(|it| it.as_str() == name);
+                if is_configured || agent.record.owner.is_some() {
+                    agent.unsaved.record = true;
+                } else {
+                    agents.0.remove(&id);
+                }
             }
         }
         host.actions.extend(outcome.is_ok().then_some(Action::LogChange(logged)));
@@ -95,6 +107,7 @@ fn edited_copy(
     closing::learn_from_open_calls(agent, host);
     agent.unsaved.held_back = true;
     let (mut record, mut layers) = (agent.record.clone(), agent.layers.clone());
+    record.changes += 1;
     edit(&mut record, &mut layers);
     let state = [Write::Agent(Box::new(record)), Write::Baseline(*id, layers.learned().to_json())];
     let approvals = layers.approvals.into_iter().enumerate();
@@ -193,6 +206,7 @@ fn plan(
             let edit = move |record: &mut AgentRecord, layers: &mut Layers| {
                 *layers.learned_mut() = Baseline::default();
                 (record.sealed_at, record.periods, record.changed_definitions) = Default::default();
+                record.loss = None;
                 revoke(layers, None, &revocation);
             };
             (agent.clone(), format!("reset {agent}"), Box::new(edit))
@@ -201,7 +215,7 @@ fn plan(
             let parse =
                 |name: &String| name.parse().with_context(|| format!("cannot import {name:?}"));
             let names: Vec<AgentName> = baselines.keys().map(parse).collect::<Result<_>>()?;
-            agents.introduce(host, &Vec::from_iter(&names))?;
+            let introduced = agents.add_unstored(host, &Vec::from_iter(&names))?;
             let logged = format!(
                 "{by} imported the baseline of {}",
                 Vec::from_iter(baselines.keys().cloned()).join(", ")
@@ -214,15 +228,15 @@ fn plan(
                 };
                 edits.push((agents.named(&name)?.record.id, Box::new(edit)));
             }
-            return Ok(PlannedChange { edits, answer, logged });
+            return Ok(PlannedChange { edits, introduced, answer, logged });
         }
     };
     let edits = vec![(agents.named(&name)?.record.id, edit)];
-    Ok(PlannedChange { edits, answer, logged: format!("{by} {logged}") })
+    Ok(PlannedChange { edits, introduced: Vec::new(), answer, logged: format!("{by} {logged}") })
 }
 
 fn mark_sealed(record: &mut AgentRecord, now: Timestamp) {
-    (record.sealed_at, record.periods) = (Some(now), Vec::new());
+    (record.sealed_at, record.periods, record.loss) = (Some(now), Vec::new(), None);
     record.exemption.take_if(|exemption| exemption.kind == ExemptionKind::Learning);
 }
 

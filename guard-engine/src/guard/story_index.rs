@@ -40,6 +40,11 @@ impl StoryIndex {
         Some(*story)
     }
 
+    /// When each deviation was last seen.
+    pub fn times(&mut self) -> impl Iterator<Item = &mut Timestamp> {
+        self.known.iter_mut().map(|(_, (_, seen))| seen)
+    }
+
     pub fn count_repeat(&mut self, story: StoryId, now: Timestamp) {
         let repeats = self.unstored_repeats.entry(story).or_insert((0, now));
         *repeats = (repeats.0 + 1, now);

@@ -100,6 +100,42 @@ fn a_destination_may_be_typed_as_people_write_it() {
 }
 
 #[test]
+fn another_spelling_reads_as_the_one_that_learning_writes() {
+    for (learned, typed) in [
+        (r#"".[].body""#, r#""[].body""#),
+        (r#"".[].from""#, r#""$[*].from""#),
+        (r#"".[].from""#, r#"".[0].from""#),
+        (r#""(start)""#, r#""(START)""#),
+        (
+            "destinations = [",
+            &format!(r#"destinations = ["Ana <{CUSTOMER}>", "mailto:{CUSTOMER}","#),
+        ),
+    ] {
+        assert_eq!(diff(&alone(&DESK), &alone(&edited(learned, typed))), [], "{typed}");
+    }
+    let read = |line: &str| parse(&format!("version = 1\n[agents.a.tools.b]\n{line}")).unwrap();
+    assert_eq!(read("fields.from = 'links'"), read("fields.'.from' = 'links'"));
+    assert_eq!(read("programs = ['/usr/bin/Git']"), read("programs = ['git']"));
+    assert!(read("arguments.'.rows[].to'.closed = true")["a"].is_closed("b", "rows.to"));
+}
+
+#[test]
+fn a_value_that_is_kept_as_a_digest_may_be_typed_in_full() {
+    let (fits, long) = ("x".repeat(80), "y".repeat(81));
+    for (argument, value) in [("note", &*fits), ("note", &long), ("password", "Hunter22")] {
+        let text = format!(
+            "version = 1\n[agents.desk.tools.save]\nafter = ['(start)']\narguments.{argument}.values = ['{value}']"
+        );
+        let baseline = parse(&text).unwrap().remove("desk").unwrap();
+        let verdict = |value: &str| {
+            let talk = Talk::asked("Go.").then("save", json!({argument: value}));
+            talk.judged_by(&baseline, Policy::Strict).verdict
+        };
+        assert_eq!([verdict(value), verdict("another")], [Verdict::Allow, Verdict::Deny]);
+    }
+}
+
+#[test]
 fn the_text_holds_no_counter_and_no_secret_and_ignores_the_order_of_learning() {
     let twice_backwards = learned((0..6).chain(0..6).rev().map(|n| usual_work(n).mail(CUSTOMER)));
     let once = learned((0..6).map(|n| usual_work(n).mail(CUSTOMER)));
@@ -122,6 +158,13 @@ fn a_mistake_in_the_text_is_named_by_its_line() {
             "line 3: unknown variant `safe`",
         ),
         ("", "missing field `version`"),
+        ("version = 1\n[agents.a]\ndestinations = ['*.a.example']", "line 3: \"*.a.example\" of"),
+        ("version = 1\n[agents.a]\ndestinations = ['*@a.example']", "is a pattern"),
+        ("version = 1\n[agents.a]\ndefinitions.b = ['latest']", "is no digest"),
+        ("version = 1\n[agents.a.tools.b.fields]\n'items/body' = 'links'", "line 3: \"items/body"),
+        ("version = 1\n[agents.a.tools.b.fields]\n'.a..b' = 'links'", "the path of no field"),
+        ("version = 1\n[agents.a.tools.b.fields]\n'.users.1234' = 'links'", "the path of no field"),
+        ("version = 1\n[agents.a.tools.b.fields]\n'.c' = 'links'\nc = 'trusted'", "another label"),
     ] {
         let error = parse(text).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
@@ -242,6 +285,21 @@ fn any_work() -> impl Strategy<Value = Talk> {
 
 proptest! {
     #![proptest_config(seeded(48))]
+
+    #[test]
+    fn every_field_that_learning_names_is_read_back_unchanged(
+        keys in prop::collection::vec((r"\PC{0,4}|[a-z$@_ 0-9-]{1,42}|\[[0-9*]?\]", any::<bool>()), 0..4),
+    ) {
+        let nest = |inner, (key, is_list): &(String, bool)| match is_list {
+            true => json!([{key: [inner]}]),
+            false => json!({key: inner}),
+        };
+        let mut rig = Rig::learning();
+        rig.call("1", "query", json!({}));
+        rig.result("1", keys.iter().fold(json!("text"), nest)).unwrap();
+        let text = export(&alone(&rig.baseline()));
+        prop_assert_eq!(export(&parse(&text).unwrap()), text);
+    }
 
     #[test]
     fn what_two_hosts_learned_survives_export_and_a_merge_in_either_order(a in any_work(), b in any_work()) {

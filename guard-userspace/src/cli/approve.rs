@@ -81,7 +81,10 @@ pub fn run(args: ApproveArgs) -> Result<()> {
 }
 
 pub fn list(args: ApprovalsArgs) -> Result<()> {
-    let approvals: Vec<Approval> = ask(Request::Approvals { agent: args.agent })?;
+    let approvals: Vec<Approval> = ask(Request::Approvals { agent: args.agent.clone() })?;
+    if approvals.is_empty() {
+        console::warn_of_unknown_agent(args.agent.as_deref())?;
+    }
     match (args.json, approvals.is_empty()) {
         (true, _) => print_json(&approvals),
         (false, true) => print("No approvals.\n"),

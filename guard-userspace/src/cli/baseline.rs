@@ -165,6 +165,13 @@ fn import(file: &Path, agent: Option<String>) -> Result<()> {
         "{} has no such agent\n  fix: check the file and the agent's name",
         file.display()
     );
+    for (name, baseline) in &baselines {
+        for tool in baseline.unknown_tools() {
+            eprintln!(
+                "warning: {name:?} names {tool:?} under `after` or `effects`, but has no such tool\n  fix: check its spelling, which counts letter case"
+            );
+        }
+    }
     let changes = imported_changes(live(None)?, baselines.clone());
     let names: Vec<_> = baselines.keys().cloned().collect();
     ask::<()>(Request::Import(baselines))?;

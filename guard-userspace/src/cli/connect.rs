@@ -1,17 +1,19 @@
 //! `turnguard connect`: puts the hook or the proxy into an agent's configuration.
 
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{self as unix, MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::redact;
+use guard_engine::settings::AgentName;
 use similar::TextDiff;
 
 use crate::channel::connect::hooks;
 use crate::channel::connect::servers::{self, ServerEdit};
 use crate::clients::{self, CodingClient, INSTALLED};
+use crate::files;
 use crate::report::inert;
 
 #[derive(clap::Args)]
@@ -45,6 +47,9 @@ fn target_help() -> String {
 }
 
 pub fn run(args: &ConnectArgs) -> Result<()> {
+    if let Some(Err(error)) = args.agent.as_deref().map(str::parse::<AgentName>) {
+        return Err(anyhow!("cannot use --agent: {error}\n  fix: choose another name"));
+    }
     match clients::named(&args.target.to_ascii_lowercase()) {
         Some(client) => connect_hook(args, client),
         None => connect_servers(args, Path::new(&args.target)),
@@ -82,6 +87,11 @@ fn user_settings(client: &CodingClient) -> Result<PathBuf> {
 }
 
 fn connect_servers(args: &ConnectArgs, path: &Path) -> Result<()> {
+    ensure!(
+        !args.system,
+        "--system is for a client's hook, and not for a file\n  fix: leave it out, or name {}",
+        client_names().join(", ")
+    );
     let config = fs::read_to_string(path).map_err(|cause| {
         let fix =
             format!("name {} or an MCP client's configuration file", client_names().join(", "));
@@ -115,7 +125,8 @@ fn agent_named_after(file: &Path) -> Result<String> {
     let file = path::absolute(file)?;
     let folder = file.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
     let words = folder.split(|letter: char| !letter.is_ascii_alphanumeric());
-    let name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    let mut name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    name.truncate(AgentName::LONGEST);
     Ok(if name.is_empty() { "mcp".into() } else { name.to_ascii_lowercase() })
 }
 
@@ -150,20 +161,10 @@ fn update(
     Ok(())
 }
 
-/// Atomic. It writes through a symbolic link, and keeps the owner and the mode.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let path = fs::canonicalize(path).or_else(|_| path::absolute(path))?;
-    let folder = path.parent().ok_or(ErrorKind::IsADirectory)?;
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    let mut mode = 0o644;
-    if let Ok(old) = fs::metadata(&path) {
-        unix::fchown(&file, Some(old.uid()), Some(old.gid()))?;
-        mode = old.mode();
-    }
-    file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let is_new = !path.exists();
+    files::replace(path, text.as_bytes())?;
+    // Every user's client must be able to read the settings under /etc, whatever root's umask.
+    if is_new { fs::set_permissions(path, fs::Permissions::from_mode(0o644)) } else { Ok(()) }
 }

@@ -5,12 +5,14 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::admin::{self, Request, Status};
+use crate::files;
 use crate::report::inert;
 use crate::report::terminal::Style;
 
@@ -26,7 +28,28 @@ pub fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+    // A rename would replace a file that its mode protects.
+    let written = match rustix::fs::access(path, rustix::fs::Access::WRITE_OK) {
+        Err(error @ rustix::io::Errno::ACCESS) => Err(error.into()),
+        _ => files::replace(path, text.as_bytes()),
+    };
+    written.map_err(|error| {
+        anyhow!(
+            "cannot write {}: {error}\n  fix: give a path that you may write, on a disk with free space",
+            path.display()
+        )
+    })
+}
+
+/// A filter by a mistyped name finds nothing, which must not read as if nothing had happened.
+pub fn warn_of_unknown_agent(name: Option<&str>) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    if admin::ask::<Status>(Request::Status)?.agents.iter().all(|agent| agent.name != name) {
+        eprintln!(
+            "warning: there is no agent {name:?}\n  fix: `turnguard status` lists the agents"
+        );
+    }
+    Ok(())
 }
 
 /// For text of several lines that quotes what an agent sent.

@@ -5,12 +5,13 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use guard_engine::baseline::{Baseline, Baselines, export};
 use guard_engine::reflection::Gates;
 use guard_engine::replay::Replayer;
 use jiff::Timestamp;
 
+use super::console::write_file;
 use super::traces;
 
 #[derive(clap::Args)]
@@ -48,12 +49,7 @@ pub fn run(args: &LearnArgs) -> Result<()> {
         baseline.seal();
         eprintln!("{}: {} tools", agent.escape_debug(), baseline.tools().count());
     }
-    fs::write(&args.out, export(&baselines)).map_err(|error| {
-        anyhow!(
-            "cannot write {}: {error}\n  fix: give --out a path that you may write",
-            args.out.display()
-        )
-    })?;
+    write_file(&args.out, &export(&baselines))?;
     eprintln!("Learned from {sessions} sessions. Review the labels in {}.", args.out.display());
     Ok(())
 }

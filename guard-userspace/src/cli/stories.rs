@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use guard_engine::effects::escape;
 use guard_engine::story::{Headline, Outcome};
 use jiff::Timestamp;
@@ -47,6 +47,10 @@ pub struct StoriesArgs {
 
 pub fn run(args: StoriesArgs) -> Result<()> {
     let StoriesArgs { agent, outcome, since, until, path, pid, limit, follow, json } = args;
+    ensure!(
+        since.zip(until).is_none_or(|(since, until)| since <= until),
+        "--since is later than --until\n  fix: swap them: a duration counts back from now"
+    );
     let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
     let mut filter = StoryFilter { agent, outcome, since, until, pid, ..StoryFilter::default() };
     filter.path = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));
@@ -58,6 +62,9 @@ pub fn run(args: StoriesArgs) -> Result<()> {
     {
         filter.path = Some(escape(resolved.as_os_str().as_encoded_bytes()));
         stories = ask(Request::Stories(filter.clone()))?;
+    }
+    if stories.is_empty() {
+        console::warn_of_unknown_agent(filter.agent.as_deref())?;
     }
     if follow {
         return keep_printing(stories, filter, json);

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use guard_engine::story::Story;
 
-use super::console::{print, print_json, style};
+use super::console::{print, print_json, style, warn_of_unknown_agent};
 use crate::admin::{Request, SessionSummary, Timeline, ask};
 use crate::report::terminal;
 
@@ -36,7 +36,10 @@ pub fn run(args: TimelineArgs) -> Result<()> {
     }
     let Some(session) = session else {
         let sessions: Vec<SessionSummary> =
-            ask(Request::Sessions { agent, limit: LISTED_SESSIONS })?;
+            ask(Request::Sessions { agent: agent.clone(), limit: LISTED_SESSIONS })?;
+        if sessions.is_empty() {
+            warn_of_unknown_agent(agent.as_deref())?;
+        }
         return if json { print_json(&sessions) } else { print(terminal::sessions(&sessions)) };
     };
     let timeline: Timeline = ask(Request::Timeline { agent, session })?;

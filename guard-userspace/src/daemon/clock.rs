@@ -1,35 +1,27 @@
 //! The wall clock, and how far it has been set since it was last read.
 
 use guard_engine::guard::Input;
-use jiff::{SignedDuration, Timestamp};
-use rustix::time::{ClockId, clock_gettime};
+use jiff::Timestamp;
 
-/// A smaller step is the time between reading the two clocks.
-const NOISE: SignedDuration = SignedDuration::from_secs(1);
+use crate::store::clock_file;
 
-pub struct Clock {
-    /// When the boot clock began, by the wall clock.
-    boot: Timestamp,
-}
-
-fn boot(now: Timestamp) -> Timestamp {
-    let since = clock_gettime(ClockId::Boottime);
-    now - SignedDuration::new(since.tv_sec, since.tv_nsec as i32)
-}
+/// The state folder must be open, since that reads what the former daemon knew of the clock.
+pub struct Clock;
 
 impl Clock {
-    pub fn new(now: Timestamp) -> Self {
-        Self { boot: boot(now) }
+    pub fn new(_started: Timestamp) -> Self {
+        Self
     }
 
     /// The time, and what the engine must hear first if the clock has been set.
     pub fn read(&mut self) -> (Timestamp, Option<Input>) {
-        let now = Timestamp::now();
-        let step = boot(now).duration_since(self.boot);
-        if step.abs() < NOISE {
-            return (now, None);
+        let (now, step) = clock_file::read();
+        if let Some(step) = step {
+            tracing::warn!(
+                "the clock was set by {} s, and every deadline moves with it",
+                step.as_secs()
+            );
         }
-        self.boot += step;
-        (now, Some(Input::ClockMoved(step)))
+        (now, step.map(Input::ClockMoved))
     }
 }

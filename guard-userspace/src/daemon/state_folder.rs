@@ -1,20 +1,20 @@
-//! The files beside the database: the host's key, and the lock that also dates a crash.
+//! Opens the state folder: the store, the host's key, and the lock that also dates a crash.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use guard_engine::guard::{IDLE_SESSION, Input};
 use guard_engine::reflection::SecretKey;
-use guard_engine::stored::Restored;
+use guard_engine::stored::{Restored, shifted};
 use jiff::Timestamp;
 
 use crate::admin::Gap;
-use crate::paths;
-use crate::store::{self, Loader, Store, Writer};
+use crate::store::{self, Loader, Started, Writer, clock_file};
+use crate::{files, paths};
 
 /// The lock file's length while a daemon runs, and after one has stopped. Neither needs a free block.
 const RUNNING: u64 = 1;
@@ -37,21 +37,44 @@ pub struct Opened {
 }
 
 pub fn open(started: Timestamp) -> Result<Opened> {
-    let (lock, gap) = Lock::take(started)?;
-    let store = Store::open(&paths::database())?;
-    let gaps = gap.into_iter().chain(store.gaps(SHOWN_GAPS)?).collect();
+    let (lock, mut gap) = Lock::take(started)?;
+    let step = clock_file::start(gap.map(|gap| gap.from));
+    gap.iter_mut().for_each(|gap| gap.from = shifted(gap.from, step).min(started));
+    let enforcing = paths::enforce_flag().try_exists().unwrap_or(true);
+    let Started { store, copies, restored, mut warnings, is_unrepaired } =
+        store::start(started, gap.is_some(), enforcing).map_err(with_fix)?;
+    let key = host_key(started, gap.is_some(), &mut warnings).map_err(with_fix)?;
+    for file in [paths::database(), key_path()].iter().flat_map(|it| store::files_aside(it)) {
+        warnings.push(format!(
+            "a damaged file was put aside, as {0}\n  fix: once you have no use for it, run `rm {0}*` and `systemctl restart turnguard`",
+            file.display()
+        ));
+    }
+    warnings.iter().for_each(|warning| tracing::error!("{warning}"));
+
+    let gaps = gap.into_iter().chain(store.gaps(SHOWN_GAPS).unwrap_or_default()).collect();
     if let Some(Err(error)) = gap.map(|gap| store.add_gap(&gap)) {
         tracing::warn!("cannot store for how long no daemon ran: {error:#}");
     }
-    let (restored, key) = (store.restore(started)?, host_key()?);
     // Time without a daemon does not count towards forgetting a loss.
     let forgotten = gap.map_or(started, |gap| gap.from) - IDLE_SESSION;
     let names = restored.agents.iter().map(|(agent, _)| agent.name.clone());
-    let lost = Vec::from_iter(names.filter(|name| store::last_loss(name) > Some(forgotten)));
-    let inputs = lost.into_iter().map(Input::SessionsLost).collect();
-    let (loader, writer) =
-        (Loader::spawn(Store::reader(&paths::database())?)?, Writer::spawn(store)?);
-    Ok(Opened { lock, writer, loader, restored, key, gaps, inputs, warnings: Vec::new() })
+    let lost = names.filter(|name| store::last_loss(name) > Some(forgotten));
+    let inputs =
+        lost.map(Input::SessionsLost).chain(is_unrepaired.then_some(Input::WritesLost)).collect();
+    let (loader, writer) = (Loader::new(&paths::database()), Writer::spawn(store, copies)?);
+    Ok(Opened { lock, writer, loader, restored, key, gaps, inputs, warnings })
+}
+
+/// Damage does not stop a start, so what does is a file that cannot be reached or written.
+fn with_fix(error: anyhow::Error) -> anyhow::Error {
+    if format!("{error:#}").contains("fix:") {
+        return error;
+    }
+    anyhow!(
+        "{error:#}\n  fix: check that {} has free space, and that it holds only plain files that belong to its owner",
+        paths::state_folder().display()
+    )
 }
 
 /// Held by the one daemon of a state folder. Its time of change is that daemon's last sign of life.
@@ -84,11 +107,13 @@ impl Lock {
             locked => locked?,
         }
         let before = file.metadata()?;
-        let from = Timestamp::try_from(before.modified()?)?.min(now);
+        let from = Timestamp::try_from(before.modified()?)?;
         let gap =
             (before.len() > 0).then_some(Gap { from, to: now, orderly: before.len() == STOPPED });
-        file.set_len(RUNNING)?;
-        Ok((Self(file), gap))
+        let lock = Self(file);
+        lock.0.set_len(RUNNING)?;
+        lock.touch();
+        Ok((lock, gap))
     }
 
     pub fn touch(&self) {
@@ -97,27 +122,39 @@ impl Lock {
 
     pub fn mark_stopped(&self) {
         let _ = self.0.set_len(STOPPED);
+        self.touch();
     }
 }
 
-/// Made at the first start.
-fn host_key() -> Result<SecretKey> {
-    let path = paths::state_folder().join("host.key");
-    let key = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => new_key(&path),
-        read => Ok(read?.parse()?),
-    };
-    key.with_context(|| format!("cannot use the host's key {}", path.display()))
+fn key_path() -> PathBuf {
+    paths::state_folder().join("host.key")
 }
 
-fn new_key(path: &Path) -> Result<SecretKey> {
+/// Made at the first start, and again if it is lost.
+fn host_key(now: Timestamp, ran_before: bool, warnings: &mut Vec<String>) -> Result<SecretKey> {
+    let (path, mut was_lost) = (key_path(), ran_before);
+    match fs::read(&path) {
+        Ok(bytes) => {
+            if let Ok(key) = String::from_utf8_lossy(&bytes).parse() {
+                return Ok(key);
+            }
+            was_lost = store::put_aside(&path, &[], now).map(|_| true)?;
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) => bail!("cannot read the host's key {}: {error}", path.display()),
+    }
     let mut seed = [0; 32];
     getrandom::getrandom(&mut seed).map_err(|error| anyhow!("cannot get random bytes: {error}"))?;
-    let (key, draft) = (SecretKey::from_seed(seed), path.with_extension("new"));
-    let mut file =
-        File::options().create(true).write(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(key.to_hex().as_bytes())?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
+    let (key, name) = (SecretKey::from_seed(seed), path.display());
+    if let Err(error) = files::replace_private(&path, key.to_hex().as_bytes(), true) {
+        warnings.push(format!(
+            "cannot write {name}, so the host's key lasts only until the next start: {error}\n  fix: free some space, and run `systemctl restart turnguard`"
+        ));
+    }
+    if was_lost {
+        warnings.push(format!(
+            "{name} was missing or damaged, so the host has a new key. Earlier receipts need the former public key, and each earlier session counts as having read something\n  fix: put the file back from a backup and run `systemctl restart turnguard`, or give `turnguard receipt key` to whoever checks receipts"
+        ));
+    }
     Ok(key)
 }

@@ -1,10 +1,13 @@
 //! Agents, their baselines, and the times when no daemon watched them.
 
-use anyhow::{Context, Result};
-use guard_engine::baseline::Baseline;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use guard_engine::guard::MAX_AGENTS;
 use guard_engine::ids::AgentId;
+use guard_engine::settings::AgentName;
 use guard_engine::status::Gap;
-use guard_engine::stored::AgentRecord;
+use guard_engine::stored::{AgentRecord, Remains, Write};
 use rusqlite::params;
 
 use super::{Store, json};
@@ -23,16 +26,43 @@ impl Store {
             .map(drop)
     }
 
-    pub(super) fn agents(&self) -> Result<Vec<(AgentRecord, Baseline)>> {
-        let sql =
-            "SELECT agents.body, baselines.body FROM agents LEFT JOIN baselines ON agent = id";
-        self.rows(sql, [], |row| {
-            let agent: AgentRecord = json(row, 0)?;
-            let baseline =
-                row.get_ref(1)?.as_str_or_null()?.map(serde_json::from_str::<Baseline>).transpose();
-            let baseline =
-                baseline.with_context(|| format!("cannot read the baseline of {}", agent.name))?;
-            Ok((agent, baseline.unwrap_or_default()))
+    /// What can be read of each agent, by name, and how many further rows are of no use.
+    pub(super) fn agents(&self) -> Result<(BTreeMap<String, Remains>, usize)> {
+        let mut baselines =
+            BTreeMap::from_iter(self.rows("SELECT agent, body FROM baselines", [], |row| {
+                Ok((row.get::<_, i64>(0)?, json(row, 1).ok()))
+            })?);
+        let mut all = BTreeMap::<String, Remains>::new();
+        self.rows("SELECT id, name, body FROM agents", [], |row| {
+            let number: i64 = row.get(0)?;
+            let id = u32::try_from(number).ok().filter(|it| (1..MAX_AGENTS).contains(it));
+            let (id, record) = (id.map(AgentId), json::<AgentRecord>(row, 2).ok());
+            // A name becomes part of a file's name, so a damaged one is never used.
+            let mut names = row.get(1).into_iter().chain(record.as_ref().map(|it| it.name.clone()));
+            if let Some(name) = names.find(|it| it.parse::<AgentName>().is_ok()) {
+                let record = record.filter(|it| Some(it.id) == id && it.name == name);
+                let baseline = baselines.remove(&number);
+                all.insert(name, Remains { id, record, baseline, ..Remains::default() });
+            }
+            Ok(())
+        })?;
+        let approvals = self.approvals()?;
+        let unreadable = approvals.iter().filter(|it| it.is_none()).count() + baselines.len();
+        for approved in approvals.into_iter().flatten() {
+            if approved.0.agent.parse::<AgentName>().is_ok() {
+                all.entry(approved.0.agent.clone()).or_default().approvals.push(approved);
+            }
+        }
+        Ok((all, unreadable))
+    }
+
+    /// Makes these the only agents, baselines and approvals.
+    pub(super) fn replace_agents(&self, writes: &[Write]) -> Result<()> {
+        self.transact(true, || {
+            self.db.execute_batch(
+                "DELETE FROM agents; DELETE FROM baselines; DELETE FROM approvals",
+            )?;
+            self.save(writes)
         })
     }
 
@@ -43,6 +73,7 @@ impl Store {
 
     /// Newest first.
     pub fn gaps(&self, limit: u32) -> Result<Vec<Gap>> {
-        self.rows("SELECT body FROM gaps ORDER BY id DESC LIMIT ?", [limit], |row| json(row, 0))
+        let sql = "SELECT body FROM gaps ORDER BY id DESC LIMIT ?";
+        Ok(self.rows(sql, [limit], |row| Ok(json(row, 0).ok()))?.into_iter().flatten().collect())
     }
 }

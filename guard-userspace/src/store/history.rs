@@ -166,7 +166,9 @@ impl Store {
         Some((call, history::timeline(vec![batch])))
     }
 
-    pub(super) fn last_context(&self) -> Result<ContextId> {
-        Ok(ContextId(self.number("SELECT max(last) FROM contexts", [])?.unwrap_or(0)))
+    /// The greatest number of a call or a context.
+    pub(super) fn last_number(&self) -> Result<u64> {
+        let context = self.number("SELECT max(last) FROM contexts", [])?;
+        Ok(context.max(self.number("SELECT max(number) FROM calls", [])?).unwrap_or(0))
     }
 }

@@ -1,34 +1,46 @@
-//! The thread that reads back what a decision needs, so that no other decision waits for that.
+//! The threads that read back what a decision needs, so that no other decision waits for that.
 
-use std::sync::mpsc;
-use std::thread;
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use guard_engine::stored::{Load, Loaded};
 use tokio::sync::oneshot;
 
 use super::Store;
+use super::pool::ThreadPool;
+
+/// An agent has one load under way at most, so this many agents load at once.
+const MOST_THREADS: usize = 16;
 
 #[derive(Clone)]
-pub struct Loader(mpsc::Sender<(Load, oneshot::Sender<Result<Loaded>>)>);
+pub struct Loader {
+    database: Arc<Path>,
+    threads: Arc<ThreadPool<Option<Store>>>,
+}
 
 impl Loader {
-    pub fn spawn(store: Store) -> Result<Self> {
-        let (loader, queue) = mpsc::channel::<(Load, oneshot::Sender<_>)>();
-        thread::Builder::new().name("loader".into()).spawn(move || {
-            for (load, answer) in queue.iter().filter(|(_, answer)| !answer.is_closed()) {
-                let _ = answer.send(match &load {
-                    Load::Session { agent, session, .. } => store.session(agent, session),
-                    Load::Contexts(contexts) => Ok(store.contexts(contexts)),
-                });
-            }
-        })?;
-        Ok(Self(loader))
+    pub fn new(database: &Path) -> Self {
+        let loader =
+            Self { database: database.into(), threads: ThreadPool::new("loader", MOST_THREADS) };
+        // The first call then waits for neither a thread nor a connection.
+        let database = Arc::clone(&loader.database);
+        loader.threads.run(move |store| *store = Store::reader(&database).ok());
+        loader
     }
 
     pub async fn load(&self, load: Load) -> Result<Loaded> {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.0.send((load, sender));
+        let ((sender, answer), database) = (oneshot::channel(), Arc::clone(&self.database));
+        self.threads.run(move |kept| {
+            if sender.is_closed() {
+                return;
+            }
+            let store = kept.take().map_or_else(|| Store::reader(&database), Ok);
+            let _ = sender.send(store.and_then(|store| match (&load, kept.insert(store)) {
+                (Load::Session { agent, session, .. }, store) => store.session(agent, session),
+                (Load::Contexts(contexts), store) => Ok(store.contexts(contexts)),
+            }));
+        });
         answer.await?
     }
 }

@@ -3,13 +3,23 @@
 #![forbid(unsafe_code)]
 
 mod agents;
+mod backlog;
+pub mod clock_file;
+mod copies;
+mod counter_file;
+mod damage;
+mod health;
 mod history;
 mod loader;
+mod masker;
+mod pool;
 mod retention;
 mod schema;
 mod sessions;
+mod start;
 mod stories;
 mod unstored;
+mod write_thread;
 mod writer;
 
 use std::fs;
@@ -18,13 +28,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use guard_engine::stored::{Restored, Write};
+use guard_engine::stored::Write;
 use jiff::Timestamp;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Params, Row};
 use serde::de::DeserializeOwned;
 
+pub use damage::{files_aside, put_aside};
 pub use loader::Loader;
+pub use start::{Started, start};
 pub use unstored::last_loss;
 pub use writer::Writer;
 
@@ -37,7 +49,8 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the database for writing, and brings its schema up to date.
+    /// Opens the database for writing, and brings its schema up to date. No connection to it may be open in this
+    /// process, since closing a descriptor of the file drops the locks that SQLite holds on it.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             // SQLite gives its other files the mode of this one.
@@ -70,24 +83,26 @@ impl Store {
         Ok(Self { db })
     }
 
-    pub fn restore(&self, now: Timestamp) -> Result<Restored> {
-        Ok(Restored {
-            agents: self.agents()?,
-            approvals: self.approvals()?,
-            recent_stories: self.recent_stories(now)?,
-            last_story: self.last_story()?,
-            last_context: self.last_context()?,
-        })
-    }
-
-    /// All of them or none. Any survives a crash of the daemon, and one with a story or an agent a loss of power too.
-    fn write(&self, writes: &[Write]) -> Result<()> {
-        if writes.is_empty() {
-            return Ok(());
-        }
-        let synced = writes.iter().any(|write| matches!(write, Write::Story(..) | Write::Agent(_)));
+    /// All of the work or none. Any survives a crash of the daemon, and with `synced` a loss of power too.
+    fn transact(&self, synced: bool, work: impl FnOnce() -> Result<()>) -> Result<()> {
         self.db.pragma_update(None, "synchronous", if synced { "full" } else { "normal" })?;
         let transaction = self.db.unchecked_transaction()?;
+        work()?;
+        self.execute("UPDATE writes SET count = count + 1", [])?;
+        Ok(transaction.commit()?)
+    }
+
+    /// How many transactions it has taken.
+    fn writes(&self) -> Result<u64> {
+        Ok(self.number("SELECT count FROM writes", [])?.unwrap_or(0))
+    }
+
+    /// Moves what it can of the log into the database, and keeps no writer waiting.
+    fn checkpoint(&self) {
+        let _ = self.rows("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
+    }
+
+    fn save(&self, writes: &[Write]) -> Result<()> {
         for write in writes {
             match write {
                 Write::Agent(agent) => self.save_agent(agent),
@@ -102,11 +117,12 @@ impl Store {
                 Write::Repeats(repeats, keys) => self.repeat_stories(repeats, keys),
             }?;
         }
-        Ok(transaction.commit()?)
+        Ok(())
     }
 
     fn execute(&self, sql: &str, parameters: impl Params) -> Result<usize> {
-        Ok(self.db.prepare_cached(sql)?.execute(parameters)?)
+        let done = self.db.prepare_cached(sql).and_then(|mut it| it.execute(parameters));
+        done.map_err(|error| self.explain(error.into()))
     }
 
     fn rows<T>(
@@ -115,7 +131,8 @@ impl Store {
         parameters: impl Params,
         read: impl FnMut(&Row) -> Result<T>,
     ) -> Result<Vec<T>> {
-        self.db.prepare_cached(sql)?.query_and_then(parameters, read)?.collect()
+        let all = || self.db.prepare_cached(sql)?.query_and_then(parameters, read)?.collect();
+        Result::map_err(all(), |error| self.explain(error))
     }
 
     fn number(&self, sql: &str, parameters: impl Params) -> Result<Option<u64>> {

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
+use std::time::Instant;
 
 use anyhow::Result;
 use guard_engine::guard::IDLE_SESSION;
 use guard_engine::ids::StoryId;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use rusqlite::types::FromSql;
 
-use super::Store;
+use super::{Store, clock_file};
 use crate::config::Retention;
 
 /// Rows go in small transactions, since a deletion needs room in the log too.
 const STEP: u32 = 32;
-/// So that a story never waits long behind a large deletion.
-const STEPS_AT_ONCE: u32 = 200;
+/// So many free pages go back to the file system in one step.
+const FREED_PAGES: u32 = 256;
 /// At the size limit, what sessions have read gets one part in so many, so that it cannot push out the history.
 const TEXT_SHARE: u64 = 4;
 
@@ -34,20 +35,15 @@ impl Store {
         Ok(self.number(sql, [])?.unwrap_or(0))
     }
 
-    /// Deletes what is too old and then, while the size is over its limit, what is missed least.
-    pub(super) fn retain(
-        &self,
-        limits: &Retention,
-        now: Timestamp,
-        swept: &mut Swept,
-    ) -> Result<()> {
-        let ago =
-            |age: SignedDuration| now.checked_sub(age).unwrap_or(Timestamp::MIN).as_microsecond();
+    /// Deletes what is too old and then, while the size is over its limit, what is missed least. It stops after
+    /// `end`, so that a story never waits long behind a large deletion.
+    pub(super) fn retain(&self, limits: &Retention, end: Instant, swept: &mut Swept) -> Result<()> {
+        let ago = |age| clock_file::older_than(age).as_microsecond();
         let days = |days: NonZeroU32| ago(SignedDuration::from_hours(24 * i64::from(days.get())));
         let (history, any) = (days(limits.history_days), i64::MAX);
         let most = u64::from(limits.max_mib.get()) << 20;
         self.db.pragma_update(None, "synchronous", "normal")?;
-        for _ in 0..STEPS_AT_ONCE {
+        loop {
             let by_age = self.delete_history(history)?
                 || self.delete_texts(history)?
                 || self.delete_sessions(history, &mut BTreeSet::new())?
@@ -61,11 +57,13 @@ impl Store {
                         || self.delete_sessions(ago(IDLE_SESSION), &mut swept.agents)?
                         || self.delete_stories(any, swept)?
                         || self.delete_sessions(any, &mut swept.agents)?));
-            if swept.finished {
-                break;
+            self.rows(&format!("PRAGMA incremental_vacuum({FREED_PAGES})"), [], |_| Ok(()))?;
+            let free = self.number("PRAGMA freelist_count", [])?;
+            swept.finished &= free == Some(0) || self.number("PRAGMA auto_vacuum", [])? == Some(0);
+            if swept.finished || Instant::now() >= end {
+                return Ok(());
             }
         }
-        self.rows("PRAGMA incremental_vacuum", [], |_| Ok(())).map(drop)
     }
 
     /// Deletes a few of a table's first rows by `order`, if `time` is before then, and returns a column of each.
@@ -74,11 +72,14 @@ impl Store {
         [table, order, time, column]: [&str; 4],
         before: i64,
     ) -> Result<Vec<T>> {
-        let first = format!("SELECT rowid FROM {table} ORDER BY {order} LIMIT {STEP}");
+        // Rows that a wrong clock has dated in the future must not hold up those behind them.
+        let latest = before.max(clock_file::expected().as_microsecond());
+        let first =
+            format!("SELECT rowid FROM {table} WHERE {time} <= ?2 ORDER BY {order} LIMIT {STEP}");
         let sql = format!(
-            "DELETE FROM {table} WHERE rowid IN ({first}) AND {time} < ? RETURNING {column}"
+            "DELETE FROM {table} WHERE rowid IN ({first}) AND {time} < ?1 RETURNING {column}"
         );
-        self.rows(&sql, [before], |row| Ok(row.get(0)?))
+        self.rows(&sql, [before, latest], |row| Ok(row.get(0)?))
     }
 
     fn delete_history(&self, before: i64) -> Result<bool> {

@@ -1,10 +1,12 @@
 //! The tables. Times are microseconds since the Unix epoch, and bodies are JSON.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use rusqlite::Connection;
 
 /// The schema's version is the number of these that have run. Add to the end, and never edit a released one.
-const MIGRATIONS: [&str; 2] = ["
+const MIGRATIONS: [&str; 3] = ["
     CREATE TABLE agents (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, body TEXT NOT NULL) STRICT;
     CREATE TABLE baselines (agent INTEGER PRIMARY KEY, body TEXT NOT NULL) STRICT;
     CREATE TABLE approvals (id INTEGER PRIMARY KEY, body TEXT NOT NULL, remedies TEXT NOT NULL) STRICT;
@@ -75,10 +77,27 @@ const MIGRATIONS: [&str; 2] = ["
     INSERT OR IGNORE INTO results
         SELECT batch, value ->> '$.result.call', value ->> '$.result.kept.receipt.manifest_digest' FROM records;
     DROP VIEW records;
+", "
+    -- Files outside the database hold the count too, so a start can tell that the latest writes are gone.
+    CREATE TABLE writes (count INTEGER NOT NULL) STRICT;
+    INSERT INTO writes VALUES (0);
+    -- Large texts are stored in several rows, numbered from 0.
+    ALTER TABLE session_texts ADD piece INTEGER DEFAULT 0;
 "];
 
 pub fn version(db: &Connection) -> Result<usize> {
     Ok(db.pragma_query_value(None, "user_version", |row| row.get(0))?)
+}
+
+/// Whether every table and index is there.
+pub fn is_whole(db: &Connection) -> Result<bool> {
+    let names = |db: &Connection| {
+        let mut query = db.prepare("SELECT name FROM sqlite_schema")?;
+        query.query_map([], |row| row.get(0))?.collect::<Result<BTreeSet<String>, _>>()
+    };
+    let mut model = Connection::open_in_memory()?;
+    migrate(&mut model)?;
+    Ok(names(&model)?.is_subset(&names(db)?))
 }
 
 pub fn migrate(db: &mut Connection) -> Result<()> {

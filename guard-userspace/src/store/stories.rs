@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use guard_engine::guard::{FOLDED_DEVIATIONS, FOLDING};
 use guard_engine::ids::StoryId;
 use guard_engine::stored::{Approved, StoredStory, StoryKey};
@@ -125,11 +125,11 @@ impl Store {
             "SELECT {HEADLINE}, timeline, remedies FROM stories JOIN story_bodies ON story = id WHERE id = ?"
         );
         let mut found = self.rows(&sql, [id], |row| {
-            Ok(StoredStory {
-                headline: headline(row)?,
-                timeline: json(row, 9)?,
-                approvable: json(row, 10)?,
-            })
+            let parts = json(row, 9).and_then(|timeline| Ok((timeline, json(row, 10)?)));
+            let (timeline, approvable) = parts.map_err(|error| {
+                anyhow!("the database holds story {id} damaged: {error}\n  fix: `turnguard stories` has its summary, and `turnguard timeline` its session")
+            })?;
+            Ok(StoredStory { headline: headline(row)?, timeline, approvable })
         })?;
         found.pop().with_context(|| {
             format!("there is no story {id:?}\n  fix: `turnguard stories` lists them")
@@ -145,10 +145,10 @@ impl Store {
         self.execute("INSERT OR REPLACE INTO approvals VALUES (?, ?, ?)", row).map(drop)
     }
 
-    /// Oldest first. Retention never removes one.
-    pub(super) fn approvals(&self) -> Result<Vec<Approved>> {
+    /// Oldest first. Retention never removes one. `None` stands for one that cannot be read.
+    pub(super) fn approvals(&self) -> Result<Vec<Option<Approved>>> {
         self.rows("SELECT body, remedies FROM approvals ORDER BY id", [], |row| {
-            Ok((json(row, 0)?, json(row, 1)?))
+            Ok(json(row, 0).ok().zip(json(row, 1).ok()))
         })
     }
 }

@@ -1,292 +1,228 @@
-//! The one thread that writes, so that no decision waits for the disk.
+//! Queues writes for the threads that store them, within a room that the agents share.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::cell::{Cell, RefCell};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use guard_engine::guard::Input;
 use guard_engine::status::Storage;
-use guard_engine::stored::{Load, SessionState, Write};
+use guard_engine::stored::{Load, SessionState, SessionWrite, Write};
 use jiff::Timestamp;
-use rusqlite::ErrorCode;
 use tokio::sync::oneshot;
 
-use super::Store;
-use super::unstored::{self, UnstoredSessions};
+use super::copies::Copies;
+use super::counter_file::{CounterFile, LAST_STORY};
+use super::health::{Health, SharedHealth, TextJob};
+use super::masker::Masker;
+use super::write_thread::{Charge, JOBS_PER_TRANSACTION, Job, WriteThread};
+use super::{Store, clock_file};
 use crate::config::Retention;
 
 /// Past this many waiting bytes, history is dropped. What matters more gets a multiple of the room.
 const BACKLOG: usize = 8 << 20;
+/// So many bytes of one agent's texts may wait for the thread that writes. More are masked elsewhere.
+const SMALL_TEXTS: usize = 32 << 10;
 /// The size is checked again after this many bytes.
 const GROWTH: usize = 256 << 10;
-const JOBS_PER_TRANSACTION: usize = 256;
-
-enum Job {
-    Write(Write, usize),
-    /// Hears when the writes before it are done.
-    Report(oneshot::Sender<()>),
-    Commit(Vec<Write>, oneshot::Sender<Result<()>>),
-    Retain(Retention, Timestamp),
-}
-
-#[derive(Default)]
-struct Health {
-    storage: Storage,
-    /// Sessions' texts are counted apart, so that no amount of them makes other writes wait for room.
-    backlog: usize,
-    text_backlog: usize,
-    sessions: UnstoredSessions,
-    /// About how many bytes were written since retention last finished.
-    growth: usize,
-    /// What the engine has yet to be told.
-    losses: Vec<Input>,
-}
-
-impl Health {
-    fn lose(&mut self, write: &Write, cause: &str) {
-        self.storage.error = Some(cause.to_owned());
-        match write {
-            Write::Story(story, _) => {
-                self.storage.unstored_stories += 1;
-                self.losses.push(Input::StoriesGone(vec![story.headline.id]));
-            }
-            Write::History { batch, .. } => {
-                self.storage.unstored_calls += batch.calls().count() as u64
-            }
-            Write::Session(session) if !self.sessions.failed(session) => {
-                self.lose_sessions(&session.agent)
-            }
-            _ => {}
-        }
-        self.losses.push(Input::WritesLost);
-    }
-
-    fn stored(&mut self, writes: &[Write]) {
-        for write in writes {
-            if let Write::Session(session) = write {
-                self.sessions.stored(session);
-            }
-        }
-    }
-
-    fn lose_sessions(&mut self, agent: &str) {
-        unstored::mark_lost(agent);
-        self.losses.push(Input::SessionsLost(agent.to_owned()));
-    }
-}
-
-#[derive(Clone, Default)]
-struct SharedHealth(Arc<Mutex<Health>>);
-
-impl SharedHealth {
-    fn get(&self) -> MutexGuard<'_, Health> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 pub struct Writer {
     jobs: mpsc::Sender<Job>,
     health: SharedHealth,
+    masker: Masker,
+    /// The run folder's. It is raised as a story is queued, so that no crash frees an id that was exported.
+    last_story: RefCell<CounterFile>,
+    /// The agent of the latest session write.
+    last_agent: RefCell<String>,
+    database: PathBuf,
+    inode: u64,
+    /// The path no longer leads to the file that is written.
+    is_displaced: Cell<bool>,
 }
 
 impl Writer {
-    pub fn spawn(store: Store) -> Result<Self> {
+    pub fn spawn(store: Store, copies: Copies) -> Result<Self> {
         let ((jobs, queue), health) = (mpsc::channel(), SharedHealth::default());
         health.get().storage.bytes = store.bytes()?;
-        let shared = health.clone();
-        thread::Builder::new().name("store".into()).spawn(move || {
-            while let Ok(first) = queue.recv() {
-                let group = std::iter::once(first).chain(queue.try_iter());
-                run(&store, &shared, group.take(JOBS_PER_TRANSACTION));
-            }
-        })?;
-        Ok(Self { jobs, health })
+        let database = PathBuf::from(store.db.path().unwrap_or_default());
+        let last_story = RefCell::new(CounterFile::open(&copies.run, LAST_STORY));
+        let own = WriteThread::new(store, copies, health.clone());
+        thread::Builder::new().name("store".into()).spawn(move || own.work(&queue))?;
+        let masker = Masker::new(&database, jobs.clone(), health.clone());
+        let (inode, (last_agent, is_displaced)) = (database.metadata()?.ino(), Default::default());
+        Ok(Self { jobs, health, masker, last_story, last_agent, database, inode, is_displaced })
     }
 
     pub fn write(&self, mut write: Write) {
+        write.shift_deadline(-clock_file::skew());
         let mut health = self.health.get();
-        let (bytes, share) = match &mut write {
-            Write::History { batch, .. } => (batch.bytes(), 1),
-            Write::Baseline(_, text) => (text.len(), 1),
+        let (mut text_bytes, mut large) = (0, None);
+        let (agent, bytes, share) = match &mut write {
+            Write::History { agent, batch, .. } => (agent.clone(), batch.bytes(), 1),
+            // No name has this form.
+            Write::Baseline(id, text) => (format!("#{id}"), text.len(), 1),
             Write::Contexts(_, contexts) => {
-                (contexts.iter().map(|it| 64 * it.calls.len()).sum(), 1)
+                (String::new(), contexts.iter().map(|it| 64 * it.calls.len()).sum(), 1)
             }
-            Write::Repeats(repeats, keys) => (128 * (repeats.len() + keys.len()), 1),
+            Write::Repeats(repeats, keys) => (String::new(), 128 * (repeats.len() + keys.len()), 1),
             Write::Session(session) => {
-                if health.text_backlog > BACKLOG {
-                    **session = session.without_texts();
-                }
-                health.sessions.queued(session);
-                (512, 2)
+                large = self.take_large_texts(&mut health, session);
+                text_bytes = session.text_bytes();
+                (session.agent.clone(), 512, 2)
             }
-            Write::Story(story, _) => (2048 * story.timeline.len(), 3),
-            Write::Agent(_) | Write::Approval(_) => (1024, 4),
+            Write::Story(story, _) => {
+                self.last_story.borrow_mut().raise(story.headline.id.0);
+                (story.headline.agent.clone(), 2048 * story.timeline.len(), 3)
+            }
+            Write::Agent(record) => (record.name.clone(), 1024, 4),
+            Write::Approval(approved) => (approved.0.agent.clone(), 1024, 4),
         };
-        if health.backlog > share * BACKLOG {
+        if !health.backlog.admits(&agent, share * BACKLOG) {
             return health.lose(&write, "the disk does not keep up");
         }
-        health.backlog += bytes;
-        health.text_backlog += text_bytes(&write);
-        health.growth += bytes + text_bytes(&write);
-        if let Err(mpsc::SendError(Job::Write(write, _))) = self.jobs.send(Job::Write(write, bytes))
-        {
+        health.backlog.add(&agent, bytes);
+        health.text_backlog.add(&agent, text_bytes);
+        health.growth += bytes + text_bytes;
+        let job = Job::Write(write, Charge { agent, bytes, text_bytes });
+        if let Err(mpsc::SendError(Job::Write(write, _))) = self.jobs.send(job) {
             health.lose(&write, "the thread that writes has stopped");
+        } else if let Some(large) = large {
+            let (agent, bytes) = (large.agent.clone(), large.text_bytes());
+            health.text_backlog.add(&agent, bytes);
+            health.sessions.texts_queued(&large);
+            self.masker.push(&mut health, &agent, TextJob::Store(Box::new(large)));
         }
     }
 
-    /// Queues the states of sessions whose write has failed.
+    /// Leaves in the write only texts that are quick to mask. Its state counts the others, so a session whose texts are
+    /// dropped, or cut off by a crash, knows that.
+    fn take_large_texts(
+        &self,
+        health: &mut Health,
+        write: &mut SessionWrite,
+    ) -> Option<SessionWrite> {
+        self.last_agent.borrow_mut().clone_from(&write.agent);
+        health.sessions.queued(write);
+        let waiting = health.text_backlog.of(&write.agent) + write.text_bytes();
+        if write.text_bytes() == 0
+            || (waiting <= SMALL_TEXTS && !health.large_texts.contains_key(&write.agent))
+        {
+            return None;
+        }
+        let state = write.without_texts();
+        let large = std::mem::replace(write, state);
+        health.text_backlog.admits(&large.agent, BACKLOG).then_some(large)
+    }
+
+    /// Due every second. Queues the states of sessions whose write has failed.
     pub fn retry_sessions(&self) {
+        self.check_place().ok();
         let retries =
             Vec::from_iter(self.health.get().sessions.retries().take(JOBS_PER_TRANSACTION));
         retries.into_iter().for_each(|session| self.write(Write::Session(Box::new(session))));
+    }
+
+    /// Writes to a file that was deleted or replaced succeed, and are lost at the next start.
+    fn check_place(&self) -> Result<()> {
+        let is_there = self.database.metadata().is_ok_and(|it| it.ino() == self.inode);
+        self.is_displaced.set(!is_there);
+        ensure!(is_there, self.displacement());
+        Ok(())
+    }
+
+    fn displacement(&self) -> String {
+        format!(
+            "{} was deleted or replaced\n  fix: save the baselines with `turnguard baseline export`, then run `systemctl restart turnguard`",
+            self.database.display()
+        )
     }
 
     /// The latest state of the session that is to be loaded, if the disk lacks it, and when its write is over.
     pub fn unstored_state(&self, load: &Load) -> Option<(SessionState, oneshot::Receiver<()>)> {
         let Load::Session { agent, session } = load else { return None };
         let state = self.health.get().sessions.state(agent, session)?;
-        Some((state, self.settled()))
+        Some((state, self.settled_for(agent)))
     }
 
     /// Stores all of them or none, and survives a loss of power once it resolves.
-    pub fn commit(&self, writes: Vec<Write>) -> impl Future<Output = Result<()>> + use<> {
+    pub fn commit(&self, mut writes: Vec<Write>) -> impl Future<Output = Result<()>> + use<> {
+        writes.iter_mut().for_each(|write| write.shift_deadline(-clock_file::skew()));
         let (sender, outcome) = oneshot::channel();
-        let _ = self.jobs.send(Job::Commit(writes, sender));
+        let queued = self.check_place().map(|()| _ = self.jobs.send(Job::Commit(writes, sender)));
         async {
-            outcome.await?.map_err(|error| {
-                anyhow!("cannot store the change, so it was not made: {error:#}\n  fix: free some space for /var/lib/turnguard, and try again")
-            })
+            let Err(error) = async {
+                queued?;
+                outcome.await?
+            }
+            .await
+            else {
+                return Ok(());
+            };
+            let mut cause = format!("{error:#}");
+            if !cause.contains("fix:") {
+                cause += "\n  fix: free some space for /var/lib/turnguard, and try again";
+            }
+            Err(anyhow!("cannot store the change, so it was not made: {cause}"))
         }
     }
 
-    /// Resolves once everything queued so far is stored or counted as lost.
+    /// Resolves once everything queued so far is stored or counted as lost, but for sessions' large texts.
     pub fn settled(&self) -> oneshot::Receiver<()> {
         let (sender, outcome) = oneshot::channel();
         let _ = self.jobs.send(Job::Report(sender));
         outcome
     }
 
+    /// Like [`settled`](Self::settled), with the large texts of the agent whose session was queued last.
+    pub fn session_settled(&self) -> oneshot::Receiver<()> {
+        self.settled_for(&self.last_agent.borrow())
+    }
+
+    fn settled_for(&self, agent: &str) -> oneshot::Receiver<()> {
+        let mut health = self.health.get();
+        if !health.large_texts.contains_key(agent) {
+            return self.settled();
+        }
+        let (sender, outcome) = oneshot::channel();
+        self.masker.push(&mut health, agent, TextJob::Report(sender));
+        outcome
+    }
+
     /// Blocks until everything queued so far is done.
     pub fn finish(&self) -> Result<()> {
-        self.retry_sessions();
-        let settled = self.settled();
         // The runtime's own thread may not block on a channel.
-        thread::spawn(|| settled.blocking_recv())
-            .join()
-            .map_err(|_| anyhow!("cannot wait for the store"))??;
-        Ok(())
+        let wait = |settled: oneshot::Receiver<()>| {
+            let waited = thread::spawn(|| settled.blocking_recv()).join();
+            anyhow::Ok(waited.map_err(|_| anyhow!("cannot wait for the store"))??)
+        };
+        self.retry_sessions();
+        let agents = Vec::from_iter(self.health.get().large_texts.keys().cloned());
+        agents.iter().try_for_each(|agent| wait(self.settled_for(agent)))?;
+        let _ = self.jobs.send(Job::Finish);
+        wait(self.settled())
     }
 
     pub fn wants_retention(&self) -> bool {
         self.health.get().growth >= GROWTH
     }
 
-    pub fn retain(&self, limits: Retention, now: Timestamp) {
+    /// Ages are taken from the record of the clock, since the time that a caller read may follow a step.
+    pub fn retain(&self, limits: Retention, _now: Timestamp) {
         self.health.get().growth = 0;
-        let _ = self.jobs.send(Job::Retain(limits, now));
+        let _ = self.jobs.send(Job::Retain(limits));
     }
 
     pub fn storage(&self) -> Storage {
-        self.health.get().storage.clone()
+        let mut storage = self.health.get().storage.clone();
+        if self.is_displaced.get() {
+            storage.error = Some(self.displacement());
+        }
+        storage
     }
 
     pub fn take_losses(&self) -> Vec<Input> {
         std::mem::take(&mut self.health.get().losses)
-    }
-}
-
-fn text_bytes(write: &Write) -> usize {
-    if let Write::Session(session) = write { session.text_bytes() } else { 0 }
-}
-
-fn run(store: &Store, health: &SharedHealth, jobs: impl Iterator<Item = Job>) {
-    let (mut writes, mut bytes, mut texts, mut reports) = (Vec::new(), 0, 0, Vec::new());
-    for job in jobs {
-        match job {
-            Job::Write(write, size) => {
-                (bytes, texts) = (bytes + size, texts + text_bytes(&write));
-                writes.push(write);
-            }
-            Job::Report(done) => reports.push(done),
-            Job::Commit(own, outcome) => {
-                write_all(store, health, &std::mem::take(&mut writes));
-                let _ = outcome.send(store.write(&own));
-            }
-            Job::Retain(limits, now) => {
-                write_all(store, health, &std::mem::take(&mut writes));
-                reports.drain(..).for_each(|done| _ = done.send(()));
-                if let Err(error) = retain(store, health, limits, now) {
-                    tracing::warn!("cannot maintain the database: {error:#}");
-                }
-            }
-        }
-    }
-    write_all(store, health, &writes);
-    health.get().backlog -= bytes;
-    health.get().text_backlog -= texts;
-    reports.into_iter().for_each(|done| _ = done.send(()));
-}
-
-/// One transaction is cheapest. If it fails, each write gets its own, so that a bad one takes no other with it.
-fn write_all(store: &Store, health: &SharedHealth, writes: &[Write]) {
-    let changes = store.db.total_changes();
-    let Err(error) = store.write(writes) else {
-        if store.db.total_changes() != changes {
-            health.get().storage.error = None;
-        }
-        return health.get().stored(writes);
-    };
-    if health.get().storage.error.is_none() {
-        tracing::error!("cannot write to the database, and decisions go on: {error}");
-    }
-    // Each try would wait for the lock again.
-    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
-    let is_hopeless = writes.len() == 1 || code == Some(ErrorCode::DatabaseBusy);
-    for alone in writes.chunks(1) {
-        if is_hopeless || store.write(alone).is_err() {
-            health.get().lose(&alone[0], &error.to_string());
-        } else {
-            health.get().stored(alone);
-        }
-    }
-}
-
-fn retain(store: &Store, health: &SharedHealth, limits: Retention, now: Timestamp) -> Result<()> {
-    let mut swept = Default::default();
-    let outcome = store.retain(&limits, now, &mut swept).and_then(|()| store.bytes());
-    let mut health = health.get();
-    swept.agents.iter().for_each(|agent| health.lose_sessions(agent));
-    if !swept.stories.is_empty() {
-        health.losses.push(Input::StoriesGone(swept.stories));
-    }
-    health.storage.bytes = outcome?;
-    if !swept.finished {
-        health.growth = GROWTH;
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use guard_engine::ids::AgentId;
-
-    use super::*;
-
-    #[test]
-    fn a_write_that_fails_takes_no_other_of_its_transaction_with_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("db")).unwrap();
-        let trigger = "CREATE TRIGGER fault BEFORE INSERT ON baselines WHEN new.agent = 2
-            BEGIN SELECT raise(FAIL, 'a bad row'); END";
-        store.db.execute_batch(trigger).unwrap();
-        let health = SharedHealth::default();
-        run(
-            &store,
-            &health,
-            (1..=3).map(|id| Job::Write(Write::Baseline(AgentId(id), "{}".into()), 0)),
-        );
-        let stored = store.rows("SELECT agent FROM baselines", [], |row| Ok(row.get::<_, u32>(0)?));
-        assert_eq!(stored.unwrap(), [1, 3]);
-        assert_eq!(health.get().storage.error.as_deref(), Some("a bad row"));
     }
 }

@@ -2,10 +2,10 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use guard_tests::host::{Host, eventually};
+use guard_tests::host::{Host, binary, eventually};
 use serde_json::json;
 
 use crate::support::{ATTACKER, NAME, poisoned, seal, sealed, story_of, usual};
@@ -190,5 +190,57 @@ fn a_reload_applies_a_good_configuration_and_keeps_it_over_a_bad_one() -> Result
     assert!(host.fails(&["config", "reload"])?.contains("line 2"));
     assert!(host.run(&["status"])?.contains("not reloaded"));
     assert_eq!(agent.call("learn-2", "c3", "read_ticket", json!({}))?["verdict"], "deny");
+    Ok(())
+}
+
+#[test]
+fn a_reload_with_too_many_agents_takes_no_name() -> Result<()> {
+    let host = Host::start()?;
+    host.configure(&String::from_iter((0..4096).map(|it| format!("[agents.a{it}]\n"))))?;
+    for command in ["check", "reload"] {
+        assert!(host.fails(&["config", command])?.contains("at most 4095"));
+    }
+    assert_eq!(host.json(&["status"])?["agents"], json!([]));
+    Ok(())
+}
+
+#[test]
+fn a_command_whose_write_fails_leaves_the_former_file() -> Result<()> {
+    let (host, _agent) = sealed()?;
+    let former = host.run(&["baseline", "export"])?;
+    let trace = json!({"id": "1", "agent": NAME, "messages": [{"role": "user", "content": "Hi"}]});
+    fs::write(host.path("workspace/trace"), trace.to_string())?;
+    fs::write(host.path("workspace/source"), &former)?;
+    for words in ["baseline export", "baseline merge source", "learn trace", "report"] {
+        fs::write(host.path("workspace/out"), &former)?;
+        let script = format!("trap '' XFSZ; ulimit -f 0; exec \"$0\" {words} --out out");
+        let mut full = Command::new("sh");
+        full.args(["-c", &script]).arg(binary()).env("TURNGUARD_ROOT", host.root());
+        let output = full.current_dir(host.path("workspace")).output()?;
+        assert!(String::from_utf8(output.stderr)?.contains("cannot write out"), "{words}");
+        assert_eq!(fs::read_to_string(host.path("workspace/out"))?, former, "{words}");
+        assert_eq!(fs::read_dir(host.path("workspace"))?.count(), 3, "{words}");
+    }
+    assert_eq!(host.run(&["baseline", "export", "--out", "/dev/stdout"])?, former);
+    Ok(())
+}
+
+#[test]
+fn an_argument_that_would_do_nothing_is_refused_or_warned_of() -> Result<()> {
+    let (host, _agent) = sealed()?;
+    fs::write(host.path("workspace/mcp.json"), r#"{"mcpServers": {"a": {"command": "a"}}}"#)?;
+    for words in [
+        &["connect", "mcp.json", "--system"][..],
+        &["connect", "mcp.json", "--agent", "two words"],
+        &["stories", "--since", "1h", "--until", "2h"],
+    ] {
+        assert!(host.fails(words)?.contains("fix:"), "{words:?}");
+    }
+    let warns = |words: &[&str]| anyhow::Ok(host.output(words)?.stderr.starts_with(b"warning:"));
+    for command in ["stories", "approvals", "timeline"] {
+        assert!(warns(&[command, "--agent", "suport"])? && !warns(&[command, "--agent", NAME])?);
+    }
+    fs::write(host.path("workspace/b"), "version = 1\n[agents.a.tools.b]\nafter = ['B']")?;
+    assert!(warns(&["baseline", "import", "b"])?);
     Ok(())
 }

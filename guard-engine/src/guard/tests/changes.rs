@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use super::rig::NAME;
+use jiff::SignedDuration;
+
+use super::rig::{NAME, TIMEOUT};
 use super::*;
-use crate::baseline::export;
+use crate::baseline::{export, parse};
 use crate::ids::ApprovalId;
 use crate::settings::User;
+use crate::status::ExemptionKind;
 
 fn denied() -> Rig {
     let mut rig = Rig::sealed(Policy::Balanced);
@@ -115,4 +118,53 @@ fn a_name_belongs_to_its_first_user_or_to_those_who_are_listed() {
     rig.configure();
     assert!(claims(&mut rig, NAME, 1001, &["bo"]) && !claims(&mut rig, NAME, 1000, &[]));
     assert!(!claims(&mut rig, "new", 1000, &[]) && claims(&mut rig, "new", 0, &[]));
+}
+
+#[test]
+fn a_clock_that_is_set_neither_shortens_nor_lengthens_a_time() {
+    for days in [-100, 100] {
+        let mut rig = denied();
+        let minute = Duration::from_secs(60);
+        rig.change(approval(&rig, Some(minute))).unwrap();
+        let exemption = Some((ExemptionKind::Audit, 2 * minute));
+        rig.change(Change::Exempt { agent: NAME.into(), exemption, reason: None }).unwrap();
+        rig.call("open", "query", json!({"table": "tickets"}));
+        let by = SignedDuration::from_hours(24 * days);
+        rig.now += by;
+        rig.feed(Input::ClockMoved(by));
+
+        rig.wait(59);
+        assert_ne!(mail(&mut rig), Verdict::Deny);
+        rig.wait(60);
+        assert_eq!(mail(&mut rig), Verdict::Deny);
+        let denial = |rig: &mut Rig, id| rig.call(id, "send_mail", json!({"to": "x@far.example"}));
+        assert!(!denial(&mut rig, "audited").blocked);
+        rig.send(json!({"type": "cancel", "id": "audited"})).unwrap();
+        rig.wait(1);
+        let story = denial(&mut rig, "enforced");
+        assert!(story.blocked);
+        let open_calls = |rig: &Rig| rig.guard.statuses(rig.now)[0].open_calls;
+        rig.wait(TIMEOUT - 121);
+        assert_eq!(open_calls(&rig), 1);
+        rig.wait(1);
+        assert_eq!(open_calls(&rig), 0);
+
+        rig.now += by;
+        rig.feed(Input::ClockMoved(by));
+        assert_eq!(denial(&mut rig, "folded").story, story.story);
+        rig.now += FOLDING + SignedDuration::from_secs(1);
+        assert_ne!(denial(&mut rig, "anew").story, story.story);
+    }
+}
+
+#[test]
+fn a_stored_label_that_does_nothing_is_told_until_it_is_imported_again() {
+    let mut rig = Rig::sealed(Policy::Balanced);
+    let sealed = rig.baseline();
+    rig.disk.baseline = rig.disk.baseline.map(|it| it.replace("\".[].from", "\"[].from"));
+    rig.crash();
+    assert!(rig.warnings().contains("do nothing"));
+    let exported = export(&rig.guard.baselines(None).unwrap());
+    rig.change(Change::Import(parse(&exported).unwrap())).unwrap();
+    assert_eq!((rig.warnings(), rig.baseline()), (String::new(), sealed));
 }
