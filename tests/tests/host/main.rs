@@ -8,6 +8,7 @@ mod gateway;
 mod hooks;
 mod hostile;
 mod incident;
+mod limits;
 mod manual;
 mod mcp_http;
 mod mcp_stdio;
