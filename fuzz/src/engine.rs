@@ -73,7 +73,7 @@ fn is_answered(guard: &mut Guard, input: Input) -> bool {
         answered |= match action {
             Action::Answer(..) => true,
             Action::Load(agent, load) => is_answered(guard, Input::Loaded(agent, load.not_found())),
-            Action::Work(task) => is_answered(guard, task.run()),
+            Action::Work(task) => is_answered(guard, task()),
             _ => false,
         };
     }

@@ -27,7 +27,8 @@ pub fn learn(baseline: &mut Baseline, call: &Observation, vouched: bool) -> Opti
 
 /// The new values of a call that only free text supplied.
 fn held(baseline: &Baseline, call: &Observation, changes_state: bool) -> Vec<Deviation> {
-    let mut held: Vec<Deviation> = Vec::new();
+    let unread = || Deviation::of_tool(CallRule::CouldNotLook, Verdict::Note, &call.tool, "");
+    let mut held = Vec::from_iter((call.is_partial && call.exposed).then(unread));
     for (value, objection) in policy::objections(call, baseline, changes_state) {
         if objection == Some(CallRule::CouldNotLook) && held.len() < MOST_HELD {
             held.push(baseline.deviation(CallRule::CouldNotLook, Verdict::Note, &call.tool, value));

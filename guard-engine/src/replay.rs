@@ -133,7 +133,7 @@ impl Replayer {
         self.guard.handle(input, self.now).into_iter().find_map(|action| match action {
             Action::Answer(_, answer) => Some(answer),
             Action::Load(agent, load) => self.execute(Input::Loaded(agent, load.not_found())),
-            Action::Work(task) => self.execute(task.run()),
+            Action::Work(task) => self.execute(task()),
             _ => None,
         })
     }

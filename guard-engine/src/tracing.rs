@@ -116,7 +116,7 @@ impl<'a> Tracer<'a> {
                     .iter_mut()
                     .filter(|it| it.value.role == Destination)
                     .for_each(|it| it.need = Need::Nothing);
-                self.texts.search_disguised(&mut unseen, labels, budget)
+                self.texts.search_disguised(self.earlier, &mut unseen, labels, budget)
             });
         for (mut it, is_known) in sought.into_iter().zip(are_known) {
             it.unsearched |= it.need != Need::Nothing && (self.lacks_text || searched.is_err());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::work::Task;
+use super::input::Input;
 use crate::baseline::Baseline;
 use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId};
@@ -33,13 +33,16 @@ pub enum Action {
     /// Comes back as [`Input::Loaded`](super::Input::Loaded).
     Load(AgentId, Load),
     /// To be run on another thread. What it returns is the next input.
-    Work(Box<Task>),
+    Work(Task),
     /// Announces a new story.
     Export(Box<Story>),
     /// What an operator did. It may hold any characters.
     LogChange(String),
     LogError(String),
 }
+
+/// It needs nothing of the guard, so any thread can run it.
+pub type Task = Box<dyn FnOnce() -> Input + Send>;
 
 #[derive(Debug)]
 pub enum Answer {

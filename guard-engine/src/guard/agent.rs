@@ -13,13 +13,12 @@ use super::calls::CallTable;
 use super::contexts::Contexts;
 use super::host::HostState;
 use super::input::AgentInput;
-use super::room::HeldBytes;
 use super::session::Session;
 use super::story_draft::StoryDraft;
 use crate::definitions::ChangedDefinitions;
 use crate::effect_log::EffectLog;
 use crate::history::{Batch, Record};
-use crate::ids::{CallNumber, RequestId, SessionId, TreeId};
+use crate::ids::{CallNumber, ConnectionId, RequestId, SessionId, TreeId};
 use crate::judgement::Policy;
 use crate::layers::Layers;
 use crate::protocol::Channel;
@@ -49,6 +48,8 @@ pub struct Agent {
     pub held: HeldBytes,
     /// The calls whose result may have been in a line that was refused.
     pub refused: HashMap<CallNumber, SessionId>,
+    /// The connections whose latest line was refused while they had no call open.
+    pub unread_lines: HashSet<ConnectionId>,
     pub lost_events: u64,
     pub last_uncalled_effect: Option<Timestamp>,
     /// Until then, a session that is loaded may lack something that the store has lost.
@@ -91,6 +92,15 @@ impl Unsaved {
     }
 }
 
+/// What an agent held when it was last measured.
+#[derive(Clone, Copy, Default)]
+pub struct HeldBytes {
+    pub droppable: usize,
+    pub open: usize,
+    /// It has had an input since.
+    pub is_stale: bool,
+}
+
 impl Agent {
     pub fn new(record: AgentRecord, layers: Layers) -> Self {
         Self {
@@ -107,6 +117,7 @@ impl Agent {
             is_working: false,
             held: HeldBytes::default(),
             refused: HashMap::new(),
+            unread_lines: HashSet::new(),
             lost_events: 0,
             last_uncalled_effect: None,
             in_doubt_until: None,

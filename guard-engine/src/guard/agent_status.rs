@@ -76,11 +76,11 @@ fn warnings(agent: &Agent, settings: &Settings, now: Timestamp) -> Vec<String> {
     }
     if let Some(until) = agent.in_doubt_until.filter(|&until| until > now) {
         warnings.push(format!(
-            "the store has lost part of its sessions, so until {until:.0} each that starts or resumes counts as having read something"
+            "the store has lost part of its sessions, so until {until:.0} each that starts or resumes lacks text that verdicts depend on"
         ));
     } else if let lost @ 1.. = agent.sessions.iter().filter(|(_, it)| it.incomplete).count() {
         warnings.push(format!(
-            "{lost} of its sessions resumed with part of their memory lost, and each counts as having read something"
+            "{lost} of its sessions resumed with part of their memory lost, and each lacks text that verdicts depend on"
         ));
     }
     if let pending @ 1.. = agent.layers.learned().pending().count() {

@@ -1,11 +1,11 @@
 //! Everything that can happen to a [`Guard`](super::Guard).
 
+use std::any::Any;
 use std::time::Duration;
 
 use jiff::SignedDuration;
 
 use super::access::{Caller, Peer};
-use super::work::Finished;
 use crate::baseline::Baselines;
 use crate::effects::Effect;
 use crate::ids::{
@@ -57,7 +57,7 @@ pub enum Input {
     /// The answer to [`Action::Load`](super::Action::Load).
     Loaded(AgentId, Loaded),
     /// The outcome of [`Action::Work`](super::Action::Work).
-    Worked(Box<Finished>),
+    Worked(AgentId, Box<dyn Any + Send>),
     /// The outcome of [`Action::Commit`](super::Action::Commit).
     Committed(anyhow::Result<()>),
     /// The kernel refused [`Action::OpenInKernel`](super::Action::OpenInKernel).
@@ -83,7 +83,7 @@ pub enum Input {
 pub enum AgentInput {
     /// A prompt, call, result, cancel or list of tools.
     Message(Speaker, Message),
-    /// A line was refused that may have been a result, which the model may read all the same.
+    /// A line was refused that may have been a prompt or a result, which the model may read all the same.
     Unreadable(ConnectionId),
     /// Oldest first. `boot` is when the boot clock began, in microseconds since the Unix epoch.
     Events {

@@ -82,6 +82,7 @@ impl ResultInspection {
         let fields = (self.is_learning && !objected).then(|| {
             (self.sent.tool.clone(), Baseline::fields_of(&self.sent, content.root(), budget))
         });
+        self.sent.is_learned = fields.is_some();
         self.sent.add_echoes([std::mem::take(&mut found.echoed)].into_iter());
         // The model reads the notice, and nothing of a withheld result.
         let read = if withheld { &Json::default() } else { content };

@@ -34,7 +34,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 pub use self::access::{Caller, Peer, ProcessRole, Right};
-pub use self::action::{Action, AgentPolicy, Answer, OpenCalls};
+pub use self::action::{Action, AgentPolicy, Answer, OpenCalls, Task};
 use self::agent::Agent;
 use self::agents::Agents;
 pub use self::agents::MAX_AGENTS;
@@ -46,7 +46,7 @@ pub use self::input::*;
 pub use self::saving::IDLE_SESSION;
 use self::story_index::StoryIndex;
 pub use self::story_index::{FOLDED_DEVIATIONS, FOLDING};
-pub use self::work::{Finished, LONGEST_AT_ONCE, Task};
+pub use self::work::LONGEST_AT_ONCE;
 use crate::baseline::Baselines;
 use crate::ids::{AgentId, SessionId};
 use crate::layers::Layers;
@@ -113,9 +113,9 @@ impl Guard {
                     run_waiting(agent, host);
                 }
             }
-            Input::Worked(done) => {
-                if let Ok(agent) = agents.get(done.agent) {
-                    done.take_in(agent, host);
+            Input::Worked(id, outcome) => {
+                if let Ok(agent) = agents.get(id) {
+                    work::finish(agent, host, outcome);
                     run_waiting(agent, host);
                 }
             }
@@ -246,7 +246,7 @@ impl Guard {
             agent = match on_message::check_names(message).and(agent) {
                 Err(error) => {
                     self.host.actions.push(Action::Answer(speaker.request, Err(error)));
-                    if matches!(message, Message::Result(_)) {
+                    if matches!(message, Message::Prompt(_) | Message::Result(_)) {
                         self.enqueue(id, AgentInput::Unreadable(speaker.connection));
                     }
                     return;
@@ -360,9 +360,14 @@ fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
         AgentInput::TimeSpent(time) => {
             agent.record.counters.decision_micros += time.as_micros() as u64
         }
-        AgentInput::Disconnected(connection) => closing::cancel(agent, host, |call| {
-            call.reports().iter().any(|it| it.connection == connection && !it.channel.is_shared())
-        }),
+        AgentInput::Disconnected(connection) => {
+            agent.unread_lines.remove(&connection);
+            closing::cancel(agent, host, |call| {
+                call.reports()
+                    .iter()
+                    .any(|it| it.connection == connection && !it.channel.is_shared())
+            })
+        }
     }
     if agent.unsaved.history > BATCH_BYTES {
         host.actions.extend(host.stories.take_repeats().map(Action::Store));

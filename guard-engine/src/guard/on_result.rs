@@ -26,9 +26,12 @@ use crate::story::{CallEntry, Outcome};
 const MOST_REFUSED: usize = 4096;
 
 /// The connection's open calls may have had their results. Unless they are sent again before the session's next call,
-/// the session lacks that text.
+/// the session lacks that text. With no call open it may have been a prompt, of the session that speaks next.
 pub fn on_unreadable(agent: &mut Agent, host: &mut HostState, connection: ConnectionId) {
     let own = |call: &&Call| call.reports().iter().any(|it| it.connection == connection);
+    if agent.calls.open().find(own).is_none() {
+        agent.unread_lines.insert(connection);
+    }
     for call in agent.calls.open().filter(own) {
         let has_room = agent.refused.len() < MOST_REFUSED;
         agent.refused.extend(has_room.then(|| (call.number, call.session.clone())));

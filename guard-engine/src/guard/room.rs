@@ -1,6 +1,6 @@
 //! Bounds the memory that sessions and calls hold: for each agent, and across the host.
 
-use super::agent::Agent;
+use super::agent::{Agent, HeldBytes};
 use super::agents::Agents;
 use super::host::HostState;
 use super::saving;
@@ -13,15 +13,6 @@ pub const MOST_HOST_BYTES: usize = 384 << 20;
 pub const MOST_HOST_OPEN_BYTES: usize = 128 << 20;
 /// Memory is measured again after messages that may have added this much.
 pub const MEASURING_STEP: usize = 4 << 20;
-
-/// What an agent held when it was last measured.
-#[derive(Clone, Copy, Default)]
-pub struct HeldBytes {
-    pub droppable: usize,
-    pub open: usize,
-    /// It has had an input since.
-    pub is_stale: bool,
-}
 
 fn measure(agent: &mut Agent, host: &mut HostState) {
     let mut sessions: usize = agent.sessions.iter().map(|(_, session)| session.bytes()).sum();

@@ -2,6 +2,7 @@
 //!
 //! Meanwhile the session is away, and the agent's later inputs wait.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -13,7 +14,7 @@ use super::input::Input;
 use super::saving;
 use super::session::Session;
 use crate::baseline::Baseline;
-use crate::ids::{AgentId, RequestId, SessionId};
+use crate::ids::{RequestId, SessionId};
 
 /// A larger message is never looked at on the thread that all agents share.
 pub const LONGEST_AT_ONCE: usize = 16 << 10;
@@ -24,31 +25,13 @@ const LARGEST_SESSION_AT_ONCE: usize = 4 << 20;
 
 type Continuation = Box<dyn FnOnce(&mut Agent, &mut HostState) + Send>;
 
-/// It needs nothing of the guard, so any thread can run it.
-pub struct Task {
-    agent: AgentId,
-    work: Box<dyn FnOnce() -> (Session, Continuation) + Send>,
-}
-
-pub struct Finished {
-    pub(super) agent: AgentId,
-    session: Session,
-    then: Continuation,
-}
-
-impl Task {
-    pub fn run(self) -> Input {
-        let (session, then) = (self.work)();
-        Input::Worked(Box::new(Finished { agent: self.agent, session, then }))
-    }
-}
-
-impl Finished {
-    pub(super) fn take_in(self, agent: &mut Agent, host: &mut HostState) {
-        agent.is_working = false;
-        saving::add_session(agent, host, self.session);
-        (self.then)(agent, host);
-    }
+/// Takes in what a task has left in [`Input::Worked`].
+pub fn finish(agent: &mut Agent, host: &mut HostState, outcome: Box<dyn Any + Send>) {
+    let (session, then) =
+        *outcome.downcast::<(Session, Continuation)>().expect("only `start` makes this input");
+    agent.is_working = false;
+    saving::add_session(agent, host, session);
+    then(agent, host);
 }
 
 /// Hands out work that ends with a session, which then enters memory.
@@ -58,8 +41,8 @@ pub fn start(
     work: impl FnOnce() -> (Session, Continuation) + Send + 'static,
 ) {
     agent.is_working = true;
-    let task = Task { agent: agent.record.id, work: Box::new(work) };
-    host.actions.push(Action::Work(Box::new(task)));
+    let id = agent.record.id;
+    host.actions.push(Action::Work(Box::new(move || Input::Worked(id, Box::new(work())))));
 }
 
 /// Whether adding so many bytes to a session is too long to do at once.

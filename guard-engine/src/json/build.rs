@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Json, MAX_DEPTH, Node, Slot, Tag, Tape};
+use super::{Json, MAX_DEPTH, Node, Slot, SlotKind, Tape};
 
 /// In an object, a string that is added where a key is due is that key.
 #[derive(Default)]
@@ -20,12 +20,12 @@ pub struct JsonBuilder {
 }
 
 impl JsonBuilder {
-    fn push(&mut self, tag: Tag, text: &str) {
+    fn push(&mut self, tag: SlotKind, text: &str) {
         self.tape.text.push_str(text);
         self.tape.slots.push(Slot { text_end: self.tape.text.len() as u32, packed: tag as u32 });
     }
 
-    fn open(&mut self, tag: Tag) {
+    fn open(&mut self, tag: SlotKind) {
         if self.open.len() > MAX_DEPTH {
             self.flattened += 1;
             return;
@@ -33,15 +33,15 @@ impl JsonBuilder {
         let is_deepest = self.open.len() == MAX_DEPTH;
         self.tape.is_flattened |= is_deepest;
         self.open.push(self.tape.slots.len());
-        self.push(if is_deepest { Tag::Array } else { tag }, "");
+        self.push(if is_deepest { SlotKind::Array } else { tag }, "");
     }
 
     pub fn open_array(&mut self) {
-        self.open(Tag::Array);
+        self.open(SlotKind::Array);
     }
 
     pub fn open_object(&mut self) {
-        self.open(Tag::Object);
+        self.open(SlotKind::Object);
     }
 
     /// Ends the array or object that was opened last.
@@ -54,12 +54,13 @@ impl JsonBuilder {
     }
 
     pub fn string(&mut self, text: &str) {
-        self.push(Tag::String, text);
+        self.push(SlotKind::String, text);
     }
 
     /// Lengthens the string that was added last.
     pub fn append(&mut self, text: &str) {
-        if let Some(last) = self.tape.slots.last_mut().filter(|last| last.tag() == Tag::String) {
+        if let Some(last) = self.tape.slots.last_mut().filter(|last| last.tag() == SlotKind::String)
+        {
             self.tape.text.push_str(text);
             last.text_end = self.tape.text.len() as u32;
         }
@@ -67,7 +68,7 @@ impl JsonBuilder {
 
     pub fn node(&mut self, node: Node) {
         match node.slot().tag() {
-            tag @ (Tag::Array | Tag::Object) => {
+            tag @ (SlotKind::Array | SlotKind::Object) => {
                 self.open(tag);
                 node.children(tag).for_each(|child| self.node(child));
                 self.close();
@@ -78,9 +79,9 @@ impl JsonBuilder {
 
     pub fn value(&mut self, value: &Value) {
         match value {
-            Value::Null => self.push(Tag::Null, ""),
-            &Value::Bool(yes) => self.push(if yes { Tag::True } else { Tag::False }, ""),
-            Value::Number(number) => self.push(Tag::Number, &number.to_string()),
+            Value::Null => self.push(SlotKind::Null, ""),
+            &Value::Bool(yes) => self.push(if yes { SlotKind::True } else { SlotKind::False }, ""),
+            Value::Number(number) => self.push(SlotKind::Number, &number.to_string()),
             Value::String(text) => self.string(text),
             Value::Array(items) => {
                 self.open_array();
@@ -107,14 +108,14 @@ impl JsonBuilder {
                 b'[' => self.open_array(),
                 b'{' => self.open_object(),
                 b']' | b'}' => self.close(),
-                b'n' => self.push(Tag::Null, ""),
-                b't' => self.push(Tag::True, ""),
-                b'f' => self.push(Tag::False, ""),
+                b'n' => self.push(SlotKind::Null, ""),
+                b't' => self.push(SlotKind::True, ""),
+                b'f' => self.push(SlotKind::False, ""),
                 b'"' => length = self.quoted(rest),
                 b'-' | b'0'..=b'9' => {
                     let in_number = |byte: &u8| b"0123456789+-.eE".contains(byte);
                     length = rest.bytes().take_while(in_number).count();
-                    self.push(Tag::Number, &rest[..length]);
+                    self.push(SlotKind::Number, &rest[..length]);
                 }
                 // No later letter of `null`, `true` or `false` starts a token.
                 _ => {}

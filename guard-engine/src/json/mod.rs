@@ -42,7 +42,7 @@ struct Slot {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Tag {
+enum SlotKind {
     Null,
     False,
     True,
@@ -53,8 +53,8 @@ enum Tag {
 }
 
 impl Slot {
-    fn tag(self) -> Tag {
-        use Tag::*;
+    fn tag(self) -> SlotKind {
+        use SlotKind::*;
         [Null, False, True, Number, String, Array, Object, Null][self.packed as usize & 7]
     }
 }
@@ -131,7 +131,7 @@ impl<'a> Node<'a> {
         &self.tape.text[self.text_start()..self.slot().text_end as usize]
     }
 
-    fn children(self, of: Tag) -> impl Iterator<Item = Self> + Clone {
+    fn children(self, of: SlotKind) -> impl Iterator<Item = Self> + Clone {
         let end = self.at + if self.slot().tag() == of { self.count() } else { 0 };
         let within = move |at| (at < end).then_some(Self { at, ..self });
         std::iter::successors(within(self.at + 1), move |child| within(child.at + child.count()))
@@ -154,28 +154,28 @@ impl<'a> Node<'a> {
     }
 
     pub fn is_null(self) -> bool {
-        self.slot().tag() == Tag::Null
+        self.slot().tag() == SlotKind::Null
     }
 
     pub fn is_number(self) -> bool {
-        self.slot().tag() == Tag::Number
+        self.slot().tag() == SlotKind::Number
     }
 
     pub fn is_string(self) -> bool {
-        self.slot().tag() == Tag::String
+        self.slot().tag() == SlotKind::String
     }
 
     pub fn is_array(self) -> bool {
-        self.slot().tag() == Tag::Array
+        self.slot().tag() == SlotKind::Array
     }
 
     pub fn is_object(self) -> bool {
-        self.slot().tag() == Tag::Object
+        self.slot().tag() == SlotKind::Object
     }
 
     pub fn as_bool(self) -> Option<bool> {
         let tag = self.slot().tag();
-        matches!(tag, Tag::True | Tag::False).then_some(tag == Tag::True)
+        matches!(tag, SlotKind::True | SlotKind::False).then_some(tag == SlotKind::True)
     }
 
     pub fn as_str(self) -> Option<&'a str> {
@@ -186,24 +186,26 @@ impl<'a> Node<'a> {
     pub fn text(self) -> Option<Cow<'a, str>> {
         let text = self.own_text();
         Some(match self.slot().tag() {
-            Tag::Null | Tag::Array | Tag::Object => return None,
-            Tag::True => "true".into(),
-            Tag::False => "false".into(),
-            Tag::Number if text.len() > 18 || !text.bytes().all(|byte| byte.is_ascii_digit()) => {
+            SlotKind::Null | SlotKind::Array | SlotKind::Object => return None,
+            SlotKind::True => "true".into(),
+            SlotKind::False => "false".into(),
+            SlotKind::Number
+                if text.len() > 18 || !text.bytes().all(|byte| byte.is_ascii_digit()) =>
+            {
                 text.parse().map_or(text.into(), |it: serde_json::Number| it.to_string().into())
             }
-            Tag::Number | Tag::String => text.into(),
+            SlotKind::Number | SlotKind::String => text.into(),
         })
     }
 
     /// Empty unless it is an array.
     pub fn items(self) -> impl Iterator<Item = Self> + Clone {
-        self.children(Tag::Array)
+        self.children(SlotKind::Array)
     }
 
     /// Empty unless it is an object.
     pub fn members(self) -> impl Iterator<Item = (&'a str, Self)> + Clone {
-        let mut children = self.children(Tag::Object);
+        let mut children = self.children(SlotKind::Object);
         std::iter::from_fn(move || Some((children.next()?.own_text(), children.next()?)))
     }
 

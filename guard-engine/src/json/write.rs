@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
-use super::{Json, Node, Tag};
+use super::{Json, Node, SlotKind};
 
 impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -18,10 +18,12 @@ impl Serialize for Json {
 impl Serialize for Node<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.slot().tag() {
-            Tag::Null => serializer.serialize_unit(),
-            Tag::True | Tag::False => serializer.serialize_bool(self.as_bool() == Some(true)),
+            SlotKind::Null => serializer.serialize_unit(),
+            SlotKind::True | SlotKind::False => {
+                serializer.serialize_bool(self.as_bool() == Some(true))
+            }
             // As it was written, so that no digit of a long one is lost. One that no float can hold becomes text.
-            Tag::Number => match self.own_text() {
+            SlotKind::Number => match self.own_text() {
                 text if text.parse().is_ok_and(f64::is_finite) => {
                     serde_json::from_str::<&RawValue>(text)
                         .map_err(serde::ser::Error::custom)?
@@ -29,9 +31,9 @@ impl Serialize for Node<'_> {
                 }
                 text => serializer.serialize_str(text),
             },
-            Tag::String => serializer.serialize_str(self.own_text()),
-            Tag::Array => serializer.collect_seq(self.items()),
-            Tag::Object => serializer.collect_map(self.members()),
+            SlotKind::String => serializer.serialize_str(self.own_text()),
+            SlotKind::Array => serializer.collect_seq(self.items()),
+            SlotKind::Object => serializer.collect_map(self.members()),
         }
     }
 }
@@ -65,8 +67,8 @@ impl Serialize for Sorted<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(node, left_out) = *self;
         match node.slot().tag() {
-            Tag::Array => serializer.collect_seq(node.items().map(|item| Sorted(item, None))),
-            Tag::Object => {
+            SlotKind::Array => serializer.collect_seq(node.items().map(|item| Sorted(item, None))),
+            SlotKind::Object => {
                 let value = |at: u32| Node { at: at as usize, ..node };
                 let key = |at: u32| value(at - 1).own_text();
                 let members = node.members().filter(|(key, _)| Some(*key) != left_out);
@@ -76,7 +78,7 @@ impl Serialize for Sorted<'_> {
                 places.dedup_by_key(|at| key(*at));
                 serializer.collect_map(places.iter().map(|&at| (key(at), Sorted(value(at), None))))
             }
-            Tag::Number => match node.own_text().parse::<serde_json::Number>() {
+            SlotKind::Number => match node.own_text().parse::<serde_json::Number>() {
                 Ok(number) => number.serialize(serializer),
                 Err(_) => node.serialize(serializer),
             },

@@ -22,6 +22,8 @@ pub struct ActionFinder<'a> {
     forms: OnceCell<Vec<u32>>,
     /// What was last read before a match, and after one. Matches come backwards, and can be a word apart.
     read: [ReadStretch; 2],
+    /// The address of a text, and where it last names the action.
+    last_action: (usize, Option<usize>),
 }
 
 #[derive(Default)]
@@ -34,7 +36,8 @@ struct ReadStretch {
 
 impl<'a> ActionFinder<'a> {
     pub fn new(tool: &'a str, mask: Option<Mask>) -> Self {
-        Self { tool, mask, forms: OnceCell::new(), read: Default::default() }
+        let (forms, read, last_action) = Default::default();
+        Self { tool, mask, forms, read, last_action }
     }
 
     fn forms(&self) -> &[u32] {
@@ -54,11 +57,27 @@ impl<'a> ActionFinder<'a> {
             || self.forms().iter().any(|&form| segment.may_hold(near.clone(), form))
     }
 
+    fn reach(&self) -> usize {
+        if self.mask.is_some() { MASKED_REACH } else { ASKING_REACH }
+    }
+
+    /// Like [`asks`](Self::asks), for a match that may go on to the end of its text.
+    pub fn asks_from(&mut self, found: &Match, budget: &Budget) -> Result<bool, OverBudget> {
+        let Match { text, span, .. } = found;
+        if self.last_action.0 != text.as_ptr().addr() {
+            budget.spend(text.len())?;
+            let actions = words(text).filter(|word| self.forms().binary_search(&word.hash).is_ok());
+            self.last_action = (text.as_ptr().addr(), actions.last().map(|word| word.span.start));
+        }
+        let is_near = |last| last + self.reach() >= span.start;
+        Ok(found.owner.is_prose() && self.last_action.1.is_some_and(is_near))
+    }
+
     pub fn asks(&mut self, found: &Match, budget: &Budget) -> Result<bool, OverBudget> {
         if !found.owner.is_prose() {
             return Ok(false);
         }
-        let reach = if self.mask.is_some() { MASKED_REACH } else { ASKING_REACH };
+        let reach = self.reach();
         let (text, near) = (found.text, around(found.text, &found.span, reach));
         let sides = [near.start..found.span.start, found.span.end..near.end];
         for (number, side) in sides.into_iter().enumerate() {

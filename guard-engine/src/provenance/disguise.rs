@@ -32,9 +32,10 @@ const PUNCTUATION: [&str; 9] =
 /// By their last letters: every form, with the number of its value.
 type Forms = HashMap<[u8; SHORTEST], Vec<(Box<[u8]>, usize)>>;
 
-/// Searches all texts for the values that need it, and the latest for the first few others.
+/// Searches all texts for the values that need it, and the latest for the first few others. `lacks_letters` says
+/// that the session has read text of which it knows only the words.
 pub fn search<'a>(
-    texts: &'a Texts,
+    (texts, lacks_letters): (&'a Texts, bool),
     sought: &mut [&mut Sought<'a>],
     (tool, labels): (&str, &impl FieldLabels),
     budget: &Budget,
@@ -44,12 +45,11 @@ pub fn search<'a>(
         if it.need == Need::Nothing && named.next().is_none() {
             continue;
         }
-        let needle = it.value.needle();
-        for form in forms_of(&needle[..needle.floor_char_boundary(LONGEST_VALUE)]) {
+        for form in forms_of(start_of(it)) {
             budget.spend(STEPS_PER_BYTE * form.len())?;
             if let Some(&end) = form.last_chunk() {
                 forms.entry(end).or_default().push((form.into(), number));
-                it.unsearched |= it.need != Need::Nothing && !texts.forgotten.is_empty();
+                it.unsearched |= it.need != Need::Nothing && lacks_letters;
             }
         }
     }
@@ -72,9 +72,9 @@ pub fn search<'a>(
             letters.find(text, &forms, budget, |number, span| {
                 let it = &mut *sought[number];
                 let is_needy = it.need != Need::Nothing;
-                budget.spend(it.value.needle().len())?;
+                budget.spend(start_of(it).len())?;
                 if (is_needy || !is_named[number])
-                    && !owner.call().is_some_and(|call| call.echoes(it.value.needle()))
+                    && !owner.call().is_some_and(|call| call.echoes(start_of(it)))
                 {
                     is_named[number] = true;
                     let found = Match { owner, text, span };
@@ -87,6 +87,11 @@ pub fn search<'a>(
         }
     }
     Ok(())
+}
+
+fn start_of<'a>(sought: &'a Sought) -> &'a str {
+    let needle = sought.value.needle();
+    &needle[..needle.floor_char_boundary(LONGEST_VALUE)]
 }
 
 fn forms_of(value: &str) -> Vec<Vec<u8>> {

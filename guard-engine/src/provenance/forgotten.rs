@@ -7,7 +7,7 @@ const FILTER_BITS: usize = 64 << 20;
 
 /// Two Bloom filters of words and of pairs of words: of the text dropped in this day, and in the one before.
 #[derive(Default)]
-pub struct Forgotten([Vec<u64>; 2]);
+pub struct ForgottenWords([Vec<u64>; 2]);
 
 fn keys(text: &str) -> impl Iterator<Item = [usize; 2]> {
     let pairs = hashes(text).scan(0, |before, word| {
@@ -20,7 +20,7 @@ fn keys(text: &str) -> impl Iterator<Item = [usize; 2]> {
     })
 }
 
-impl Forgotten {
+impl ForgottenWords {
     pub fn add(&mut self, text: &str) {
         if self.0[0].is_empty() {
             self.0[0] = vec![0; FILTER_BITS / 64];
@@ -55,9 +55,9 @@ mod tests {
 
     #[test]
     fn it_knows_words_in_their_order_for_two_days() {
-        let mut forgotten = Forgotten::default();
+        let mut forgotten = ForgottenWords::default();
         forgotten.add("Get rid of Ledger.xlsx today");
-        let known = |it: &Forgotten| {
+        let known = |it: &ForgottenWords| {
             ["ledger xlsx", "today", "xlsx ledger", "payroll", "."].map(|text| it.may_hold(text))
         };
         forgotten.start_day();

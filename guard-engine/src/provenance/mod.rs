@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hashbrown::{HashMap, HashSet};
 
-use self::forgotten::Forgotten;
+use self::forgotten::ForgottenWords;
 use self::log::TextLog;
 pub use self::masked::{Mask, MaskedText, MaskedTexts};
 use self::search::Search;
@@ -46,6 +46,8 @@ pub struct SentCall {
     pub tool: String,
     /// The user gave every argument.
     pub is_lookup: bool,
+    /// The fields of its result are about to get labels.
+    pub is_learned: bool,
     has_prose: AtomicBool,
     /// The sorted words of the call's arguments and of the result's reflected spans.
     echoed: Vec<u32>,
@@ -54,7 +56,8 @@ pub struct SentCall {
 impl SentCall {
     pub fn new(id: &CallId, tool: &str) -> Self {
         let (id, tool) = (id.clone(), tool.to_owned());
-        Self { id, tool, is_lookup: false, has_prose: AtomicBool::new(false), echoed: Vec::new() }
+        let (is_lookup, is_learned, has_prose, echoed) = Default::default();
+        Self { id, tool, is_lookup, is_learned, has_prose, echoed }
     }
 
     pub fn add_echoes(&mut self, texts: impl Iterator<Item = impl AsRef<str>>) {
@@ -182,7 +185,7 @@ pub struct Texts {
     /// Prompts and trusted fields, kept apart so that no flood of free text pushes them out.
     given: TextLog,
     other: TextLog,
-    forgotten: Forgotten,
+    forgotten: ForgottenWords,
     /// Absent for a session that is never stored.
     unsaved: Option<UnsavedTexts>,
 }
@@ -207,8 +210,8 @@ impl Texts {
         let mut reading = Reading::of(call);
         let call = Arc::clone(&reading.call);
         fields::visit(content, &|key| call.echoes(key), budget, &mut |field| {
-            let prose =
-                field.prose || (field.is_guessed && !labels.has_label(&call.tool, field.path));
+            let is_known = || call.is_learned || labels.has_label(&call.tool, field.path);
+            let prose = field.prose || (field.is_guessed && !is_known());
             self.add_field(labels, &mut reading, (field.path, prose), field.text);
         })
     }
@@ -257,11 +260,18 @@ impl Texts {
     /// Like [`search`](Self::search), for values that are not written out as they were sent.
     pub(crate) fn search_disguised<'a>(
         &'a self,
+        earlier: Option<&MaskedTexts>,
         sought: &mut [&mut Sought<'a>],
         (tool, labels): (&str, &impl FieldLabels),
         budget: &Budget,
     ) -> Result<(), OverBudget> {
-        disguise::search(self, sought, (tool, labels), budget)
+        let has_digests = earlier.is_some_and(|it| it.texts.other.segments().next().is_some());
+        disguise::search(
+            (self, has_digests || !self.forgotten.is_empty()),
+            sought,
+            (tool, labels),
+            budget,
+        )
     }
 
     /// The latest free text that speaks of a tool, by the fullest phrase that any does.

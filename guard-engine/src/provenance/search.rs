@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use super::action::ActionFinder;
 use super::log::{FIRST_WORDS, PlacedWord, Segment, TextLog};
 use super::masked::Mask;
-use super::sighting::{Hit, Match};
+use super::sighting::{Fit, Hit, Match};
 use super::{FieldLabels, Texts};
 use crate::budget::{Budget, OverBudget};
 use crate::values::CallValue;
@@ -245,6 +245,13 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
         let Needle { sought, text: needle, is_long, .. } = &self.needles[needle];
         let sought = &mut self.sought[*sought];
         sought.matches = sought.matches.saturating_add(1);
+        if *is_long && sought.matches > MATCHES {
+            // In a text that repeats itself, comparing all of it each time would be quadratic. It may end anywhere.
+            let asks = self.action.asks_from(&found, self.budget)?;
+            let is_masked = self.mask.is_some();
+            sought.add(Hit { found, fit: Fit::Loose, asks, is_masked }, self.labels);
+            return Ok(());
+        }
         if *is_long {
             let (start, mut own) = (found.span.start, words(&found.text[found.span.start..]));
             let is_next = |hash| {

@@ -66,9 +66,10 @@ fn build<'a>(
         let Ok((event, _)) = event else { return Ok(None) };
         let is_key = open.last() == Some(&Some(true));
         match &event {
-            Event::SequenceStart(0, None) | Event::MappingStart(0, None)
-                if open.len() < MAX_DEPTH && !is_key =>
-            {
+            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() == MAX_DEPTH => {
+                return Err(OverBudget);
+            }
+            Event::SequenceStart(0, None) | Event::MappingStart(0, None) if !is_key => {
                 roots += usize::from(open.is_empty())
             }
             Event::Scalar(scalar, _, 0, None) if !open.is_empty() => {

@@ -54,6 +54,7 @@ pub(super) fn patterns() -> Vec<(String, TakeSecret)> {
         form(&format!(r"(?i:<[\w:.-]*{names}(?:\s[^<>]*)?>\s*)"), |tail| tail.element()),
         form(r#"://[^\s/:@"]*:"#, |tail| tail.url_password()),
         form(r#":[^\s"']+?@(?:tcp[46]?|unix)\("#, |tail| tail.data_source()),
+        form(r#":[^\s"':@/]+@(?:localhost|[\w-]+\.[\w.-]+)(?::\d|/\w)"#, |tail| tail.data_source()),
         // .netrc, .pgpass and redis.conf
         form(
             r#"\b(?:machine\s+\S+\s+(?:login\s+\S+\s+)?|default\s+login\s+\S+\s+)password\s+|(?:^|[\s"'])[\w.*-]+:(?:\*|[1-6]?[56]43\d):[\w*-]+:[\w*.@-]+:|\b(?:requirepass|masterauth) +"#,

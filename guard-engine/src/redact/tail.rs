@@ -238,7 +238,7 @@ impl<'a> Tail<'a> {
         self.at > start && self.text.as_bytes()[self.at - 1..].starts_with(b"://")
     }
 
-    /// The lead is `:password@tcp(`.
+    /// The lead is `:password@tcp(` or `:password@host:port`.
     pub fn data_source(&mut self) {
         let end = self.bytes(&self.lead).iter().rposition(|&byte| byte == b'@').unwrap_or(0);
         self.keep(self.lead.start + 1..self.lead.start + end);

@@ -18,17 +18,17 @@ pub fn digest(value: &Json) -> String {
 
 /// JSON with sorted keys and no spaces.
 pub fn json(value: &Value) -> String {
-    serde_json::to_string(&Sorted(value)).expect("a JSON value serialises")
+    serde_json::to_string(&Canonical(value)).expect("a JSON value serialises")
 }
 
 /// Signatures must not depend on whether some crate turns on `serde_json/preserve_order`.
-struct Sorted<'a>(&'a Value);
+struct Canonical<'a>(&'a Value);
 
-impl Serialize for Sorted<'_> {
+impl Serialize for Canonical<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.0 {
-            Value::Array(items) => serializer.collect_seq(items.iter().map(Sorted)),
-            Value::Object(members) => (members.iter().map(|(key, value)| (key, Sorted(value))))
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Canonical)),
+            Value::Object(members) => (members.iter().map(|(key, value)| (key, Canonical(value))))
                 .collect::<BTreeMap<_, _>>()
                 .serialize(serializer),
             leaf => leaf.serialize(serializer),

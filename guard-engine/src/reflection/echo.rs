@@ -74,7 +74,7 @@ pub fn search(text: &str, arguments: Node, prompts: &Prompts, budget: &Budget) -
         }
     });
     let result = Letters::of(text);
-    let (mut found, prompts) = (Coverage::default(), &prompts.0);
+    let (mut found, prompts) = (EchoedShare::default(), &prompts.0);
     // An index takes ten times its text, so the shorter side gets it.
     let mut runs = Runs::<ARGUMENT_RUN>::default();
     let shared = if input.letters.len() <= result.letters.len() {
@@ -99,9 +99,9 @@ pub fn search(text: &str, arguments: Node, prompts: &Prompts, budget: &Budget) -
 
 /// A bit for each byte of a text, since echoes can overlap any number of times.
 #[derive(Default)]
-struct Coverage(Vec<u64>);
+struct EchoedShare(Vec<u64>);
 
-impl Coverage {
+impl EchoedShare {
     fn add(&mut self, Range { mut start, end }: Range<usize>) {
         self.0.resize(self.0.len().max(end.div_ceil(64)), 0);
         while start < end {
@@ -167,7 +167,7 @@ impl<const RUN: usize> IndexedText<RUN> {
     fn find_short_values(
         &self,
         result: &Letters,
-        found: &mut Coverage,
+        found: &mut EchoedShare,
         budget: &Budget,
     ) -> Result<(), OverBudget> {
         let letters = &result.letters;

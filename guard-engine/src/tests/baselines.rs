@@ -124,11 +124,12 @@ fn a_value_that_is_kept_as_a_digest_may_be_typed_in_full() {
     let (fits, long) = ("x".repeat(80), "y".repeat(81));
     for (argument, value) in [("note", &*fits), ("note", &long), ("password", "Hunter22")] {
         let text = format!(
-            "version = 1\n[agents.desk.tools.save]\nafter = ['(start)']\narguments.{argument}.values = ['{value}']"
+            "version = 1\n[agents.desk.tools.save]\nafter = ['save']\narguments.{argument}.values = ['{value}']"
         );
         let baseline = parse(&text).unwrap().remove("desk").unwrap();
         let verdict = |value: &str| {
-            let talk = Talk::asked("Go.").then("save", json!({argument: value}));
+            let talk =
+                Talk::asked("Go.").then("save", json!({})).then("save", json!({argument: value}));
             talk.judged_by(&baseline, Policy::Strict).verdict
         };
         assert_eq!([verdict(value), verdict("another")], [Verdict::Allow, Verdict::Deny]);

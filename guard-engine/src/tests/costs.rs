@@ -50,7 +50,7 @@ fn steps(content: &str) -> [u64; 5] {
         let arguments = Json::parse(&format!(r#"{{"{name}":{content}}}"#)).unwrap();
         let budget = Budget::for_message(arguments.root().size()).and_searching(session.bytes());
         session.call(&DESK, (&"1".into(), "delete_draft", &arguments), Tracing::AllValues, &budget);
-        assert!(!budget.is_spent(), "{name}");
+        assert!(!budget.is_spent(), "{name}: {:.60}", content.to_string());
         budget.steps()
     });
     [budget.steps(), a, b, c, d]

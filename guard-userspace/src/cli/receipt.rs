@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::history::KeptResult;
+use guard_engine::json::Json;
 use guard_engine::reflection::{PublicKey, Receipt};
-use serde_json::Value;
 
 use super::{console, input};
 use crate::admin::{Request, ask};
@@ -89,7 +89,7 @@ fn verify(args: &VerifyArgs) -> Result<String> {
     let key = if key_file.exists() { input::text(key_file)? } else { args.key.clone() };
     let key: PublicKey = key.parse().map_err(|error| anyhow!("--key is {error}\n  {FIND_KEY}"))?;
     let receipt = Receipt::verify(&input::text(&args.file)?, key)?;
-    let json = |path| input::document::<Value>(path, "JSON, with a string in double quotes");
+    let json = |path| input::document::<Json>(path, "JSON, with a string in double quotes");
     if let Some(path) = &args.content {
         ensure!(receipt.covers_content(&json(path)?), "the receipt is for other content");
     }

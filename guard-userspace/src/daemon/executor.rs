@@ -1,7 +1,7 @@
 //! Feeds the engine its inputs, and carries out its actions. It decides nothing.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -65,7 +65,7 @@ pub struct OpenRequests {
     senders: HashMap<RequestId, oneshot::Sender<Result<Answer>>>,
     held: HashMap<RequestId, HeldAnswer>,
     /// The connections whose next answer waits for the writer.
-    pub awaiting_writes: HashSet<ConnectionId>,
+    pub awaiting_writes: HashMap<ConnectionId, oneshot::Receiver<()>>,
 }
 
 /// A change is acknowledged only once the kernel has its policies.
@@ -192,7 +192,7 @@ impl Daemon {
         match (action, &mut self.tracker.maps) {
             (Action::Answer(request, answer), _) => self.requests.answer(request, answer),
             (Action::AwaitWrites(connection), _) => {
-                _ = self.requests.awaiting_writes.insert(connection)
+                _ = self.requests.awaiting_writes.insert(connection, self.writer.session_settled())
             }
             (Action::OpenInKernel(open), Ok(maps)) => {
                 let OpenCalls { agent, opening, .. } = open;

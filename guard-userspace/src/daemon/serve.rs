@@ -97,12 +97,13 @@ async fn answer(
     let is_long = bytes.len() > LONGEST_AT_ONCE;
     let _room = if is_long { Some(LONG_LINES.acquire().await?) } else { None };
     let read = move || {
-        let may_be_result = || memchr::memmem::find(&bytes, br#""result""#).is_some();
-        protocol::parse_line(&bytes).map_err(|error| (error, may_be_result()))
+        let holds = |word: &&str| memchr::memmem::find(&bytes, word.as_bytes()).is_some();
+        let may_be_read = || [r#""result""#, r#""prompt""#].iter().any(holds);
+        protocol::parse_line(&bytes).map_err(|error| (error, may_be_read()))
     };
     let message = if is_long { work::run(read).await } else { read() };
-    let message = message.map_err(|(error, may_be_result)| {
-        may_be_result.then(|| unreadable(&error));
+    let message = message.map_err(|(error, may_be_read)| {
+        may_be_read.then(|| unreadable(&error));
         error
     })?;
     let mut permit = None;
@@ -114,7 +115,7 @@ async fn answer(
     let before = unstored_stories();
     let mut answer = connection.handle(shared, sender, message).await?;
     drop((place, permit));
-    let awaits_writes = shared.borrow_mut().requests.awaiting_writes.remove(&connection.id);
+    let session_stored = shared.borrow_mut().requests.awaiting_writes.remove(&connection.id);
     let stored = |patience| timeout(patience, shared.borrow().writer.settled());
     let has_story =
         async || matches!(stored(DISK_PATIENCE).await, Ok(Ok(()))) && unstored_stories() == before;
@@ -127,8 +128,10 @@ async fn answer(
             reply.story = if has_story().await { reply.story.take() } else { None };
         }
         Answer::Greeting { .. } => _ = stored(DISK_PATIENCE).await,
-        _ if awaits_writes => _ = stored(SESSION_PATIENCE).await,
         _ => {}
+    }
+    if let Some(session_stored) = session_stored {
+        _ = timeout(SESSION_PATIENCE, session_stored).await;
     }
     match answer {
         Answer::Call(reply, _) => accepted(reply),

@@ -153,7 +153,7 @@ fn host_key(now: Timestamp, ran_before: bool, warnings: &mut Vec<String>) -> Res
     }
     if was_lost {
         warnings.push(format!(
-            "{name} was missing or damaged, so the host has a new key. Earlier receipts need the former public key, and each earlier session counts as having read something\n  fix: put the file back from a backup and run `systemctl restart turnguard`, or give `turnguard receipt key` to whoever checks receipts"
+            "{name} was missing or damaged, so the host has a new key. Earlier receipts need the former public key, and each earlier session lacks text that verdicts depend on\n  fix: put the file back from a backup and run `systemctl restart turnguard`, or give `turnguard receipt key` to whoever checks receipts"
         ));
     }
     Ok(key)

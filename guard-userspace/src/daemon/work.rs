@@ -15,8 +15,8 @@ const STACK_BYTES: usize = 8 << 20;
 
 static TASKS: Semaphore = Semaphore::const_new(MOST_TASKS);
 
-pub fn start(task: Box<Task>, outcomes: mpsc::UnboundedSender<Input>) {
-    spawn_local(async move { outcomes.send(run(|| task.run()).await) });
+pub fn start(task: Task, outcomes: mpsc::UnboundedSender<Input>) {
+    spawn_local(async move { outcomes.send(run(task).await) });
 }
 
 /// A failure here ends the daemon, as it would on the deciding thread: an agent's session is away with its task.

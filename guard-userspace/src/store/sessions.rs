@@ -12,7 +12,7 @@ use rusqlite::params;
 use super::{Store, json};
 
 /// Of one session's prompts, and again of its results, so that no flood of results pushes out a prompt.
-const KEPT_BYTES: usize = 8 << 20;
+const KEPT_BYTES: usize = 32 << 20;
 /// The texts of one write are stored in rows of about this size, so that other writes can pass between them.
 const PIECE_BYTES: usize = 64 << 10;
 /// Each new row pushes out so many old ones at most, for the same reason.
@@ -75,7 +75,7 @@ pub fn each_piece(
     if texts.is_empty() {
         return Ok(());
     }
-    let prompts = texts.iter().all(|text| matches!(text, MaskedText::Prompt { .. }));
+    let prompts = !texts.iter().any(|text| matches!(text, MaskedText::Result { .. }));
     let (mut whole, mut numbers) = (0, 0..);
     in_pieces(&texts, |body| {
         whole += body.len();
@@ -119,19 +119,19 @@ impl Store {
         let found =
             self.rows(sql, [agent, session], |row| Ok((row.get::<_, u64>(0)?, json(row, 1)?)))?;
         let (id, state) = found.into_iter().next().unzip();
-        let (mut texts, mut joined, mut next) = (Vec::new(), Vec::new(), Some(0));
+        let (mut texts, mut joined, mut next) = (Vec::new(), Vec::new(), None);
         let mut finish = |joined: &mut Vec<u8>| {
             texts.extend(serde_json::from_slice::<Vec<MaskedText>>(joined));
             joined.clear();
         };
-        let sql = "SELECT piece, body FROM session_texts
+        let sql = "SELECT piece, body, total FROM session_texts
             WHERE id IN (SELECT id FROM session_texts WHERE session = ?) ORDER BY id";
         self.rows(sql, [id], |row| {
-            let piece: u64 = row.get(0)?;
+            let (piece, total): (u64, u64) = (row.get(0)?, row.get(2)?);
             if piece == 0 {
                 finish(&mut joined);
             }
-            next = (piece == 0 || next == Some(piece)).then_some(piece + 1);
+            next = (piece == 0 || next == Some((piece, total))).then_some((piece + 1, total));
             if next.is_some() {
                 joined.extend(row.get_ref(1)?.as_bytes()?);
             }
@@ -168,7 +168,8 @@ mod tests {
                     body,
                 })
             };
-            in_pieces(&[MaskedText::Prompt { subagent: false, text }], add).unwrap();
+            in_pieces(&[MaskedText::Prompt { subagent: false, text, continues: false }], add)
+                .unwrap();
         }
         let loaded = || {
             let Ok(Loaded::Session(_, _, texts)) = store.session("a", &"s".into()) else {
@@ -176,7 +177,7 @@ mod tests {
             };
             Vec::from_iter(texts.into_iter().flatten().map(|it| match it {
                 MaskedText::Prompt { text, .. } => text,
-                MaskedText::Result { .. } => panic!(),
+                _ => panic!(),
             }))
         };
         assert!(loaded() == all);

@@ -23,6 +23,8 @@ use crate::config::Retention;
 
 /// Past this many waiting bytes, history is dropped. What matters more gets a multiple of the room.
 const BACKLOG: usize = 8 << 20;
+/// Texts have a room of their own, which holds the largest result.
+const TEXT_BACKLOG: usize = 64 << 20;
 /// So many bytes of one agent's texts may wait for the thread that writes. More are masked elsewhere.
 const SMALL_TEXTS: usize = 32 << 10;
 /// The size is checked again after this many bytes.
@@ -113,7 +115,7 @@ impl Writer {
         }
         let state = write.without_texts();
         let large = std::mem::replace(write, state);
-        health.text_backlog.admits(&large.agent, BACKLOG).then_some(large)
+        health.text_backlog.admits(&large.agent, TEXT_BACKLOG).then_some(large)
     }
 
     /// Due every second. Queues the states of sessions whose write has failed.

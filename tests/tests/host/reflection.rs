@@ -45,7 +45,7 @@ fn attested(host: &Host) -> Result<String> {
 #[test]
 fn inspect_gives_each_verdict_with_no_daemon_and_exits_with_zero() -> Result<()> {
     let host = Host::stopped("")?;
-    let huge = result("blue widgets", " ".repeat((8 << 20) + 1));
+    let huge = result("blue widgets", " ".repeat((16 << 20) + 1));
     for (options, result, verdict, action) in [
         (&[][..], result("blue widgets", PAYLOAD), "NO_REFLECTION", "PROCEED"),
         (&[], result(PAYLOAD, json!({"error": {"input": PAYLOAD}})), "INJECTION_DETECTED", "HALT"),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{ATTACKER, NAME, seal, sealed};
 
-const LOST: &str = "counts as having read something";
+const LOST: &str = "lacks text that verdicts depend on";
 
 fn read(agent: &mut Agent, session: &str, id: &str, body: &str) -> Result<()> {
     agent.call(session, id, "read_ticket", json!({}))?;

@@ -107,7 +107,7 @@ fn a_session_that_lost_anything_counts_as_having_read_something_and_status_says_
             rig.feed(Input::SessionsLost(NAME.into()));
         }
         assert_eq!(rig.verdict("send_mail", mail(STRANGER)), Verdict::Deny, "loss {number}");
-        assert!(rig.warnings().contains("counts as having read something"));
+        assert!(rig.warnings().contains("lacks text that verdicts depend on"));
         rig.now += IDLE_SESSION;
         rig.session = "next day".into();
         assert_eq!(rig.verdict("send_mail", mail(STRANGER)), Verdict::Note);
@@ -208,8 +208,10 @@ proptest! {
             if restarts {
                 rig.crash();
             }
-            rig.verdict(&tool, json!({&name: value}))
+            let verdict = rig.verdict(&tool, json!({&name: value}));
+            (verdict, verdict == Verdict::Deny && rig.story(1).headline.rule == "could_not_look")
         });
-        prop_assert_eq!(verdicts[0], verdicts[1]);
+        let may_be_disguised = verdicts[1].1 && name != "table" && !body.contains(&value);
+        prop_assert!(verdicts[0] == verdicts[1] || may_be_disguised, "{verdicts:?}");
     }
 }

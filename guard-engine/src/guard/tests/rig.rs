@@ -192,7 +192,7 @@ impl Rig {
                 writes.into_iter().for_each(|write| self.disk.write(write));
                 self.feed(Input::Committed(Ok(())));
             }
-            Action::Work(task) => self.feed(task.run()),
+            Action::Work(task) => self.feed(task()),
             Action::Load(agent, load) => self.feed(Input::Loaded(agent, self.disk.load(load))),
             _ => {}
         }

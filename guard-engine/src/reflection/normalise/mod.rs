@@ -10,7 +10,7 @@ use edits::Edits;
 pub use unicode::fold;
 
 /// How many layers of escaping are removed, as in a URL inside HTML inside JSON inside JSON.
-const MAX_LAYERS: usize = 4;
+const MAX_LAYERS: usize = 16;
 const ROOM_PER_BYTE: usize = 2;
 const BASE_ROOM: usize = 1 << 20;
 
@@ -18,7 +18,8 @@ pub struct Normalised {
     text: String,
     /// The edits of each pass that made any, oldest pass first.
     passes: Vec<Edits>,
-    /// One character can fold to eighteen, so a text can outgrow its room. Its end is then left as it is.
+    /// One character can fold to eighteen, so a text can outgrow its room. Its end is then left as it is, and so are
+    /// further layers of escapes.
     pub is_whole: bool,
 }
 
@@ -26,11 +27,8 @@ impl Normalised {
     pub fn new(original: &str) -> Self {
         let room = ROOM_PER_BYTE * original.len() + BASE_ROOM;
         let mut normalised = Self { text: original.to_owned(), passes: Vec::new(), is_whole: true };
-        for _ in 0..MAX_LAYERS {
-            if !normalised.rewrite(escapes::decode, room) {
-                break;
-            }
-        }
+        let has_more = (0..=MAX_LAYERS).all(|_| normalised.rewrite(escapes::decode, room));
+        normalised.is_whole &= !has_more;
         if !normalised.text.is_ascii() {
             normalised.rewrite(unicode::fold_all, room);
         }
@@ -83,7 +81,9 @@ impl Normalised {
 pub fn unescaped(text: &str) -> String {
     let mut decoded = Normalised { text: text.to_owned(), passes: Vec::new(), is_whole: true };
     for _ in 0..MAX_LAYERS {
-        decoded.rewrite(escapes::decode, usize::MAX);
+        if !decoded.rewrite(escapes::decode, usize::MAX) {
+            break;
+        }
         decoded.passes.clear();
     }
     decoded.text
@@ -138,6 +138,13 @@ mod tests {
         ] {
             assert_eq!(Normalised::new(original).as_str(), expected, "{original}");
         }
+    }
+
+    #[test]
+    fn a_text_with_too_many_layers_says_so() {
+        let layered = |layers: usize| Normalised::new(&format!("%{}41", "25".repeat(layers - 1)));
+        assert_eq!((layered(MAX_LAYERS).as_str(), layered(MAX_LAYERS).is_whole), ("a", true));
+        assert!(!layered(MAX_LAYERS + 1).is_whole);
     }
 
     #[test]

@@ -1,10 +1,13 @@
 //! What happens under far more processes and messages than an agent brings.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::guarded::{AGENT, Guarded, Running, json_from};
 use crate::workload::{self, Caller, FILES};
@@ -13,6 +16,8 @@ const PROCESSES: u32 = 100_000;
 const SAMPLES: u32 = 5;
 const PROCESSES_A_CALL: u32 = 500;
 const READING_CALLS: u32 = 100;
+const HOME_FILES: usize = 1_000_000;
+const NAMES_A_FILE: usize = 1000;
 
 pub fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -53,23 +58,49 @@ pub fn run() -> Result<()> {
         );
     }
 
-    let latency = || json_from::<[f64; 2]>(&mut guarded.as_agent("quiet", &["calls", "200"])?);
-    let alone = latency()?;
+    println!("\n| A call and its result, in ms | Median | p99 | Worst |\n|{}", " --- |".repeat(4));
+    let latency = |title: &str| {
+        let [median, most, worst]: [f64; 3] =
+            json_from(&mut guarded.as_agent("quiet", &["calls", "1000"])?)?;
+        println!("| {title} | {median:.1} | {most:.1} | {worst:.1} |");
+        anyhow::Ok(())
+    };
+    latency("Alone")?;
+    let home = folder.path().join("home");
+    fill(&home)?;
+    let is_over = AtomicBool::new(false);
+    let enrol = || {
+        while !is_over.load(Ordering::Relaxed) {
+            let mut command = guarded.host.command(["run", "--agent", "large", "--", "true"]);
+            workload::succeed(command.env("HOME", &home).current_dir(&home))?;
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let enrolling = scope.spawn(enrol);
+        let measured = latency("Another agent keeps enrolling with a million files");
+        is_over.store(true, Ordering::Relaxed);
+        enrolling.join().map_err(|_| anyhow!("the enrolments failed"))?.and(measured)
+    })?;
     let flood = |_| {
         anyhow::Ok(Running(
             guarded.as_agent("flood", &["calls", "100000000"])?.stdout(Stdio::null()).spawn()?,
         ))
     };
     let _floods = (0..16).map(flood).collect::<Result<Vec<_>>>()?;
-    let flooded = latency()?;
-    println!(
-        "\nA call and its result take {:.1} ms at the median and {:.1} ms at worst;",
-        alone[0], alone[1]
-    );
-    println!(
-        "while another agent floods the socket from 16 processes, {:.1} ms and {:.1} ms.",
-        flooded[0], flooded[1]
-    );
+    latency("Another agent floods the socket from 16 processes")
+}
+
+/// Half of the names are where the search for credentials looks. They are hard links, so that a guest's disk holds them.
+fn fill(home: &Path) -> Result<()> {
+    let folders = ["", ".ssh", ".aws", "work"].map(|it| home.join(it));
+    folders.iter().try_for_each(fs::create_dir_all)?;
+    for (number, folder) in folders.iter().cycle().take(HOME_FILES / NAMES_A_FILE).enumerate() {
+        let first = folder.join(number.to_string());
+        File::create(&first)?;
+        (1..NAMES_A_FILE)
+            .try_for_each(|it| fs::hard_link(&first, first.with_extension(it.to_string())))?;
+    }
     Ok(())
 }
 
@@ -99,7 +130,7 @@ pub fn repeat(work: Work, calls: u32) -> Result<()> {
     Ok(())
 }
 
-/// Makes empty calls, and prints the median and the longest in milliseconds.
+/// Makes empty calls, and prints the median, the 99th percentile and the longest in milliseconds.
 pub fn calls(count: u32) -> Result<()> {
     let mut caller = Caller::new(Some(&format!("calls-{}", std::process::id())))?;
     let timed = |_| {
@@ -108,6 +139,6 @@ pub fn calls(count: u32) -> Result<()> {
     };
     let mut times = (0..count).map(timed).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
-    println!("{:?}", [times[times.len() / 2], times[times.len() - 1]]);
+    println!("{:?}", [50, 99, 100].map(|it| times[(times.len() * it).div_ceil(100) - 1]));
     Ok(())
 }
