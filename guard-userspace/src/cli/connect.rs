@@ -1,7 +1,6 @@
 //! `turnguard connect`: puts the hook or the proxy into an agent's configuration.
 
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
@@ -58,7 +57,7 @@ pub fn run(args: &ConnectArgs) -> Result<()> {
 
 fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
     let path = if args.system { client.system_settings.into() } else { user_settings(client)? };
-    let settings = match fs::read_to_string(&path) {
+    let settings = match files::read_to_edit(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
@@ -92,7 +91,7 @@ fn connect_servers(args: &ConnectArgs, path: &Path) -> Result<()> {
         "--system is for a client's hook, and not for a file\n  fix: leave it out, or name {}",
         client_names().join(", ")
     );
-    let config = fs::read_to_string(path).map_err(|cause| {
+    let config = files::read_to_edit(path).map_err(|cause| {
         let fix =
             format!("name {} or an MCP client's configuration file", client_names().join(", "));
         anyhow!("cannot read {}: {cause}\n  fix: {fix}", path.display())
@@ -163,8 +162,6 @@ fn update(
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
-    let is_new = !path.exists();
-    files::replace(path, text.as_bytes())?;
     // Every user's client must be able to read the settings under /etc, whatever root's umask.
-    if is_new { fs::set_permissions(path, fs::Permissions::from_mode(0o644)) } else { Ok(()) }
+    files::replace(path, text.as_bytes(), Some(0o644))
 }

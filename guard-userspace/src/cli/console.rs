@@ -31,7 +31,7 @@ pub fn write_file(path: &Path, text: &str) -> Result<()> {
     // A rename would replace a file that its mode protects.
     let written = match rustix::fs::access(path, rustix::fs::Access::WRITE_OK) {
         Err(error @ rustix::io::Errno::ACCESS) => Err(error.into()),
-        _ => files::replace(path, text.as_bytes()),
+        _ => files::replace(path, text.as_bytes(), None),
     };
     written.map_err(|error| {
         anyhow!(
