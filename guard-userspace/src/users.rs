@@ -10,6 +10,21 @@ use crate::paths;
 /// A statically linked glibc can crash when it loads the host's NSS modules, so such a build knows local users only.
 const HAS_NSS: bool = !cfg!(target_feature = "crt-static");
 
+/// The package creates it.
+pub const DAEMON_USER: &str = "turnguard";
+/// The user and group where there is no such account. Neither Debian nor systemd gives this number out, and `nobody`
+/// would share the database with other services.
+const SPARE_ID: u32 = 65_530;
+
+/// The user and group that only the daemon has. Only local accounts count, since it starts before the network.
+pub fn daemon_account() -> Option<(u32, u32)> {
+    let all = local();
+    match all.iter().find(|it| it.name() == DAEMON_USER && it.uid() != 0) {
+        Some(own) => Some((own.uid(), own.primary_group_id())),
+        None => all.iter().all(|it| it.uid() != SPARE_ID).then_some((SPARE_ID, SPARE_ID)),
+    }
+}
+
 /// The accounts in `/etc/passwd`. Listing those of a directory service could take minutes.
 pub fn local() -> Vec<uzers::User> {
     let account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, Proxy, Speaker};
+use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, Proxy, Speaker};
 use guard_engine::ids::{AgentId, ConnectionId};
 use guard_engine::protocol::Message;
 use guard_engine::settings::AgentName;
@@ -80,7 +80,10 @@ impl Connection {
         if let Some((_, known)) = self.known.get().filter(|it| it.0 == pid && is_running(pid)) {
             return Ok(Some(known));
         }
-        peer(shared, pid).inspect(|found| self.known.set(found.map(|peer| (pid, peer))))
+        // A process also counts as a tool when its role could not be read in time, which must not last.
+        let is_settled = |peer: &Peer| peer.role != ProcessRole::Tool;
+        peer(shared, pid)
+            .inspect(|found| self.known.set(found.filter(is_settled).map(|peer| (pid, peer))))
     }
 
     /// The guarded process that a line speaks for.

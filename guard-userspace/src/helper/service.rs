@@ -23,7 +23,7 @@ use super::visitors::Visitors;
 use crate::config::Config;
 use crate::kernel::{self, LentMaps, Probes, Tracker, Unit};
 use crate::locks::locked;
-use crate::paths;
+use crate::{paths, users};
 
 const REMEMBERED_RUNTIMES: usize = 32;
 
@@ -52,7 +52,8 @@ fn config(slot: &Mutex<Option<Arc<Config>>>) -> Result<Arc<Config>> {
 impl Service {
     pub fn new() -> Self {
         let (in_force, newest, runtimes) = Default::default();
-        let visitors = Mutex::new(Visitors::new());
+        let account = users::daemon_account().filter(|_| !paths::is_private());
+        let visitors = Mutex::new(Visitors::new(std::process::id(), account.map(|(user, _)| user)));
         Self { tracker: Tracker::without_probes(), in_force, newest, visitors, runtimes }
     }
 

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::fixed;
+use super::stalls::Stalls;
 use crate::clients::{self, CodingClient};
 
 /// Pids are below `PID_MAX_LIMIT`, which is 2 to this power.
@@ -151,26 +152,6 @@ impl Ancestry {
         Some((line, TreeRoot { agent: *agent, channel: false }))
     }
 
-    fn launches(&self, parent: ProcessInfo, child: ProcessInfo) -> bool {
-        let script = parent.script();
-        let is_launcher = |client: &CodingClient, script: &PathBuf| match client.relaunching_package
-        {
-            // Its tools are its children too, so only a child that runs the same script is the runtime.
-            Some(package) => {
-                script.to_string_lossy().contains(package)
-                    && child.script().as_ref() == Some(script)
-            }
-            None => (client.launchers.split_whitespace())
-                .any(|pattern| script.ends_with(pattern.trim_start_matches("**/"))),
-        };
-        script.iter().any(|script| clients::ALL.iter().any(|client| is_launcher(client, script)))
-            || script.iter().chain(&parent.program()).any(|path| self.launchers.contains(path))
-    }
-
-    fn is_ours(&self, task: ProcessInfo) -> bool {
-        self.own_program.is_some() && task.program() == self.own_program
-    }
-
     /// How many enrolled processes it follows.
     pub fn trees(&self) -> usize {
         self.roots.len()
@@ -191,15 +172,48 @@ impl Ancestry {
         Ok(Peer { agent, tree: TreeId(id), role, holder: HolderId(id), runtime: HolderId(id) })
     }
 
-    pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
+    pub fn descent(&self, pid: u32) -> Result<Option<Descent>> {
         let task = ProcessInfo::read(pid).with_context(|| format!("process {pid} is gone"))?;
         let Some((mut line, root)) = self.lineage(task) else { return Ok(None) };
-        let Some(mut parent) = line.pop() else { return Ok(None) };
+        let Some(top) = line.pop() else { return Ok(None) };
         let role = if root.channel { ProcessRole::Channel } else { ProcessRole::Runtime };
-        let (tree, holder, runtime) = (TreeId(parent.id), HolderId(task.id), HolderId(parent.id));
-        let mut peer = Peer { agent: root.agent, tree, role, holder, runtime };
+        let (tree, holder, runtime) = (TreeId(top.id), HolderId(task.id), HolderId(top.id));
+        let peer = Peer { agent: root.agent, tree, role, holder, runtime };
+        let (own_program, launchers) = (self.own_program.clone(), self.launchers.clone());
+        Ok(Some(Descent { peer, top, line, own_program, launchers }))
+    }
+
+    pub fn forget_ended(&mut self) {
+        let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
+        self.roots.retain(|&id, _| ProcessInfo::read(pid(id)).is_some_and(|task| task.id == id));
+    }
+}
+
+/// How a process descends from the root of its tree, with all that its role depends on, so that no lock is held for that.
+pub struct Descent {
+    /// With the root's role.
+    peer: Peer,
+    top: ProcessInfo,
+    /// From the process up to the root's child.
+    line: Vec<ProcessInfo>,
+    own_program: Option<PathBuf>,
+    launchers: Vec<PathBuf>,
+}
+
+impl Descent {
+    /// A process whose ancestors cannot be read in time gets the role with the fewest rights.
+    pub fn into_peer(self, stalls: &Stalls) -> Peer {
+        if self.line.is_empty() {
+            return self.peer;
+        }
+        let tool = Peer { role: ProcessRole::Tool, ..self.peer };
+        stalls.attempt(tool.agent, move || self.follow()).unwrap_or(tool)
+    }
+
+    fn follow(&self) -> Peer {
+        let (mut peer, mut parent) = (self.peer, self.top);
         let mut below_runtimes_shell = false;
-        for child in line.into_iter().rev() {
+        for &child in self.line.iter().rev() {
             if child.executed {
                 let below_runtime = peer.role == ProcessRole::Runtime;
                 peer.role = if (below_runtime || below_runtimes_shell) && self.is_ours(child) {
@@ -216,12 +230,27 @@ impl Ancestry {
             }
             parent = child;
         }
-        Ok(Some(peer))
+        peer
     }
 
-    pub fn forget_ended(&mut self) {
-        let pid = |id: u64| (id & ((1 << PID_BITS) - 1)) as u32;
-        self.roots.retain(|&id, _| ProcessInfo::read(pid(id)).is_some_and(|task| task.id == id));
+    fn launches(&self, parent: ProcessInfo, child: ProcessInfo) -> bool {
+        let script = parent.script();
+        let is_launcher = |client: &CodingClient, script: &PathBuf| match client.relaunching_package
+        {
+            // Its tools are its children too, so only a child that runs the same script is the runtime.
+            Some(package) => {
+                script.to_string_lossy().contains(package)
+                    && child.script().as_ref() == Some(script)
+            }
+            None => (client.launchers.split_whitespace())
+                .any(|pattern| script.ends_with(pattern.trim_start_matches("**/"))),
+        };
+        script.iter().any(|script| clients::ALL.iter().any(|client| is_launcher(client, script)))
+            || script.iter().chain(&parent.program()).any(|path| self.launchers.contains(path))
+    }
+
+    fn is_ours(&self, task: ProcessInfo) -> bool {
+        self.own_program.is_some() && task.program() == self.own_program
     }
 }
 
@@ -250,6 +279,26 @@ mod tests {
         assert_eq!((task.parent, task.executed), (std::process::id(), true));
         assert_eq!(task.arguments()[3], "a) \u{fffd} (b");
         assert_eq!(user_of(child.id()).unwrap(), rustix::process::getuid().as_raw());
+        child.wait().unwrap();
+    }
+
+    #[test]
+    fn a_child_of_the_runtime_is_a_tool_while_its_agents_reads_are_stuck() {
+        let (folder, agent) = (tempfile::tempdir().unwrap(), AgentId(1));
+        let mut ancestry = Ancestry::new(folder.path().join("trees.json"));
+        ancestry.enrol(std::process::id(), agent, ProcessRole::Runtime).unwrap();
+        ancestry.configure(&[env::current_exe().unwrap().display().to_string()], Vec::new());
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let descent = |pid| ancestry.descent(pid).unwrap().unwrap();
+        let (stalls, mut held) = (Stalls::default(), Vec::new());
+        while stalls.attempt(agent, || ()).is_some() {
+            let (hold, released) = std::sync::mpsc::channel::<()>();
+            held.push(hold);
+            stalls.attempt(agent, move || released.recv());
+        }
+        assert_eq!(descent(child.id()).follow().role, ProcessRole::Runtime);
+        assert_eq!(descent(child.id()).into_peer(&stalls).role, ProcessRole::Tool);
+        assert_eq!(descent(std::process::id()).into_peer(&stalls).role, ProcessRole::Runtime);
         child.wait().unwrap();
     }
 }

@@ -20,6 +20,8 @@ mod policy;
 mod probes;
 mod request;
 mod settings;
+mod socket_peer;
+mod stalls;
 mod tracker;
 mod units;
 
@@ -29,4 +31,5 @@ pub use mode::Coverage;
 pub use policy::PolicyMaps;
 pub use probes::{Probes, Unit};
 pub use settings::{Grant, KernelSettings};
+pub use socket_peer::is_peer_running;
 pub use tracker::Tracker;

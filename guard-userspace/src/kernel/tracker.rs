@@ -10,6 +10,7 @@ use guard_engine::ids::AgentId;
 use super::ancestry::Ancestry;
 use super::probes::{Probes, Unit};
 use super::settings::KernelSettings;
+use super::stalls::Stalls;
 use crate::locks::locked;
 use crate::paths;
 
@@ -17,11 +18,13 @@ use crate::paths;
 pub struct Tracker {
     probes: OnceLock<Probes>,
     ancestry: Mutex<Ancestry>,
+    stalls: Stalls,
 }
 
 impl Tracker {
     pub fn without_probes() -> Self {
-        Self { probes: OnceLock::new(), ancestry: Mutex::new(Ancestry::new(paths::trees())) }
+        let ancestry = Mutex::new(Ancestry::new(paths::trees()));
+        Self { probes: OnceLock::new(), ancestry, stalls: Stalls::default() }
     }
 
     pub fn probes(&self) -> Option<&Probes> {
@@ -64,10 +67,15 @@ impl Tracker {
     /// `None` for a live process that is not guarded. An error for one that is gone.
     pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
         match self.probes().map(|probes| probes.identify(pid)) {
-            Some(Ok(None)) if self.unlabelled_trees() > 0 => locked(&self.ancestry).identify(pid),
+            Some(Ok(None)) if self.unlabelled_trees() > 0 => self.identify_by_ancestry(pid),
             Some(labelled) => labelled,
-            None => locked(&self.ancestry).identify(pid),
+            None => self.identify_by_ancestry(pid),
         }
+    }
+
+    fn identify_by_ancestry(&self, pid: u32) -> Result<Option<Peer>> {
+        let descent = locked(&self.ancestry).descent(pid)?;
+        Ok(descent.map(|it| it.into_peer(&self.stalls)))
     }
 
     /// Due every few seconds. Returns the names in the hosts file, if that has changed.

@@ -15,11 +15,6 @@ use rustix::thread::{self as credentials, CapabilitySet, CapabilitySets};
 
 use crate::{paths, users};
 
-/// The package creates it.
-const USER: &str = "turnguard";
-/// The user and group where there is no such account. Neither Debian nor systemd gives this number out, and `nobody`
-/// would share the database with other services.
-const SPARE_ID: u32 = 65_530;
 /// Past this much data the daemon aborts. The unit's `MemoryMax` is higher, so the probes' maps can always grow.
 const MAX_MEMORY: u64 = 3 << 30;
 
@@ -61,14 +56,9 @@ pub fn confine() -> Result<Option<String>> {
     }))
 }
 
-/// Only local accounts count, since the daemon starts before the network.
 fn account() -> Result<Account> {
-    let all = users::local();
-    let (user, group) = match all.iter().find(|it| it.name() == USER && it.uid() != 0) {
-        Some(own) => (own.uid(), own.primary_group_id()),
-        None if all.iter().all(|it| it.uid() != SPARE_ID) => (SPARE_ID, SPARE_ID),
-        None => return Err(anyhow!("there is no user {USER}")),
-    };
+    let (user, group) = users::daemon_account()
+        .with_context(|| format!("there is no user {}", users::DAEMON_USER))?;
     Ok(Account { user: Uid::from_raw(user), group: Gid::from_raw(group) })
 }
 
