@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use rusqlite::ErrorCode;
+use rusqlite::types::ToSqlOutput;
+use rusqlite::{Connection, ErrorCode, OpenFlags, ffi, params_from_iter};
 
 use super::{Store, schema};
 
 /// A database up to this size is read whole at each start. A larger one only after a read has met damage.
 const CHECKED_BYTES: u64 = 64 << 20;
-/// What is taken over from a damaged database, as far as it can be read.
+/// What is taken over from a damaged database, as far as it can be read. Each has its key in the first column.
 const SALVAGED: [&str; 6] =
     ["agents", "baselines", "approvals", "stories", "story_bodies", "story_marks"];
 
@@ -24,6 +25,22 @@ fn beside(path: &Path, ending: &str) -> PathBuf {
 fn is_damage(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
     matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+}
+
+/// The statements of a start are sound, so if SQLite rejects one, the header or the schema is not. A full disk has other codes.
+fn is_bad_schema(error: &anyhow::Error) -> bool {
+    use rusqlite::Error::{IntegralValueOutOfRange, SqlInputError, SqliteFailure};
+    match error.downcast_ref() {
+        Some(SqliteFailure(error, _) | SqlInputError { error, .. }) => {
+            error.extended_code == ffi::SQLITE_ERROR
+        }
+        other => matches!(other, Some(IntegralValueOutOfRange(..))),
+    }
+}
+
+/// Unlike [`Store::reader`], it does not read the schema yet.
+fn open_read_only(path: &Path) -> Result<Connection> {
+    Ok(Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?)
 }
 
 /// Renames a damaged file, with the files that have these endings after its name.
@@ -62,8 +79,11 @@ impl Store {
         });
         let opened = match checked {
             Ok(Some(store)) => (store, false),
-            Err(error) if !is_damage(&error) => return Err(error),
+            Err(error) if !is_damage(&error) && !is_bad_schema(&error) => return Err(error),
             _ => {
+                // A newer release's schema can look damaged to this one.
+                schema::refuse_newer(&open_read_only(path)?)
+                    .with_context(|| format!("cannot open the database {}", path.display()))?;
                 let aside = put_aside(path, &["-wal", "-shm"], now)?;
                 let store = Self::open(path)?;
                 if let Err(error) = store.salvage(&aside) {
@@ -87,17 +107,40 @@ impl Store {
     }
 
     fn salvage(&self, damaged: &Path) -> Result<()> {
-        self.db
-            .execute("ATTACH ? AS damaged", [damaged.to_str().context("its path is no text")?])?;
+        // On one connection, a read that meets damage would fail the writes of its transaction.
+        let source = open_read_only(damaged)?;
         for table in SALVAGED {
-            let sql = format!("INSERT OR IGNORE INTO {table} SELECT * FROM damaged.{table}");
-            if let Err(error) = self.db.execute(&sql, []) {
-                tracing::warn!("cannot read the table {table} of {}: {error}", damaged.display());
+            let transaction = self.db.unchecked_transaction()?;
+            if let Err(error) = self.copy_rows(&source, table, "ASC") {
+                tracing::warn!(
+                    "cannot read all of the table {table} of {}: {error}",
+                    damaged.display()
+                );
+                let _ = self.copy_rows(&source, table, "DESC");
+            }
+            transaction.commit()?;
+        }
+        let sql = "DELETE FROM stories WHERE id NOT IN (SELECT story FROM story_bodies)";
+        Ok(self.db.execute_batch(sql)?)
+    }
+
+    /// Up to the first row that cannot be read.
+    fn copy_rows(&self, source: &Connection, table: &str, order: &str) -> rusqlite::Result<()> {
+        let mut select = source.prepare(&format!("SELECT * FROM {table} ORDER BY 1 {order}"))?;
+        let columns = select.column_count();
+        let places = vec!["?"; columns].join(", ");
+        let mut insert = self.db.prepare(&format!("INSERT INTO {table} VALUES ({places})"))?;
+        let mut rows = select.query([])?;
+        while let Some(row) = rows.next()? {
+            let values = (0..columns).map(|at| ToSqlOutput::Borrowed(row.get_ref_unwrap(at)));
+            match insert.execute(params_from_iter(values)) {
+                // The row is there already, is malformed, or belongs to a story that is lost.
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
+                }
+                outcome => _ = outcome?,
             }
         }
-        let sql =
-            "DETACH damaged; DELETE FROM stories WHERE id NOT IN (SELECT story FROM story_bodies)";
-        Ok(self.db.execute_batch(sql)?)
+        Ok(())
     }
 
     /// If the error shows damage, has the next start look for it, and names that as the fix.
@@ -107,5 +150,60 @@ impl Store {
         error.context(format!(
             "{path} is damaged\n  fix: run `systemctl restart turnguard`, which keeps what can be read"
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+    /// With everything in the main file.
+    fn database(folder: &Path, statements: &str) -> PathBuf {
+        let path = folder.join("turnguard.db");
+        drop(Store::open(&path).unwrap());
+        Connection::open(&path).unwrap().execute_batch(statements).unwrap();
+        path
+    }
+
+    #[test]
+    fn a_bad_page_costs_only_its_own_stories() {
+        let folder = tempfile::tempdir().unwrap();
+        // Each body fills a page.
+        let path = database(
+            folder.path(),
+            "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 100)
+            INSERT INTO stories SELECT id, 'a', NULL, '', '', '', 0, 0, 1 FROM n;
+            INSERT INTO story_bodies SELECT id, format('body %d.%3000s', id, ''), '' FROM stories;
+            INSERT INTO story_marks SELECT 'mark', id FROM stories",
+        );
+        let mut bytes = fs::read(&path).unwrap();
+        let page = memchr::memmem::find(&bytes, b"body 50.").unwrap() / 4096;
+        bytes[page * 4096..][..4096].fill(0xaa);
+        fs::write(&path, bytes).unwrap();
+        let (store, was_damaged) = Store::open_or_replace(&path, NOW).unwrap();
+        assert!(was_damaged);
+        for table in ["stories", "story_bodies", "story_marks"] {
+            let count = store.number(&format!("SELECT count(*) FROM {table}"), []).unwrap();
+            assert_eq!(count, Some(99), "{table}");
+        }
+    }
+
+    #[test]
+    fn neither_a_newer_schema_that_cannot_be_parsed_nor_a_full_disk_is_damage() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = database(
+            folder.path(),
+            "PRAGMA user_version = 99; PRAGMA writable_schema = ON;
+            UPDATE sqlite_schema SET sql = sql || ', NOVEL' WHERE name = 'gaps'",
+        );
+        let error = Store::open_or_replace(&path, NOW).err().unwrap();
+        assert!(format!("{error:#}").contains("a newer turnguard"), "{error:#}");
+        assert_eq!(files_aside(&path).len(), 0);
+        for code in [ffi::SQLITE_FULL, ffi::SQLITE_IOERR_WRITE, ffi::SQLITE_CANTOPEN] {
+            let error = rusqlite::Error::SqliteFailure(ffi::Error::new(code), None).into();
+            assert!(!is_damage(&error) && !is_bad_schema(&error));
+        }
     }
 }

@@ -104,13 +104,23 @@ pub fn migrate(db: &mut Connection) -> Result<()> {
     run(db, &MIGRATIONS)
 }
 
-fn run(db: &mut Connection, migrations: &[&str]) -> Result<()> {
-    let found = version(db)?;
+/// Passes a database whose version cannot be read.
+pub fn refuse_newer(db: &Connection) -> Result<()> {
+    version(db).map_or(Ok(()), |found| ensure_known(found, &MIGRATIONS))
+}
+
+fn ensure_known(found: usize, migrations: &[&str]) -> Result<()> {
     ensure!(
         found <= migrations.len(),
         "a newer turnguard wrote it (schema {found}, and this release knows {})\n  fix: install that release again",
         migrations.len()
     );
+    Ok(())
+}
+
+fn run(db: &mut Connection, migrations: &[&str]) -> Result<()> {
+    let found = version(db)?;
+    ensure_known(found, migrations)?;
     for (done, migration) in migrations.iter().enumerate().skip(found) {
         let transaction = db.transaction()?;
         transaction.execute_batch(migration)?;
