@@ -61,6 +61,25 @@ pub struct RecoveredAgent {
     pub lacked: Option<&'static str>,
 }
 
+impl RecoveredAgent {
+    /// For when nothing tells how much of their time is left.
+    pub fn end_timed_relief(&mut self, now: Timestamp) {
+        let mut is_changed = self.record.exemption.take().is_some();
+        for (approval, _) in &mut self.approvals {
+            if approval.until.is_some() && approval.revoked.is_none() {
+                approval.revoked = Some(in_doubt(now));
+                is_changed = true;
+            }
+        }
+        // A row or a copy that misses this must count as older.
+        self.record.changes += u64::from(is_changed);
+    }
+}
+
+fn in_doubt(now: Timestamp) -> Revocation {
+    Revocation { by: "turnguard".into(), time: now }
+}
+
 impl AgentRecord {
     /// Without what only counts, and changes with every call.
     pub fn essentials(&self) -> Self {
@@ -100,8 +119,13 @@ fn recover_one(
     let copy = copies.into_iter().max_by_key(|copy| copy.record.changes);
     let (row_changes, row_sealed_at) =
         (row.as_ref().map(|it| it.changes), row.as_ref().and_then(|it| it.sealed_at));
-    let is_unknown = row.is_none() && copy.is_none();
+    let mut is_unknown = row.is_none() && copy.is_none();
     let (mut record, mut lacked) = newest(row, copy.as_ref().map(|it| &it.record), is_behind);
+    // Any of the changes that only the baseline's copy has seen may have been a seal.
+    if let Some(later) = baseline_copy.as_ref().filter(|it| it.changes > record.changes) {
+        (record.changes, is_unknown) = (later.changes, true);
+        lacked.get_or_insert("the latest changes");
+    }
     if record.id != id {
         lacked.get_or_insert("the record");
     }
@@ -148,7 +172,7 @@ fn recover_one(
 
     let copy_is_current = |it: &AgentCopy| loss.is_none() && it.record.changes == record.changes;
     if let Some(copy) = copy {
-        let doubt = Revocation { by: "turnguard".into(), time: now };
+        let doubt = in_doubt(now);
         let is_current = copy_is_current(&copy);
         if add_approvals(&mut approvals, copy.approvals, is_current, &doubt) {
             lacked.get_or_insert("an approval or a revocation");
@@ -280,6 +304,17 @@ mod tests {
             let agent = recovered(Remains { baseline, ..database(0) }, false);
             assert_eq!((agent.record.sealed_at, agent.record.loss), (None, None));
             assert_eq!(agent.lacked, lacked);
+        }
+    }
+
+    #[test]
+    fn a_baseline_copy_that_is_ahead_of_every_record_seals() {
+        for (changes, sealed_at) in [(0, None), (1, Some(NOW))] {
+            let baseline_copy = Some(BaselineCopy { changes, baseline: DESK.clone() });
+            let baseline = Some(Some(Baseline::default()));
+            let agent = recovered(Remains { baseline, baseline_copy, ..database(0) }, false);
+            assert_eq!((agent.record.sealed_at, agent.record.changes), (sealed_at, changes));
+            assert_eq!(agent.baseline == *DESK, sealed_at.is_some());
         }
     }
 

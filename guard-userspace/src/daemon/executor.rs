@@ -40,6 +40,8 @@ pub struct Daemon {
     pub config_warnings: Vec<String>,
     /// What the start found lost or damaged.
     pub state_warnings: Vec<String>,
+    /// The state folder was empty at this start. At a boot, enforce begins only after that.
+    pub started_empty: bool,
     pub clock: Clock,
     /// Which of its privileges the daemon could not drop.
     pub unconfined: Option<String>,

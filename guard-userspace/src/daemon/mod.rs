@@ -73,7 +73,7 @@ pub fn run() -> Result<()> {
 fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
     let config = configure::read(&helper)?;
     let started = Timestamp::now();
-    let Opened { lock, writer, loader, restored, key, gaps, inputs, warnings } =
+    let Opened { lock, writer, loader, restored, key, gaps, inputs, warnings, started_empty } =
         state_folder::open(started)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let purpose = Use::Live { key: Box::new(key.clone()), boot: boot.chars().take(8).collect() };
@@ -93,6 +93,7 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
             }
         }),
         state_warnings: warnings,
+        started_empty,
         clock: Clock::new(started),
         loader,
         writer,

@@ -34,6 +34,7 @@ pub struct Opened {
     pub inputs: Vec<Input>,
     /// What was lost or damaged, each with its fix.
     pub warnings: Vec<String>,
+    pub started_empty: bool,
 }
 
 pub fn open(started: Timestamp) -> Result<Opened> {
@@ -41,7 +42,7 @@ pub fn open(started: Timestamp) -> Result<Opened> {
     let step = clock_file::start(gap.map(|gap| gap.from));
     gap.iter_mut().for_each(|gap| gap.from = shifted(gap.from, step).min(started));
     let enforcing = paths::enforce_flag().try_exists().unwrap_or(true);
-    let Started { store, copies, restored, mut warnings, is_unrepaired } =
+    let Started { store, copies, restored, mut warnings, is_unrepaired, is_new } =
         store::start(started, gap.is_some(), enforcing).map_err(with_fix)?;
     let key = host_key(started, gap.is_some(), &mut warnings).map_err(with_fix)?;
     for file in [paths::database(), key_path()].iter().flat_map(|it| store::files_aside(it)) {
@@ -63,7 +64,17 @@ pub fn open(started: Timestamp) -> Result<Opened> {
     let inputs =
         lost.map(Input::SessionsLost).chain(is_unrepaired.then_some(Input::WritesLost)).collect();
     let (loader, writer) = (Loader::new(&paths::database()), Writer::spawn(store, copies)?);
-    Ok(Opened { lock, writer, loader, restored, key, gaps, inputs, warnings })
+    Ok(Opened {
+        lock,
+        writer,
+        loader,
+        restored,
+        key,
+        gaps,
+        inputs,
+        warnings,
+        started_empty: is_new,
+    })
 }
 
 /// Damage does not stop a start, so what does is a file that cannot be reached or written.

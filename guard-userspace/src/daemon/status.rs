@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::executor::Daemon;
 use crate::kernel::Coverage;
+use crate::paths;
 
 pub fn of(daemon: &Daemon) -> Status {
     let (now, storage) = (Timestamp::now(), daemon.writer.storage());
@@ -13,6 +14,15 @@ pub fn of(daemon: &Daemon) -> Status {
     let mut warnings = Vec::from_iter(daemon.config_error.clone());
     warnings.extend(daemon.unconfined.clone());
     warnings.extend(daemon.state_warnings.clone());
+    if daemon.started_empty
+        && daemon.is_enforcing()
+        && agents.iter().all(|it| it.sealed_at.is_none())
+    {
+        warnings.push(format!(
+            "the host enforces, but {} was empty at this start, and no agent is sealed\n  fix: run `turnguard baseline import FILE`, or put a backup in its place while the daemon is stopped",
+            paths::state_folder().display()
+        ));
+    }
     warnings.extend(storage.error.iter().map(|error| {
         format!(
             "stories, history and what is learned are not being stored: {error}. Decisions go on"

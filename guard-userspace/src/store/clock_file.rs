@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use guard_engine::stored::{ClockReading, ClockRecord};
@@ -12,12 +13,13 @@ use super::copies::{read_versioned, versioned};
 use crate::{files, paths};
 
 static RECORD: LazyLock<Mutex<ClockRecord>> = LazyLock::new(Mutex::default);
+static WAS_UNREADABLE: AtomicBool = AtomicBool::new(false);
 
 fn record() -> MutexGuard<'static, ClockRecord> {
     RECORD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn path() -> PathBuf {
+pub(super) fn path() -> PathBuf {
     paths::state_folder().join("clock.json")
 }
 
@@ -47,9 +49,15 @@ fn save() {
 pub fn start(last_seen: Option<Timestamp>) -> SignedDuration {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let stored = read_versioned(&path());
+    WAS_UNREADABLE.store(stored.is_none(), Ordering::Relaxed);
     let mut record = record();
     *record = stored.unwrap_or_default();
     record.start(boot.trim(), reading(), last_seen)
+}
+
+/// Whether this start found no record, so that nothing tells what a stored deadline means.
+pub(super) fn was_unreadable() -> bool {
+    WAS_UNREADABLE.load(Ordering::Relaxed)
 }
 
 /// Where this daemon starts to number calls and contexts.

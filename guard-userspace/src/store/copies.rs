@@ -15,6 +15,8 @@ use serde_json::value::RawValue;
 use crate::files;
 
 const VERSION: u32 = 1;
+const AGENT: &str = "agent.";
+const BASELINE: &str = "baseline.";
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -38,11 +40,11 @@ pub struct Copies {
     agents: HashMap<String, (AgentCopy, bool)>,
 }
 
-/// Each agent's name and file.
-fn listed(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
+/// Each agent's name and file. `kind` is how the file's name starts.
+fn listed(folder: &Path, kind: &'static str) -> impl Iterator<Item = (String, PathBuf)> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| {
         let file = entry.file_name().into_string().ok()?;
-        Some((file.strip_prefix("agent.")?.strip_suffix(".json")?.to_owned(), entry.path()))
+        Some((file.strip_prefix(kind)?.strip_suffix(".json")?.to_owned(), entry.path()))
     })
 }
 
@@ -52,35 +54,45 @@ impl Copies {
     }
 
     fn baseline_path(&self, name: &str) -> PathBuf {
-        self.state.join(format!("baseline.{name}.json"))
+        self.state.join(format!("{BASELINE}{name}.json"))
     }
 
     pub fn are_in_state_folder(&self) -> bool {
-        listed(&self.state).next().is_some()
+        listed(&self.state, AGENT).chain(listed(&self.state, BASELINE)).next().is_some()
+    }
+
+    pub fn exist(&self) -> bool {
+        self.are_in_state_folder() || listed(&self.run, AGENT).next().is_some()
     }
 
     /// Returns how many agents the run folder knew.
     pub fn forget_run_folder(&self) -> usize {
-        listed(&self.run).map(|(_, path)| _ = fs::remove_file(path)).count()
+        listed(&self.run, AGENT).map(|(_, path)| _ = fs::remove_file(path)).count()
     }
 
-    /// A file that cannot be read still shows that its agent exists.
-    pub fn read_into(&self, all: &mut BTreeMap<String, Remains>) {
-        for (name, path) in listed(&self.run).chain(listed(&self.state)) {
+    /// Returns the files that cannot be read. Each still shows that its agent exists.
+    pub fn read_into(&self, all: &mut BTreeMap<String, Remains>) -> Vec<PathBuf> {
+        let mut unreadable = Vec::new();
+        for (name, path) in listed(&self.run, AGENT).chain(listed(&self.state, AGENT)) {
             let copy = read_versioned::<AgentCopy>(&path).filter(|it| it.record.name == name);
+            unreadable.extend(copy.is_none().then_some(path));
             all.entry(name).or_default().copies.extend(copy);
         }
-        for (name, remains) in all {
-            remains.baseline_copy = read_versioned(&self.baseline_path(name));
+        for (name, path) in listed(&self.state, BASELINE) {
+            let copy = read_versioned(&path);
+            unreadable.extend(copy.is_none().then_some(path));
+            all.entry(name).or_default().baseline_copy = copy;
         }
+        unreadable
     }
 
     /// Makes the files agree with an agent as it starts.
     pub fn adopt(&mut self, agent: &RecoveredAgent) {
         let RecoveredAgent { record, baseline, approvals, .. } = agent;
-        if record.sealed_at.is_some() {
+        let path = self.baseline_path(&record.name);
+        if record.sealed_at.is_some() || path.exists() {
             let copy = BaselineCopy { changes: record.changes, baseline };
-            keep(&self.baseline_path(&record.name), &versioned(&copy), true);
+            keep(&path, &versioned(&copy), true);
         }
         let copy = AgentCopy { record: record.essentials(), approvals: approvals.clone() };
         self.agents.insert(record.name.clone(), (copy, false));
@@ -126,7 +138,7 @@ impl Copies {
 
     fn save(&mut self, name: &str) {
         let Some((copy, is_saved @ false)) = self.agents.get_mut(name) else { return };
-        let file = format!("agent.{name}.json");
+        let file = format!("{AGENT}{name}.json");
         // A configuration can introduce thousands of agents at once, and those have nothing to lose yet.
         let durable = copy.record.changes > 0 || copy.record.sealed_at.is_some();
         // An agent that runs as root can read the run folder.

@@ -23,6 +23,8 @@ pub struct Started {
     pub warnings: Vec<String>,
     /// Some agents were recovered, and the database does not have them yet.
     pub is_unrepaired: bool,
+    /// The state folder was empty.
+    pub is_new: bool,
 }
 
 /// `ran_before` says that a daemon has used this state folder.
@@ -48,8 +50,8 @@ pub fn start(now: Timestamp, ran_before: bool, enforcing: bool) -> Result<Starte
         was_damaged || (was_empty && !is_new) || counted(LAST_WRITE) > Some(store.writes()?);
 
     let (mut remains, unreadable) = store.agents()?;
-    copies.read_into(&mut remains);
-    let agents = recover(remains, is_behind, now);
+    let damaged_copies = copies.read_into(&mut remains);
+    let mut agents = recover(remains, is_behind, now);
     if is_behind {
         agents.iter().for_each(|agent| unstored::mark_lost(&agent.record.name));
         warnings.push(format!(
@@ -57,15 +59,27 @@ pub fn start(now: Timestamp, ran_before: bool, enforcing: bool) -> Result<Starte
             path.display(),
             restore_or_restart(&state)
         ));
-    } else if is_new && enforcing && agents.is_empty() {
-        warnings.push(format!(
-            "the host enforces, but {} was empty at this start, so no agent was sealed\n  fix: run `turnguard baseline import FILE`, or put a backup in its place while the daemon is stopped",
-            state.display()
-        ));
     }
     warnings.extend(describe(&agents, unreadable, &path));
+    if let Some(first) = damaged_copies.first() {
+        warnings.push(format!(
+            "{} copies of agents' state could not be read, such as {}, so changes that the database lacks too are lost\n  fix: check each agent's phase and `turnguard approvals`: the copies are written anew, and this warning ends at the next start",
+            damaged_copies.len(),
+            first.display()
+        ));
+    }
+    // A release that kept no copies kept no record of the clock either, and stored its deadlines by the wall clock.
+    let is_time_lost = clock_file::was_unreadable() && copies.exist();
+    if is_time_lost {
+        agents.iter_mut().for_each(|agent| agent.end_timed_relief(now));
+        warnings.push(format!(
+            "{} was missing or damaged, so every exemption and timed approval has ended\n  fix: give again those that are still needed: this warning ends at the next start",
+            clock_file::path().display()
+        ));
+    }
 
-    let needs_repair = unreadable > 0 || agents.iter().any(|agent| agent.lacked.is_some());
+    let needs_repair =
+        is_time_lost || unreadable > 0 || agents.iter().any(|agent| agent.lacked.is_some());
     let repaired = if needs_repair { store.replace_agents(&rows(&agents)) } else { Ok(()) };
     if let Err(error) = &repaired {
         tracing::error!("cannot repair {}: {error:#}", path.display());
@@ -82,7 +96,7 @@ pub fn start(now: Timestamp, ran_before: bool, enforcing: bool) -> Result<Starte
         restored.approvals.extend(agent.approvals);
     }
     restored.shift_deadlines(clock_file::skew());
-    Ok(Started { store, copies, restored, warnings, is_unrepaired: repaired.is_err() })
+    Ok(Started { store, copies, restored, warnings, is_unrepaired: repaired.is_err(), is_new })
 }
 
 fn restore_or_restart(state: &Path) -> String {

@@ -64,7 +64,7 @@ fn fill_disk(host: &Host) -> Result<()> {
 fn no_damage_to_the_database_changes_a_verdict_or_reuses_a_story_id_and_each_is_told() -> Result<()>
 {
     type Damage = fn(&Host) -> Result<()>;
-    let damages: [Damage; 14] = [
+    let damages: [Damage; 17] = [
         |host| Ok(fs::remove_file(state(host, "turnguard.db"))?),
         |host| Ok(fs::write(state(host, "turnguard.db"), "")?),
         |host| Ok(fs::remove_file(state(host, "turnguard.db-wal"))?),
@@ -75,6 +75,9 @@ fn no_damage_to_the_database_changes_a_verdict_or_reuses_a_story_id_and_each_is_
         },
         |host| sql(host, "VACUUM").and_then(|()| overwrite(host, "turnguard.db", 0, 100)),
         |host| sql(host, "VACUUM").and_then(|()| overwrite(host, "turnguard.db", 8192, 65_536)),
+        |host| sql(host, "VACUUM").and_then(|()| overwrite(host, "turnguard.db", 44, 4)),
+        |host| sql(host, "PRAGMA user_version = 0"),
+        |host| sql(host, "PRAGMA user_version = -1"),
         |host| sql(host, "DROP TABLE sessions"),
         |host| sql(host, "DELETE FROM baselines"),
         |host| sql(host, "UPDATE baselines SET body = '{'"),
@@ -145,6 +148,64 @@ fn in_audit_a_deleted_state_folder_starts_afresh_and_says_so() -> Result<()> {
     host.restart()?;
     assert!(warnings(&host)?.contains("was deleted, with 1 agents"));
     assert_eq!(host.json(&["status"])?["agents"], json!([]));
+    Ok(())
+}
+
+#[test]
+fn enforce_after_an_empty_start_is_told_until_an_agent_is_sealed() -> Result<()> {
+    let host = Host::start()?;
+    let told = || anyhow::Ok(warnings(&host)?.matches("was empty at this start").count());
+    assert_eq!(told()?, 0);
+    host.enforce(true)?;
+    assert_eq!(told()?, 1);
+    fs::write(host.path("workspace/new"), "version = 1\n[agents.new]")?;
+    host.run(&["baseline", "import", "new"])?;
+    assert_eq!(told()?, 0);
+    Ok(())
+}
+
+#[test]
+fn the_baselines_copy_alone_keeps_an_agent_sealed() -> Result<()> {
+    for is_deleted in [false, true] {
+        let mut host = crashed()?;
+        let copy = state(&host, "agent.support.json");
+        fs::remove_file(host.path("run/turnguard/agent.support.json"))?;
+        if is_deleted {
+            fs::remove_file(copy)?;
+            sql(&host, "DELETE FROM agents; DELETE FROM baselines; DELETE FROM approvals")?;
+        } else {
+            fs::write(copy, "{")?;
+            sql(&host, "UPDATE agents SET body = json_remove(body, '$.sealed_at', '$.changes')")?;
+        }
+        host.restart()?;
+        let told = warnings(&host)?;
+        assert!(told.contains("baseline seal support"), "{told}");
+        assert_eq!(told.contains("agent.support.json"), !is_deleted, "{told}");
+        assert!(is_blocked(&host, "attack", ATTACKER)?);
+        assert_eq!(usual(&mut host.agent(NAME)?, "usual")?["verdict"], "allow");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_lost_record_of_the_clock_ends_timed_relief_for_good_and_nothing_else() -> Result<()> {
+    for is_deleted in [false, true] {
+        let (mut host, mut agent) = sealed()?;
+        host.run(&["approve", story_of(&poisoned(&mut agent, "1", AUDITOR)?)?, "--yes"])?;
+        let story = poisoned(&mut agent, "2", ATTACKER)?;
+        host.run(&["approve", story_of(&story)?, "--yes", "--for", "1h"])?;
+        host.run(&["agent", "audit", NAME, "--for", "1h"])?;
+        host.enforce(true)?;
+        host.stop()?;
+        let path = state(&host, "clock.json");
+        if is_deleted { fs::remove_file(path) } else { fs::write(path, "{") }?;
+        for (round, count) in [("first", 1), ("second", 0)] {
+            host.restart()?;
+            assert_eq!(warnings(&host)?.matches("fix:").count(), count, "{}", warnings(&host)?);
+            assert!(is_blocked(&host, round, ATTACKER)?);
+            assert!(!is_blocked(&host, &format!("{round}-approved"), AUDITOR)?);
+        }
+    }
     Ok(())
 }
 

@@ -46,6 +46,7 @@ fn a_released_database_opens_whole_and_gives_the_same_answers() -> Result<()> {
             &mut File::create(host.path("var/lib/turnguard/turnguard.db"))?,
         )?;
         host.restart()?;
+        assert!(!host.log().contains("clock.json"), "{}", host.log());
         for line in fs::read_to_string(release.join("answers.jsonl"))?.lines() {
             let Answer { command, output } = serde_json::from_str(line)?;
             let now: Value = host.run(&command.split(' ').collect::<Vec<_>>())?.parse()?;
