@@ -2,11 +2,14 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use tempfile::NamedTempFile;
+use rustix::fs::{CWD, RenameFlags, rename, renameat_with};
+use rustix::io::Errno;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::config::Config;
 use crate::kernel::mode;
@@ -30,7 +33,7 @@ pub fn run(args: EnforceArgs) -> Result<()> {
             if !paths::is_private() || uses_probes().unwrap_or(true) {
                 mode::audit()?;
             }
-            Ok(remove_flag()?)
+            Ok(remove_flag(&paths::enforce_flag())?)
         }
     }
 }
@@ -40,23 +43,50 @@ fn uses_probes() -> Result<bool> {
 }
 
 fn on() -> Result<()> {
-    if uses_probes()? {
-        mode::enforce()?;
-    }
-    let flag = paths::enforce_flag();
-    // The daemon can create files in this folder, so whatever has the flag's name is replaced, and never opened.
-    let write = || {
-        fs::create_dir_all(paths::run_folder())?;
-        let draft = NamedTempFile::new_in(paths::run_folder())?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        anyhow::Ok(draft.persist(&flag).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))
+    let uses_probes = uses_probes()?;
+    flag_then(&paths::enforce_flag(), || if uses_probes { mode::enforce() } else { Ok(()) })
 }
 
-pub fn remove_flag() -> io::Result<()> {
-    fs::remove_file(paths::enforce_flag())
-        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+/// The flag comes first, so that a failure never leaves the kernel enforcing while the host reports audit.
+fn flag_then(flag: &Path, switch_kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+    let caller = rustix::process::geteuid().as_raw();
+    let was_on = flag.symlink_metadata().is_ok_and(|it| it.is_file() && it.uid() == caller);
+    write_flag(flag)
+        .with_context(|| format!("cannot write {}\n  fix: run this as root", flag.display()))?;
+    let outcome = switch_kernel();
+    if outcome.is_err() && !was_on {
+        remove_flag(flag)?;
+    }
+    outcome
+}
+
+/// The daemon can create anything in this folder, so whatever has the flag's name is replaced, and never opened.
+fn write_flag(flag: &Path) -> io::Result<()> {
+    let folder = flag.parent().ok_or(ErrorKind::NotFound)?;
+    fs::create_dir_all(folder)?;
+    let draft = NamedTempFile::new_in(folder)?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    loop {
+        match rename(draft.path(), flag) {
+            Err(Errno::ISDIR) => {}
+            outcome => return Ok(outcome?),
+        }
+        // An exchange leaves no moment in which the folder could be made again.
+        match renameat_with(CWD, draft.path(), CWD, flag, RenameFlags::EXCHANGE) {
+            Err(Errno::NOENT) => {}
+            outcome => return Ok(outcome?),
+        }
+    }
+}
+
+pub fn remove_flag(flag: &Path) -> io::Result<()> {
+    match fs::remove_file(flag) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::IsADirectory => {
+            fs::rename(flag, TempDir::new_in(flag.parent().ok_or(error)?)?.keep())
+        }
+        outcome => outcome,
+    }
 }
 
 fn is_shutting_down() -> bool {
@@ -64,4 +94,37 @@ fn is_shutting_down() -> bool {
         .arg("is-system-running")
         .output()
         .is_ok_and(|state| state.stdout.trim_ascii() == b"stopping")
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::{bail, ensure};
+
+    use super::*;
+
+    #[test]
+    fn a_folder_with_the_flags_name_stops_neither_switch() {
+        let folder = tempfile::tempdir().unwrap();
+        let flag = folder.path().join("enforce");
+        fs::create_dir_all(flag.join("inner")).unwrap();
+        remove_flag(&flag).unwrap();
+        assert!(!flag.exists());
+        fs::create_dir_all(flag.join("inner")).unwrap();
+        let switch_kernel = || {
+            ensure!(flag.is_file());
+            Ok(())
+        };
+        flag_then(&flag, switch_kernel).unwrap();
+    }
+
+    #[test]
+    fn a_kernel_that_refuses_leaves_the_flag_as_it_was() {
+        let folder = tempfile::tempdir().unwrap();
+        let flag = folder.path().join("enforce");
+        for was_on in [false, true] {
+            assert!(flag_then(&flag, || bail!("refused")).is_err());
+            assert_eq!(flag.exists(), was_on);
+            flag_then(&flag, || Ok(())).unwrap();
+        }
+    }
 }

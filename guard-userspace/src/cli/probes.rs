@@ -5,6 +5,7 @@ use std::io::{Write, stdout};
 use anyhow::Result;
 
 use crate::kernel::{load, loaded};
+use crate::paths;
 
 #[derive(clap::Subcommand)]
 pub enum ProbesArgs {
@@ -27,7 +28,7 @@ pub fn run(args: ProbesArgs) -> Result<()> {
         ProbesArgs::Unload => {
             load::unload()?;
             // The kernel's mode was in the maps, so the channels' copy of it must go too.
-            Ok(super::enforce::remove_flag()?)
+            Ok(super::enforce::remove_flag(&paths::enforce_flag())?)
         }
     }
 }
