@@ -50,7 +50,7 @@ fn the_daemon_has_no_capability_and_cannot_read_a_credential_or_reach_its_helper
         ("execve /usr/bin/true", "EACCES"),
         ("setuid 0", "EPERM"),
         (&format!("open /proc/{helper}/mem"), "EACCES"),
-        (&format!("kill {helper} 18"), "EPERM"),
+        (&format!("kill {helper} 23"), "EPERM"),
         (&format!("ptrace 16 {helper}"), "EPERM"),
     ] {
         assert_eq!(daemon_tries(daemon, call)?, outcome, "{call}");
