@@ -13,9 +13,9 @@ const LARGE: usize = (16 << 20) - 4096;
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Makes JSON of at most so many bytes.
-type Shape = fn(usize) -> String;
+type MakeJson = fn(usize) -> String;
 
-const SHAPES: [(&str, Shape); 17] = [
+const SHAPES: [(&str, MakeJson); 17] = [
     ("prose", |size| text(size, |_| "the quick brown fox jumps. ".into())),
     ("one letter", |size| text(size, |_| "a ".into())),
     ("one word", |size| text(size, |_| "aaaaaaaa".into())),

@@ -48,11 +48,14 @@ pub fn on_message(
     }
     if let Some(session) = agent.sessions.get_mut(&name) {
         session.mark_used(host.now);
-        let is_call = matches!(message, Message::Call(_));
-        let may_replace_it = matches!(message, Message::Prompt(_) | Message::Result(_));
-        if (is_call || may_replace_it) && agent.unread_lines.remove(&speaker.connection) && is_call
-        {
-            session.lose_text();
+        match message {
+            Message::Call(_) if agent.unread_lines.remove(&speaker.connection) => {
+                session.lose_text()
+            }
+            Message::Prompt(_) | Message::Result(_) => {
+                _ = agent.unread_lines.remove(&speaker.connection)
+            }
+            _ => {}
         }
         agent.unsaved.sessions.insert(name.clone());
     }

@@ -135,11 +135,14 @@ pub trait FieldLabels {
     fn has_label(&self, tool: &str, field: &str) -> bool;
 }
 
+/// By path: the owner, and whether it is trusted.
+type FieldOwners = HashMap<Box<str>, (Arc<TextOwner>, bool)>;
+
 /// A result while its fields are added.
 struct Reading {
     call: Arc<SentCall>,
-    /// By path, for structured fields and for prose: the owner, and whether it is trusted.
-    owners: [HashMap<Box<str>, (Arc<TextOwner>, bool)>; 2],
+    /// Of structured fields, and of prose.
+    owners: [FieldOwners; 2],
     tiny: HashSet<(usize, [u8; TINY_FIELD])>,
 }
 
@@ -210,7 +213,8 @@ impl Texts {
         let mut reading = Reading::of(call);
         let call = Arc::clone(&reading.call);
         fields::visit(content, &|key| call.echoes(key), budget, &mut |field| {
-            let is_known = || call.is_learned || labels.has_label(&call.tool, field.path);
+            let is_known =
+                || call.is_learned || call.is_lookup || labels.has_label(&call.tool, field.path);
             let prose = field.prose || (field.is_guessed && !is_known());
             self.add_field(labels, &mut reading, (field.path, prose), field.text);
         })

@@ -5,8 +5,10 @@ use crate::reflection::{Prompts, Subject};
 
 const SMALL: usize = 6_000;
 
-/// Each makes the JSON of about so many bytes.
-const SHAPES: [(&str, fn(usize) -> String); 16] = [
+/// Makes the JSON of about so many bytes.
+type MakeJson = fn(usize) -> String;
+
+const SHAPES: [(&str, MakeJson); 16] = [
     ("prose", |size| text("the quick brown fox jumps. ", size)),
     ("one letter", |size| text("a ", size)),
     ("one word", |size| text("a", size)),
