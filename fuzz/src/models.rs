@@ -43,9 +43,9 @@ impl Judge for Ruling {
 /// Chunking changes nothing, what is allowed passes byte for byte, and what was filtered holds no denied call.
 pub fn model_stream(data: &[u8]) {
     for api in APIS {
-        let filter = |ruling: Ruling, chunks: &mut dyn Iterator<Item = &[u8]>| {
+        let filter = |ruling: Ruling, mut chunks: &mut dyn Iterator<Item = &[u8]>| {
             let mut filter = StreamFilter::new(api.events(), ruling);
-            let pushed = chunks.map(|chunk| filter.push(chunk)).collect::<Result<(), _>>();
+            let pushed = (&mut chunks).try_for_each(|chunk| filter.push(chunk));
             let is_whole = pushed.and_then(|()| filter.finish()).is_ok() && !filter.has_failed();
             (filter.output, is_whole)
         };
