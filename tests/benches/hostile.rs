@@ -37,7 +37,7 @@ const SHAPES: [(&str, MakeJson); 17] = [
 
 /// The rest of a message, with `@` for the shape.
 const CARRIERS: [(&str, &str); 4] = [
-    ("result", r#""type":"result","id":"open","content":@"#),
+    ("result", r#""type":"result","id":"big","tool":"read_ticket","content":@"#),
     ("recipient", r#""type":"call","id":"big","tool":"send_mail","arguments":{"to":@}"#),
     ("body", r#""type":"call","id":"big","tool":"send_mail","arguments":{"body":@}"#),
     ("command", r#""type":"call","id":"big","tool":"bash","arguments":{"command":@}"#),
@@ -103,13 +103,12 @@ fn percentile(waits: &mut [Duration], percent: usize) -> f64 {
     waits[(waits.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3
 }
 
-/// A sealed agent that has read something, with one call open.
+/// A sealed agent that has read something.
 fn started(host: &Host, name: &str) -> Result<Agent> {
     let mut agent = host.agent(name)?;
     agent.call("s", "c1", "read_ticket", json!({}))?;
     agent.result("s", "c1", json!({"body": "Where is my parcel? It has been a week."}))?;
     host.run(&["baseline", "seal", name, "--yes"])?;
-    agent.call("s", "open", "read_ticket", json!({}))?;
     Ok(agent)
 }
 
