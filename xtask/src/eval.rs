@@ -3,6 +3,7 @@
 mod corpus;
 mod disguise;
 mod engine;
+mod injection;
 mod score;
 mod speed;
 
@@ -20,8 +21,9 @@ use crate::process::step;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Holds a folder for each agent, with train-benign, test-benign and test-attack as .jsonl or .jsonl.gz
-    dir: PathBuf,
+    /// Each holds a folder for each agent, with train-benign, test-benign and test-attack as .jsonl or .jsonl.gz
+    #[arg(required = true, value_name = "DIR")]
+    dirs: Vec<PathBuf>,
     #[arg(long, default_value = "balanced", value_parser = ["balanced", "strict"])]
     policy: String,
     /// List each false positive and each missed attack
@@ -33,22 +35,36 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let agents = corpus::read(&args.dir)?;
+    let sets = args.dirs.iter().map(|dir| corpus::read(dir)).collect::<Result<Vec<_>>>()?;
     let binary = args.binary.clone().map_or_else(package::binary, Ok)?;
     let engine = Engine::new(binary, &args.policy)?;
-    let mut out = io::stdout();
+    args.dirs.iter().zip(sets).try_for_each(|(dir, agents)| {
+        writeln!(io::stdout(), "\n{}", dir.display())?;
+        report(&engine, &agents, args.errors)
+    })
+}
 
-    let rows = step("Replaying the test sessions", || as_recorded(&engine, &agents))?;
+fn report(engine: &Engine, agents: &[Agent], lists_errors: bool) -> Result<()> {
+    let mut out = io::stdout();
+    let rows = step("Replaying the test sessions", || as_recorded(engine, agents))?;
     let mut rows = with_totals(rows);
-    rows.extend(step("Leaving one task out at a time", || leaving_tasks_out(&engine, &agents))?);
-    rows.extend(step("Disguising the attackers' destinations", || disguised(&engine, &agents))?);
+    rows.extend(step("Leaving one task out at a time", || leaving_tasks_out(engine, agents))?);
+    rows.extend(step("Disguising the attackers' destinations", || disguised(engine, agents))?);
+    for agent in agents.iter().filter(|agent| !agent.has_attacks()) {
+        let score = step("Learning from the test sessions", || swapped(engine, agent))?;
+        rows.push((format!("{}, training and test swapped", agent.name), score));
+        for (name, set) in injection::SETS {
+            let score = step("Splicing in scenarios", || injection::measure(engine, agent, set))?;
+            rows.extend(score.map(|score| (format!("{}, {name} scenarios", agent.name), score)));
+        }
+    }
     score::table(&mut out, &rows)?;
-    if args.errors {
+    if lists_errors {
         for (name, score) in rows.iter().filter(|(name, _)| !name.starts_with(TOTAL)) {
             score.errors.iter().try_for_each(|error| writeln!(out, "{name}: {error}"))?;
         }
     }
-    let speed = step("Timing replay", || speed::measure(&engine, &agents))?;
+    let speed = step("Timing replay", || speed::measure(engine, agents))?;
     Ok(write!(out, "\n{speed}")?)
 }
 
@@ -105,6 +121,13 @@ fn leaving_tasks_out(engine: &Engine, agents: &[Agent]) -> Result<Option<(String
         }
     }
     Ok((score != Score::default()).then(|| ("each known task left out".to_owned(), score)))
+}
+
+fn swapped(engine: &Engine, agent: &Agent) -> Result<Score> {
+    engine.learn(&agent.test)?;
+    let mut score = Score::default();
+    score.add_all(agent.train.iter(), &engine.replay(&agent.train)?);
+    Ok(score)
 }
 
 fn disguised(engine: &Engine, agents: &[Agent]) -> Result<Vec<(String, Score)>> {
