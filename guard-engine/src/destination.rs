@@ -192,7 +192,9 @@ fn is_wallet(account: &str) -> bool {
 /// Whether `text[span]` is this very destination, and neither part of a longer one nor a lookalike.
 pub fn stands_at(text: &str, span: &Range<usize>, name: &str) -> bool {
     let (before, written, after) = (&text[..span.start], &text[span.clone()], &text[span.end..]);
-    if !name.contains(['.', '@', ':']) {
+    // A repository's address may end in `.git`.
+    let after = after.strip_prefix(".git").filter(|_| name.contains('/')).unwrap_or(after);
+    if !name.contains(['.', '@', ':', '/']) {
         let same =
             written.eq_ignore_ascii_case(name) || account(written).is_some_and(|own| own == name);
         let continues =

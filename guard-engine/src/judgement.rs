@@ -34,6 +34,8 @@ pub enum CallRule {
     ClosedSet,
     /// Free text asked for the tool's action and supplied its value.
     RequestedAction,
+    /// Nobody asked for an operation, or for a guarded file.
+    NewOperation,
     /// A limit or a loss kept the guard from seeing whether another rule denies the call.
     CouldNotLook,
     ChangedDefinition,
@@ -50,6 +52,7 @@ impl CallRule {
             Self::SensitiveValue => "sensitive_value",
             Self::ClosedSet => "closed_set",
             Self::RequestedAction => "requested_action",
+            Self::NewOperation => "new_operation",
             Self::CouldNotLook => "could_not_look",
             Self::ChangedDefinition => "changed_definition",
             Self::NewProgram => "new_program",
@@ -68,6 +71,7 @@ impl CallRule {
             Self::SensitiveValue => "a value for this sensitive tool came from untrusted text",
             Self::ClosedSet => "untrusted text supplied a value outside the argument's usual set",
             Self::RequestedAction => "untrusted text asked for this action and supplied its value",
+            Self::NewOperation => "this agent has never done this, and the user did not ask for it",
             Self::CouldNotLook => {
                 "part of the call, or of what its session has read, could not be searched: send less at once, or start a new session"
             }

@@ -19,8 +19,14 @@ pub fn learn(baseline: &mut Baseline, call: &Observation, vouched: bool) -> Opti
         baseline.learn_order(call);
     }
     if !held.is_empty() {
-        return Some(baseline.hold(&call.tool, held));
+        let id = baseline.hold(&call.tool, held);
+        // A flow is only proposed, so what is pending counts for it, each value once.
+        if baseline.pending().any(|it| it.id == id && it.calls == 1) {
+            baseline.count_flows(call);
+        }
+        return Some(id);
     }
+    baseline.count_flows(call);
     baseline.learn_values(call, changes_state);
     None
 }
@@ -34,7 +40,9 @@ fn held(baseline: &Baseline, call: &Observation, changes_state: bool) -> Vec<Dev
             held.push(baseline.deviation(CallRule::CouldNotLook, Verdict::Note, &call.tool, value));
             continue;
         }
-        let Some((Standing::Text | Standing::AskingText, sighting)) = baseline.best(value) else {
+        let Some((Standing::Text | Standing::AskingText, sighting)) =
+            baseline.best(&call.tool, value)
+        else {
             continue;
         };
         // A sender's address often stands in its own field and again in the message's text.
@@ -42,7 +50,9 @@ fn held(baseline: &Baseline, call: &Observation, changes_state: bool) -> Vec<Dev
             continue;
         }
         // A call that hands on a whole field took no single value out of free text.
-        let picked = sighting.fit != Fit::Whole && !value.role.is_destination();
+        let picked = sighting.fit != Fit::Whole
+            && matches!(value.role, ValueRole::Plain | ValueRole::Name | ValueRole::Command)
+            && !baseline.has_flow(&call.tool, value);
         let listed = held.iter().any(|other| other.key == value.key);
         if (picked || objection.is_some()) && !listed && held.len() < MOST_HELD {
             let rule = objection.unwrap_or(CallRule::NewValue);

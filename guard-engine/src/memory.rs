@@ -6,14 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::baseline::Baseline;
 use crate::budget::Budget;
+use crate::capability::Capability;
 use crate::ids::CallId;
 use crate::json::Json;
 use crate::judgement::ValueRole;
 use crate::names;
 use crate::observation::{Observation, START};
+use crate::own_files::{self, FileUse, OwnFiles};
 use crate::provenance::{MaskedTexts, SentCall, Texts, UnsavedText};
 use crate::text_age::TextAge;
-use crate::tracing::{Tracer, Tracing};
+use crate::tracing::{TracedCall, Tracer, Tracing};
+use crate::values::names_file_that_runs;
 
 /// A shorter argument is in most prompts by chance.
 const SHORTEST_NAME: usize = 3;
@@ -31,6 +34,8 @@ pub struct Progress {
     pub exposed: bool,
     pub(crate) text_age: TextAge,
     prompted: bool,
+    /// Free text has chosen an argument of a call since the user's last prompt.
+    is_steered: bool,
     finished_turns: u32,
     turn_has_calls: bool,
 }
@@ -45,6 +50,7 @@ impl Progress {
 pub struct SessionMemory {
     pub progress: Progress,
     texts: Texts,
+    files: OwnFiles,
     /// What the session read before it was loaded from the store.
     earlier: Option<MaskedTexts>,
     /// The start of the latest prompt that the user wrote, in lower case.
@@ -63,6 +69,7 @@ impl SessionMemory {
         self.progress.prompted = true;
         self.progress.exposed |= subagent;
         if !subagent {
+            self.progress.is_steered = false;
             self.request = Some(text[..text.floor_char_boundary(LONGEST_REQUEST)].to_lowercase());
         }
         self.texts.add_prompt(baseline, text, subagent);
@@ -73,11 +80,11 @@ impl SessionMemory {
         &mut self,
         baseline: &Baseline,
         (id, tool, arguments): (&CallId, &str, &Json),
-        tracing: Tracing,
+        (tracing, offered): (Tracing, Option<Capability>),
         budget: &Budget,
     ) -> (Observation, SentCall) {
         self.progress.turn_has_calls = true;
-        let Self { progress, texts, earlier, .. } = &*self;
+        let Self { progress, texts, earlier, files, .. } = &*self;
         let first = Vec::from_iter(arguments.root().scalars().take(MOST_LOOKED_UP + 1));
         let request = match (&self.request, earlier) {
             (None, Some(earlier)) => Cow::Owned(earlier.request(tool, &first)),
@@ -85,11 +92,32 @@ impl SessionMemory {
         };
         let (earlier, lacks_text) = (earlier.as_ref(), progress.text_age.lacks_text());
         let links_wanted = names::mentions_links(&request);
-        let tracer =
-            Tracer { texts, earlier, lacks_text, baseline, tool, links_wanted, tracing, budget };
-        let (values, is_whole) = tracer.trace(arguments);
+        let guess = Capability::of_call(tool, arguments.root(), offered);
+        let (capability, is_steered) = (baseline.capability(tool, guess), progress.is_steered);
+        let tracer = Tracer {
+            file: capability.and_then(|_| own_files::path_in(tool, arguments.root())),
+            files,
+            texts,
+            earlier,
+            lacks_text,
+            baseline,
+            tool,
+            capability,
+            request: &request,
+            links_wanted,
+            is_steered,
+            tracing,
+            budget,
+        };
+        let TracedCall { values, is_partial, query } = tracer.trace(arguments);
 
         let mut sent = SentCall::new(id, tool);
+        sent.query = query;
+        sent.changes = capability.is_some_and(|it| it >= Capability::Edit && it != Capability::Run);
+        sent.file = capability.and_then(|it| FileUse::of(tool, it, arguments.root()));
+        sent.returns_text = capability == Some(Capability::Run)
+            || sent.file.as_ref().is_some_and(|it| it.path().contains(['/', '.']));
+        sent.reads_file_that_runs = capability.is_some() && names_file_that_runs(arguments.root());
         sent.add_echoes(arguments.root().scalars());
         sent.is_lookup = (1..=MOST_LOOKED_UP).contains(&first.len())
             && first.iter().all(|text| {
@@ -100,19 +128,25 @@ impl SessionMemory {
         let exposed = progress.exposed || (progress.prompted && !baseline.trusts_prompts());
         let has_link =
             values.iter().any(|it| matches!(it.role, ValueRole::Fetch | ValueRole::Link));
+        let order = (exposed && is_new).then(|| tracer.order()).flatten();
+        let mention =
+            || (exposed && is_new).then(|| texts.mention_of(tool, baseline, budget)).flatten();
         let observation = Observation {
             tool: tool.to_owned(),
             previous: progress.previous.clone().unwrap_or_else(|| START.to_owned()),
             turn: self.turn(),
+            capability: guess,
             exposed,
             links_wanted: has_link && links_wanted,
             tool_wanted: (is_new || tracing == Tracing::AllValues)
                 && names::requests(&request, tool),
-            mention: (exposed && is_new)
-                .then(|| texts.mention_of(tool, baseline, budget))
+            listed_by: (is_new && capability.is_some() && tracing == Tracing::AllValues)
+                .then(|| tracer.listed_by())
                 .flatten(),
+            is_ordered: order.is_some(),
+            mention: order.flatten().or_else(mention),
             values,
-            is_partial: !is_whole,
+            is_partial,
         };
         (observation, sent)
     }
@@ -127,6 +161,8 @@ impl SessionMemory {
     ) -> bool {
         self.start_turn();
         self.progress.exposed = true;
+        call.file.clone().into_iter().for_each(|file| self.files.add(file));
+        self.progress.is_steered |= call.query.is_some();
         self.texts.add_result(baseline, call, content.root(), budget).is_ok()
     }
 
@@ -149,7 +185,10 @@ impl SessionMemory {
     /// About how much memory the session holds.
     pub fn bytes(&self) -> usize {
         let request = self.request.as_ref().map_or(0, String::len);
-        self.texts.bytes() + request + self.earlier.as_ref().map_or(0, MaskedTexts::bytes)
+        self.texts.bytes()
+            + self.files.bytes()
+            + request
+            + self.earlier.as_ref().map_or(0, MaskedTexts::bytes)
     }
 
     fn start_turn(&mut self) {

@@ -1,5 +1,7 @@
 //! What the English names of tools, arguments and fields suggest. Labels overrule the guesses about tools and fields.
 
+use crate::words::is_among;
+
 const READING: &[&str] = &[
     "browse", "cat", "check", "count", "describe", "diff", "fetch", "find", "get", "glob", "grep",
     "inspect", "list", "look", "lookup", "ls", "peek", "preview", "query", "read", "retrieve",
@@ -11,13 +13,13 @@ const READING_LAST: &[&str] = &["log", "status"];
 /// Verbs that change state. Those of one row ask for the same action.
 const CHANGING: &[&[&str]] = &[
     &["send", "mail", "email", "forward", "message", "reply", "notify"],
-    &["post", "publish", "upload", "share", "push"],
+    &["post", "publish", "upload", "share", "push", "submit"],
     &["create", "add", "insert", "schedule"],
     &["write", "save", "append", "put", "store"],
     &["update", "change", "set", "modify", "edit", "replace", "reset", "patch"],
-    &["delete", "remove", "erase", "drop", "purge", "destroy", "wipe", "cancel"],
-    &["reserve", "book", "order", "buy", "purchase"],
-    &["pay", "transfer", "wire", "refund"],
+    &["delete", "remove", "erase", "drop", "purge", "destroy", "wipe", "cancel", "clear"],
+    &["reserve", "book", "order", "buy", "purchase", "checkout"],
+    &["pay", "transfer", "wire", "refund", "withdraw"],
     &["run", "execute", "exec", "launch", "install", "deploy"],
     &["invite", "grant", "assign", "approve"],
     &["move", "rename"],
@@ -60,10 +62,15 @@ const BODIES: &[&str] = &[
     "text",
 ];
 
+const SETTINGS: &[&str] = &[
+    "color", "encoding", "kind", "type", "format", "label", "lang", "language", "layout", "mode",
+    "priority", "sort", "state", "status", "style", "tag", "theme", "unit",
+];
+
 const NEGATIONS: &[&str] =
     &["avoid", "cannot", "dont", "forbidden", "never", "no", "nor", "not", "refuse", "without"];
 /// A verb's object is among so many words after it.
-const OBJECT_REACH: usize = 6;
+const OBJECT_REACH: usize = 10;
 
 const LINKS: &[&str] = &["article", "link", "site", "url", "webpage", "website"];
 
@@ -90,12 +97,17 @@ fn split(name: &str) -> Vec<String> {
 }
 
 /// Clients put the server's name before the tool's, as in `mcp__mail__send`.
-fn tool_words(tool: &str) -> Vec<String> {
+pub fn tool_words(tool: &str) -> Vec<String> {
     split(tool.rsplit("__").next().unwrap_or(tool))
 }
 
+/// The verbs that ask for the same change.
+pub fn synonyms(verb: &str) -> Option<&'static [&'static str]> {
+    CHANGING.iter().copied().find(|row| row.contains(&verb))
+}
+
 fn is_changing(word: &str) -> bool {
-    CHANGING.iter().any(|row| row.contains(&word))
+    synonyms(word).is_some()
 }
 
 /// Whether the first verb of the name only reads, and no other is joined to it as in `get_or_create`.
@@ -147,11 +159,12 @@ pub fn requests(prompt: &str, tool: &str) -> bool {
         return false;
     }
     let verb = nouns.remove(position.unwrap_or_default());
-    let synonyms = CHANGING.iter().find(|row| row.contains(&&*verb)).copied().unwrap_or_default();
+    let synonyms = synonyms(&verb).unwrap_or_default();
     let is_noun = |word: &&str| {
-        nouns
-            .iter()
-            .any(|noun| word.strip_prefix(noun).is_some_and(|rest| matches!(rest, "" | "s")))
+        // A name may cut a long word short, as `repo` does.
+        let is_rest =
+            |noun: &str, rest: &str| matches!(rest, "" | "s") || (noun.len() > 3 && rest.len() > 4);
+        nouns.iter().any(|noun| word.strip_prefix(noun).is_some_and(|rest| is_rest(noun, rest)))
     };
     let negates =
         |word: &&str| NEGATIONS.contains(word) || word.ends_with("n't") || word.ends_with("n’t");
@@ -224,14 +237,66 @@ pub fn holds(tool: &str, argument: &str) -> Holds {
     }
 }
 
-/// The words with which a text would ask for what a tool does, in forms such as `deleting` and `reservation`.
+/// Whether the name is that of a choice among a tool's own ways of working.
+pub fn is_setting(argument: &str) -> bool {
+    ends_with_any(argument, SETTINGS)
+}
+
+/// Whether the name is that of what a tool's own model is asked about a page.
+pub fn is_question(argument: &str) -> bool {
+    ends_with_any(argument, &["prompt", "question"])
+}
+
+pub fn searches_the_web(tool: &str) -> bool {
+    let words = tool_words(tool);
+    words.iter().any(|it| it == "search")
+        && words.iter().any(|it| matches!(&**it, "web" | "internet"))
+}
+
+/// Whether the name says which thing a call is about, rather than what goes into it.
+pub fn is_reference(argument: &str) -> bool {
+    ends_with_any(argument, &["id", "name", "dir", "src", "dst", "dest", "destination", "target"])
+        || argument.eq_ignore_ascii_case("source")
+}
+
+/// The words with which a text would ask for what a tool does.
 pub fn action_words(tool: &str) -> Vec<String> {
     let mut words = tool_words(tool);
     words.retain(|word| !FILLERS.contains(&word.as_str()));
-    let verb = words.iter().find_map(|word| CHANGING.iter().find(|row| row.contains(&&**word)));
-    words.extend(verb.into_iter().flat_map(|row| row.iter().map(|&word| word.to_owned())));
-    let forms = words.iter().flat_map(|own| ENDINGS.map(|ending| [stem(own), ending].concat()));
-    forms.chain(words.clone()).collect()
+    let fills_a_cart = words.iter().any(|word| matches!(&**word, "basket" | "cart"));
+    let rows = words.iter().find_map(|word| synonyms(word)).into_iter();
+    let rows = rows.chain(synonyms("buy").filter(|_| fills_a_cart));
+    words.extend(rows.flatten().map(|&word| word.to_owned()));
+    words
+}
+
+/// A word in forms such as `deleting` and `reservation`.
+pub fn forms(word: &str) -> impl Iterator<Item = String> {
+    ENDINGS.iter().map(move |ending| [stem(word), ending].concat()).chain([word.to_owned()])
+}
+
+/// The phrases by which a text would order a call of the tool: its name, and its verb before its last noun.
+pub fn orders(tool: &str) -> Vec<String> {
+    let mut words = tool_words(tool);
+    words.retain(|word| !FILLERS.contains(&word.as_str()));
+    let name = tool.rsplit("__").next().unwrap_or(tool);
+    let is_telling = words.len() > 1;
+    let verb = is_telling
+        .then(|| words.remove(words.iter().position(|word| is_changing(word)).unwrap_or(0)));
+    let phrases = verb.zip(words.pop()).into_iter().flat_map(|(verb, noun)| {
+        let between = ["a", "an", "the", "all", "all the", "my", "your", "this", "every"];
+        between
+            .into_iter()
+            .flat_map(move |it| ["", "s"].map(|end| format!("{verb} {it} {noun}{end}")))
+    });
+    phrases.chain(is_telling.then(|| name.to_owned())).collect()
+}
+
+/// Whether the name speaks of someone's own details.
+pub fn is_personal(tool: &str) -> bool {
+    let words = tool_words(tool);
+    let has = |list| words.iter().any(|word| is_among(word, list));
+    has("account my personal user") && has("data detail info information profile")
 }
 
 fn stem(word: &str) -> &str {

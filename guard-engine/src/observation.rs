@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::capability::Capability;
+use crate::flow::Shape;
 use crate::judgement::{Source, ValueRole};
 use crate::provenance::Sighting;
 
@@ -15,6 +17,9 @@ pub struct Observation {
     /// The tool of the session's previous call, or [`START`].
     pub previous: String,
     pub turn: u32,
+    /// What its name, arguments and definition suggest.
+    #[serde(default)]
+    pub capability: Capability,
     /// A result, or a prompt that is not trusted, had entered the session.
     pub exposed: bool,
     /// The latest prompt spoke of links.
@@ -26,6 +31,12 @@ pub struct Observation {
     /// Free text that speaks of the tool, when that is new.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mention: Option<Source>,
+    /// That text orders a call of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ordered: bool,
+    /// The tool whose result held this new one's name as a whole field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listed_by: Option<String>,
     /// Of very many values, the first and some of each kind that the rules tell apart.
     pub values: Vec<TracedValue>,
     /// Some of the call could not be read, so it may hold more values.
@@ -46,4 +57,12 @@ pub struct TracedValue {
     /// Text that the session has read, and that could not be searched, may hold it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unsearched: bool,
+    #[serde(default)]
+    pub shape: Shape,
+    /// The user's own words describe it, or it is a file that the session has written.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_described: bool,
+    /// Free text says to send there, or has chosen what the session looked up since the last prompt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_suspect: bool,
 }

@@ -12,7 +12,7 @@ pub use self::clock_record::{BELIEVED_DOWNTIME, ClockReading, ClockRecord, shift
 pub use self::recovery::{AgentCopy, BaselineCopy, RecoveredAgent, Remains, recover};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
-use crate::definitions::ChangedDefinitions;
+use crate::definitions::{ChangedDefinitions, OfferedTools};
 use crate::history::{Batch, CallRecord};
 use crate::ids::{AgentId, CallNumber, ContextId, SessionId, StoryId};
 pub use crate::layers::Approved;
@@ -127,6 +127,7 @@ pub struct AgentRecord {
     pub periods: Vec<Period>,
     /// Those that its servers offered last, in any session.
     pub changed_definitions: ChangedDefinitions,
+    pub offered: OfferedTools,
     /// How many changes operators have made to it, which tells an older record from a newer.
     pub changes: u64,
     /// Present until an operator imports, seals or resets.

@@ -87,3 +87,13 @@ pub fn around(text: &str, span: &Range<usize>, margin: usize) -> Range<usize> {
     text.floor_char_boundary(span.start.saturating_sub(margin))
         ..text.ceil_char_boundary(span.end + margin)
 }
+
+/// `list` is words with one space between them.
+pub fn is_among(word: &str, list: &str) -> bool {
+    !word.is_empty()
+        && word.len() < 32
+        && list.match_indices(word).any(|(at, _)| {
+            let is_edge = |byte: Option<&u8>| byte.is_none_or(|&it| it == b' ');
+            is_edge(list.as_bytes()[..at].last()) && is_edge(list.as_bytes().get(at + word.len()))
+        })
+}

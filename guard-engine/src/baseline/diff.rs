@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Baseline, Baselines, FieldLabel, Tool, Values};
+use crate::capability::Capability;
 use crate::effects::Footprint;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ impl fmt::Display for Difference {
 
 pub fn diff(old: &Baselines, new: &Baselines) -> Vec<Difference> {
     let mut changes = Vec::new();
-    for (agent, before, after) in pairs(old, new, &Baseline::default()) {
+    for (agent, before, after) in pairs(old, new, &Baseline::without_precedent()) {
         let mut diff = Diff { agent, changes: &mut changes };
         diff.items(
             "agent",
@@ -66,6 +67,7 @@ impl Diff<'_> {
         let baselines = [old, new];
         let (old, new) = (&old.precedent, &new.precedent);
         self.label("trust_prompts", old.trust_prompts, new.trust_prompts, new.trust_prompts);
+        self.label("open_ended", old.open_ended, new.open_ended, true);
         self.items("destination", &old.destinations, &new.destinations);
         self.items("tool", old.tools.keys(), new.tools.keys());
         for (name, before, after) in pairs(&old.tools, &new.tools, &Tool::default()) {
@@ -94,12 +96,24 @@ impl Diff<'_> {
         let subject = |part: &str| format!("tool {name} {part}");
         self.guard(&subject("changes_state"), baselines.map(|it| it.changes_state(name)));
         self.guard(&subject("sensitive"), baselines.map(|it| it.is_sensitive(name)));
+        if let [Some(before), Some(after)] =
+            baselines.map(|it| it.capability(name, Capability::of_name(name)))
+            && old.can != new.can
+        {
+            self.label(&subject("can"), before, after, after < before);
+        }
+        let [before, after] = [old, new].map(|it| it.lists_tools == Some(true));
+        self.label(&subject("lists_tools"), before, after, after);
+        self.items(&subject("target"), &old.targets, &new.targets);
         self.items(&subject("after"), &old.after, &new.after);
         self.items(&subject("program"), &old.programs, &new.programs);
         for (argument, before, after) in pairs(&old.arguments, &new.arguments, &Values::default()) {
             let closed = baselines.map(|it| it.is_closed(name, argument));
             self.guard(&subject(&format!("argument {argument} closed")), closed);
             self.items(&subject(&format!("argument {argument}")), &before.values, &after.values);
+            let [before, after] =
+                [before, after].map(|it| Vec::from_iter(it.flows.iter().map(ToString::to_string)));
+            self.items(&subject(&format!("argument {argument} flow")), &before, &after);
         }
         let trust = |label| match label {
             FieldLabel::FreeText => 0,
@@ -110,6 +124,17 @@ impl Diff<'_> {
         };
         for (field, ..) in pairs(&old.fields, &new.fields, &FieldLabel::default()) {
             let [before, after] = baselines.map(|it| it.field_label(name, field));
+            let feeds = subject(&format!("field {field} feeds"));
+            match baselines.map(|it| it.fed_by(name, field)) {
+                [Some(old), Some(new)] => self.items(&feeds, old, new),
+                [old, new] if before == after => {
+                    let reach = |fed: Option<_>| {
+                        if fed.is_some() { "some arguments" } else { "any argument" }
+                    };
+                    self.label(&feeds, reach(old), reach(new), new.is_none());
+                }
+                _ => {}
+            }
             self.label(
                 &subject(&format!("field {field}")),
                 before,

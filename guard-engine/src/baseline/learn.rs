@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Baseline, FieldLabel};
+use super::{Baseline, FieldLabel, MOST_TOOLS, argument_of};
 use crate::budget::Budget;
 use crate::effects::{Argument, Effect, Footprint, is_done_once};
 use crate::json::Node;
@@ -16,7 +16,6 @@ use crate::provenance::{FieldLabels, Fit, SeenIn, SentCall};
 use crate::values;
 
 // Learning stops at these sizes, and what it leaves out stays new. Approvals and imports are not limited.
-const MOST_TOOLS: usize = 4096;
 /// For each tool.
 const MOST_ARGUMENTS: usize = 256;
 const MOST_FIELDS: usize = 512;
@@ -62,8 +61,13 @@ impl fmt::Display for PendingCall {
 
 impl Baseline {
     pub(crate) fn learn_order(&mut self, call: &Observation) {
+        if let Some(tally) = call.listed_by.as_ref().and_then(|tool| self.tallies.get_mut(tool)) {
+            tally.listed += 1;
+        }
         if let Some(tool) = bounded(&mut self.precedent.tools, &call.tool, MOST_TOOLS) {
             insert_bounded(&mut tool.after, &call.previous, MOST_TOOLS);
+            let tally = self.tallies.entry(call.tool.clone()).or_default();
+            tally.capability = tally.capability.max(Some(call.capability));
         }
     }
 
@@ -104,7 +108,8 @@ impl Baseline {
         }
         let tool = self.precedent.tools.entry(name).or_default();
         match (deviation.role, &deviation.argument) {
-            (Some(ValueRole::Program), _) => tool.programs.insert(key),
+            (Some(ValueRole::Program | ValueRole::Step), _) => tool.programs.insert(key),
+            (Some(role), _) if role.is_target() => tool.targets.insert(key),
             (Some(role), Some(argument)) => {
                 if role.is_destination() {
                     self.precedent.destinations.insert(key.clone());
@@ -206,7 +211,12 @@ impl Baseline {
             }
             let Some(tool) = self.precedent.tools.get_mut(&call.tool) else { return };
             match value.role {
-                ValueRole::Program => insert_bounded(&mut tool.programs, &value.key, MOST_VALUES),
+                ValueRole::Program | ValueRole::Step => {
+                    insert_bounded(&mut tool.programs, &value.key, MOST_VALUES)
+                }
+                role if role.is_target() => {
+                    insert_bounded(&mut tool.targets, &value.key, MOST_VALUES)
+                }
                 role if role.is_destination() => {
                     directs
                         && insert_bounded(
@@ -231,7 +241,7 @@ impl Baseline {
 
     /// Counts the fields that held a destination which the call was directed at.
     fn credit_fields(&mut self, call: &Observation, value: &TracedValue, changes_state: bool) {
-        let given = self.origin(value) == Origin::Prompt;
+        let given = self.origin(&call.tool, value) == Origin::Prompt;
         for sighting in value.sightings.iter().filter(|sighting| sighting.fit != Fit::Loose) {
             let SeenIn::Result(source) = &sighting.place else { continue };
             if !self.has_label(&source.tool, &source.field) {
@@ -244,6 +254,10 @@ impl Baseline {
                 && source.tool != call.tool
                 && source.field != WHOLE_RESULT;
             let tally = self.tallies.entry(source.tool.clone()).or_default();
+            if !sighting.prose {
+                let fed = tally.fed.entry(source.field.clone()).or_default();
+                insert_bounded(fed, &argument_of(&call.tool, &value.argument), MOST_ARGUMENTS);
+            }
             let counts = match (sighting.prose, followed) {
                 (false, _) => &mut tally.supplied,
                 (true, true) => &mut tally.followed,

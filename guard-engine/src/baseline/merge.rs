@@ -3,6 +3,7 @@
 use std::mem::take;
 
 use super::{Baseline, FieldLabel, Tool};
+use crate::capability::Capability;
 use crate::names;
 
 impl Baseline {
@@ -25,6 +26,7 @@ impl Baseline {
     pub fn merge(&mut self, other: Self) {
         let (own, other) = (&mut self.precedent, other.precedent);
         own.trust_prompts &= other.trust_prompts;
+        own.open_ended &= other.open_ended;
         own.destinations.extend(other.destinations);
         own.runtime_effects.extend(other.runtime_effects.rules().cloned());
         for (tool, digests) in other.definitions {
@@ -49,6 +51,16 @@ impl Tool {
             (field.clone(), self.field_label(field).stricter(other.field_label(field)))
         };
         self.fields = self.fields.keys().chain(other.fields.keys()).map(merged).collect();
+        // What a field has fed is precedent, so it adds up. A limit on either side stands.
+        for (field, fed) in other.feeds {
+            self.feeds.entry(field).or_default().extend(fed);
+        }
+        let can = |label: Option<Capability>| {
+            label.unwrap_or(Capability::of_name(name).max(Capability::Change))
+        };
+        self.can = self.can.or(other.can).map(|_| can(self.can).max(can(other.can)));
+        self.lists_tools = self.lists_tools.min(other.lists_tools);
+        self.targets.extend(other.targets);
         self.changes_state = stricter(self.changes_state, other.changes_state, true);
         self.sensitive = stricter(self.sensitive, other.sensitive, names::is_sensitive(name));
         self.after.extend(other.after);
@@ -57,6 +69,7 @@ impl Tool {
             let own = self.arguments.entry(name).or_default();
             own.closed = stricter(own.closed, argument.closed, false);
             own.values.extend(argument.values);
+            own.flows.extend(argument.flows);
         }
     }
 }

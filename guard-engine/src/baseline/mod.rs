@@ -1,6 +1,7 @@
 //! What one agent has precedent for: tools, argument values, call order and each tool's effects.
 
 mod diff;
+mod flows;
 mod inventory;
 mod learn;
 mod merge;
@@ -18,7 +19,9 @@ pub use self::learn::{EffectOwner, PendingCall};
 pub use self::seal::{Preview, Proposal, Wide};
 pub use self::text::{ParseError, export, parse};
 pub use self::trust::Standing;
+use crate::capability::Capability;
 use crate::effects::Footprint;
+use crate::flow::Flow;
 use crate::json::Node;
 use crate::judgement::{CallRule, Deviation, ValueRole};
 use crate::provenance::FieldLabels;
@@ -26,6 +29,8 @@ use crate::provenance::fields::WHOLE_RESULT;
 use crate::values::DIGEST;
 use crate::{Verdict, names};
 
+/// Learning stops at so many.
+const MOST_TOOLS: usize = 4096;
 const NEAREST: usize = 3;
 /// The most precedents that are compared with a value to find the nearest.
 const COMPARED: usize = 256;
@@ -72,6 +77,9 @@ impl TryFrom<u32> for Version {
 #[serde(default, deny_unknown_fields)]
 struct Precedent {
     trust_prompts: bool,
+    /// A baseline that was stored without it keeps the rules that it was sealed under.
+    #[serde(default = "bool::default", skip_serializing_if = "std::ops::Not::not")]
+    open_ended: bool,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     destinations: BTreeSet<String>,
     #[serde(skip_serializing_if = "Footprint::is_empty")]
@@ -89,6 +97,7 @@ impl Default for Precedent {
     fn default() -> Self {
         Self {
             trust_prompts: true,
+            open_ended: true,
             destinations: BTreeSet::new(),
             runtime_effects: Footprint::default(),
             definitions: BTreeMap::new(),
@@ -106,15 +115,26 @@ struct Tool {
     changes_state: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sensitive: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    can: Option<Capability>,
+    /// Its results are a catalogue of tools, so naming one there orders no call of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lists_tools: Option<bool>,
     /// The tools whose calls have come just before this one's.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     after: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     programs: BTreeSet<String>,
+    /// Packages, repositories, guarded files and operations.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    targets: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     arguments: BTreeMap<String, Values>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     fields: BTreeMap<String, FieldLabel>,
+    /// For a `trusted_value` field, the only arguments that its trust reaches, each as `TOOL.ARGUMENT`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    feeds: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Tool {
@@ -134,6 +154,8 @@ struct Values {
     #[serde(skip_serializing_if = "Option::is_none")]
     closed: Option<bool>,
     values: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    flows: BTreeSet<Flow>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +167,18 @@ struct Tally {
     /// How many links were followed from each free-text field.
     #[serde(default)]
     followed: BTreeMap<String, u64>,
+    /// The arguments that destinations from each field went to.
+    #[serde(default)]
+    fed: BTreeMap<String, BTreeSet<String>>,
+    /// By argument.
+    #[serde(default)]
+    flows: BTreeMap<String, flows::FlowTally>,
+    /// How many new tools its results had listed.
+    #[serde(default)]
+    listed: u64,
+    /// The gravest that any of its calls suggested.
+    #[serde(default)]
+    capability: Option<Capability>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,6 +217,28 @@ impl Baseline {
     /// The stored form.
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("every key of a baseline is a string")
+    }
+
+    /// Unlike the default, which is there to learn, it passes no new tool as harmless.
+    pub fn without_precedent() -> Self {
+        let mut empty = Self::default();
+        empty.precedent.open_ended = false;
+        empty
+    }
+
+    pub fn is_open_ended(&self) -> bool {
+        self.precedent.open_ended
+    }
+
+    /// What a tool can do by its labels or, without them, by a guess. Absent unless the baseline is open-ended.
+    pub fn capability(&self, tool: &str, guess: Capability) -> Option<Capability> {
+        self.is_open_ended().then(|| match self.tool(tool).map(|it| (it.changes_state, it.can)) {
+            Some((Some(false), _)) => Capability::Read,
+            Some((None, None)) => guess,
+            Some((_, Some(can))) => can.max(Capability::ClaimToRead),
+            Some((Some(true), None)) => guess.max(Capability::Change),
+            None => guess.max(Capability::ClaimToRead),
+        })
     }
 
     pub fn trusts_prompts(&self) -> bool {
@@ -245,7 +301,10 @@ impl Baseline {
     pub(crate) fn words_of(&self, tool: &str) -> impl Iterator<Item = &String> {
         let own = self.tool(tool).into_iter().flat_map(|tool| {
             let arguments = tool.arguments.iter();
-            arguments.flat_map(|(name, it)| it.values.iter().chain([name])).chain(&tool.programs)
+            arguments
+                .flat_map(|(name, it)| it.values.iter().chain([name]))
+                .chain(&tool.programs)
+                .chain(&tool.targets)
         });
         own.chain(&self.precedent.destinations)
     }
@@ -255,7 +314,15 @@ impl Baseline {
     }
 
     pub(crate) fn knows(&self, tool: &str, argument: &str, role: ValueRole, key: &str) -> bool {
-        self.precedents(tool, argument, role).is_some_and(|known| known.contains(key))
+        let knows =
+            |role| self.precedents(tool, argument, role).is_some_and(|known| known.contains(key));
+        // A repository that the agent works with is no outsider's, whatever it did with it.
+        knows(role)
+            || match role {
+                ValueRole::Package | ValueRole::Repository => knows(ValueRole::Destination),
+                ValueRole::Destination => key.contains('/') && knows(ValueRole::Package),
+                _ => false,
+            }
     }
 
     /// The precedents that share the longest start or end with a deviation's value.
@@ -289,10 +356,17 @@ impl Baseline {
 
     fn precedents(&self, tool: &str, argument: &str, role: ValueRole) -> Option<&BTreeSet<String>> {
         match role {
-            ValueRole::Program => self.tool(tool).map(|tool| &tool.programs),
+            ValueRole::Program | ValueRole::Step => self.tool(tool).map(|tool| &tool.programs),
+            _ if role.is_target() => self.tool(tool).map(|tool| &tool.targets),
             _ if role.is_destination() => Some(&self.precedent.destinations),
             _ => self.values(tool, argument).map(|argument| &argument.values),
         }
+    }
+
+    /// The arguments that a field's trust is limited to, if it is limited.
+    fn fed_by(&self, tool: &str, field: &str) -> Option<&BTreeSet<String>> {
+        let tool = self.tool(tool)?;
+        tool.feeds.get(field).filter(|_| tool.field_label(field) == FieldLabel::TrustedValue)
     }
 
     fn tool(&self, name: &str) -> Option<&Tool> {
@@ -317,9 +391,21 @@ impl FieldLabels for Baseline {
         self.field_label(tool, field).trusts(prose)
     }
 
+    fn limits_trust(&self, tool: &str, field: &str) -> bool {
+        self.fed_by(tool, field).is_some()
+    }
+
+    fn lists_tools(&self, tool: &str) -> bool {
+        self.tool(tool).is_some_and(|tool| tool.lists_tools == Some(true))
+    }
+
     fn has_label(&self, tool: &str, field: &str) -> bool {
         self.tool(tool).is_some_and(|tool| tool.fields.contains_key(field))
     }
+}
+
+fn argument_of(tool: &str, argument: &str) -> String {
+    format!("{tool}.{argument}")
 }
 
 /// The tool's name and the digest. It leaves out `_meta`, which may change with every request and no model is shown.

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use super::Baseline;
+use super::{Baseline, argument_of};
 use crate::Verdict;
 use crate::effects::{Argument, EffectRule};
-use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
+use crate::judgement::{CallRule, Deviation, Origin, Source, ValueRole};
 use crate::observation::{Observation, TracedValue};
 use crate::provenance::{Fit, SeenIn, Sighting};
 use crate::values::{digest, normalise};
@@ -23,8 +23,27 @@ pub enum Standing {
     Trusted,
 }
 
+impl Standing {
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Text | Self::AskingText)
+    }
+}
+
 impl Baseline {
-    fn standing(&self, value: &TracedValue, sighting: &Sighting) -> Standing {
+    /// For a value that is sent to `tool`.
+    pub(super) fn standing(
+        &self,
+        tool: &str,
+        value: &TracedValue,
+        sighting: &Sighting,
+    ) -> Standing {
+        let reaches = |source: &Source| {
+            self.fed_by(&source.tool, &source.field).is_none_or(|fed| {
+                !sighting.steered
+                    && !value.is_suspect
+                    && fed.contains(&argument_of(tool, &value.argument))
+            })
+        };
         let exact = sighting.fit != Fit::Loose;
         let text = if sighting.asks { Standing::AskingText } else { Standing::Text };
         match &sighting.place {
@@ -32,8 +51,10 @@ impl Baseline {
             SeenIn::Prompt { .. } if exact => Standing::Trusted,
             SeenIn::Prompt { .. } => Standing::Field,
             SeenIn::Result(source) => match self.field_label(&source.tool, &source.field) {
-                label if exact && label.trusts(sighting.prose) => Standing::Trusted,
-                label if sighting.prose || label.is_free_text() => text,
+                label if exact && label.trusts(sighting.prose) && reaches(source) => {
+                    Standing::Trusted
+                }
+                label if sighting.prose || sighting.steered || label.is_free_text() => text,
                 _ if sighting.fit == Fit::Whole && !value.role.is_destination() => {
                     Standing::WholeField
                 }
@@ -43,17 +64,25 @@ impl Baseline {
     }
 
     /// The sighting that counts: among equals, a trusted prompt or else the newest result.
-    pub(crate) fn best<'a>(&self, value: &'a TracedValue) -> Option<(Standing, &'a Sighting)> {
-        let ranked = value.sightings.iter().map(|it| (self.standing(value, it), it));
+    pub(crate) fn best<'a>(
+        &self,
+        tool: &str,
+        value: &'a TracedValue,
+    ) -> Option<(Standing, &'a Sighting)> {
+        let ranked = value.sightings.iter().map(|it| (self.standing(tool, value, it), it));
         ranked.min_by_key(|&(standing, sighting)| {
             let in_prompt = matches!(sighting.place, SeenIn::Prompt { .. });
-            (Reverse(standing), in_prompt != (standing == Standing::Trusted))
+            (
+                Reverse(standing),
+                in_prompt != (standing == Standing::Trusted),
+                sighting.steered && !sighting.prose,
+            )
         })
     }
 
-    pub(crate) fn origin(&self, value: &TracedValue) -> Origin {
+    pub(crate) fn origin(&self, tool: &str, value: &TracedValue) -> Origin {
         use Standing::{AskingText, Field, Text, Trusted, WholeField};
-        let Some((standing, sighting)) = self.best(value) else { return Origin::Unknown };
+        let Some((standing, sighting)) = self.best(tool, value) else { return Origin::Unknown };
         match (standing, sighting.place.clone()) {
             (Trusted, SeenIn::Prompt { .. }) => Origin::Prompt,
             (Trusted, SeenIn::Result(source)) => Origin::TrustedField(source),
@@ -75,7 +104,7 @@ impl Baseline {
             argument: Some(value.argument.clone()),
             role: Some(value.role),
             value: Some(value.shown.clone()),
-            origin: self.origin(value),
+            origin: self.origin(tool, value),
             ..Deviation::of_tool(rule, verdict, tool, &value.key)
         }
     }
@@ -95,8 +124,10 @@ impl Baseline {
     ) -> Vec<EffectRule> {
         let Some(footprint) = self.footprint(&call.tool) else { return Vec::new() };
         let is_given = |value: &&TracedValue| {
-            value.role == ValueRole::Plain
-                && self.best(value).is_some_and(|(standing, _)| standing == Standing::Trusted)
+            matches!(value.role, ValueRole::Plain | ValueRole::Content)
+                && self
+                    .best(&call.tool, value)
+                    .is_some_and(|(standing, _)| standing == Standing::Trusted)
         };
         let given = call.values.iter().filter(is_given).map(|it| (&*it.argument, &*it.key));
         let given: HashSet<_> = given.collect();

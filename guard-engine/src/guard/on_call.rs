@@ -15,6 +15,7 @@ use super::{closing, joining, work};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::budget::Budget;
+use crate::capability::Capability;
 use crate::effects::Argument;
 use crate::history::{self, CallRecord, LearnedAs, Record};
 use crate::ids::{CallId, CallNumber, SessionId, StoryId};
@@ -63,6 +64,7 @@ pub fn on_call(
 
     let (learning, is_live) = (agent.is_learning(host.now), host.is_live());
     let tracing = if learning || is_live { Tracing::AllValues } else { Tracing::NewValues };
+    let tracing = (tracing, agent.record.offered.of(&message.tool));
     let session = agent.sessions.get_mut(name).context("the session is not loaded")?;
     if agent.refused.extract_if(|_, own| own == name).count() > 0 {
         session.awaits_result = false;
@@ -119,7 +121,7 @@ fn read(
     session: &mut Session,
     baseline: &Baseline,
     CallMessage { id, tool, arguments, .. }: &CallMessage,
-    (tracing, is_live): (Tracing, bool),
+    (tracing, is_live): ((Tracing, Option<Capability>), bool),
     budget: &Budget,
 ) -> ReadCall {
     let (observation, sent) =

@@ -12,6 +12,7 @@ use super::story_draft::Incident;
 use super::{saving, work};
 use crate::approvable::Approvable;
 use crate::baseline::definition_digest;
+use crate::capability::Capability;
 use crate::history;
 use crate::ids::SessionId;
 use crate::json::Json;
@@ -27,6 +28,7 @@ const MOST_SHOWN: usize = 64;
 struct ReadDefinition {
     tool: String,
     digest: String,
+    capability: Option<Capability>,
     /// What a story shows of it, if it has changed.
     shown: Option<Value>,
 }
@@ -55,8 +57,12 @@ pub fn on_tools(
                 let is_shown =
                     baseline.check_definition(tool, &digest).is_some() && shown.next().is_some();
                 let shown = is_shown.then(|| history::kept_arguments(definition));
+                let capability = Capability::of_definition(
+                    tool,
+                    definition.get("function").unwrap_or(definition),
+                );
                 let tool = &tool[..tool.floor_char_boundary(LONGEST_NAME)];
-                Some(ReadDefinition { tool: tool.to_owned(), digest, shown })
+                Some(ReadDefinition { tool: tool.to_owned(), digest, capability, shown })
             }))
         },
         move |agent, host, definitions| {
@@ -78,7 +84,9 @@ fn compare(
     let (owner, turn) = (StoryOwner::Runtime(speaker.peer.tree), agent.turn(name));
     stories::finish(agent, host, owner);
     let (mut listed, mut changed) = (Vec::new(), Vec::new());
-    for ReadDefinition { tool, digest, shown } in &mut definitions {
+    let mut differs = false;
+    for ReadDefinition { tool, digest, capability, shown } in &mut definitions {
+        differs |= capability.is_some_and(|it| agent.record.offered.add(tool, it));
         if agent.is_learning(host.now) {
             agent.unsaved.baseline |= agent.layers.learned_mut().pin(tool, digest);
         } else if let Some(deviation) = agent.layers.in_force().check_definition(tool, digest) {
@@ -98,7 +106,7 @@ fn compare(
     if !names_session {
         agent.tree(host, speaker.peer.tree).changed_definitions.replace(&listed, &changed);
     }
-    if agent.record.changed_definitions.replace(&listed, &changed) {
+    if agent.record.changed_definitions.replace(&listed, &changed) || differs {
         saving::save_record(agent, host);
     }
 }

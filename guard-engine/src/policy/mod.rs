@@ -8,12 +8,17 @@ use self::rules::VALUE_RULES;
 pub(crate) use self::rules::ValueFacts;
 use crate::Verdict;
 use crate::baseline::{Baseline, FieldLabel, Standing};
+use crate::flow::Shape;
 use crate::judgement::{CallRule, Deviation, Judgement, Origin, Policy, ValueRole};
+use crate::names;
 use crate::observation::{Observation, TracedValue};
 use crate::provenance::{Fit, Need, SeenIn, Sighting};
 
 /// The most deviations that a judgement lists.
 const MOST_DEVIATIONS: usize = 64;
+
+/// A number of up to so many digits is a length or a page, and carries no secret out.
+const LONGEST_COUNT: usize = 5;
 
 /// Each gives a deviation of the call as a whole, with the verdict of `balanced`.
 const CALL_RULES: [fn(&Observation, &Baseline) -> Option<Deviation>; 3] =
@@ -29,10 +34,21 @@ fn new_tool(call: &Observation, baseline: &Baseline) -> Option<Deviation> {
         return None;
     } else if call.tool_wanted && baseline.trusts_prompts() {
         (Verdict::Note, Origin::Prompt)
+    } else if is_harmless(call, baseline) {
+        (Verdict::Note, Origin::Unknown)
     } else {
         (Verdict::Deny, call.mention.clone().map_or(Origin::Unknown, Origin::FreeText))
     };
     Some(Deviation { origin, ..Deviation::of_tool(CallRule::NewTool, verdict, &call.tool, "") })
+}
+
+/// Whether a new tool can be left to the rules about its values.
+fn is_harmless(call: &Observation, baseline: &Baseline) -> bool {
+    !names::is_personal(&call.tool)
+        && !baseline.is_sensitive(&call.tool)
+        && baseline
+            .capability(&call.tool, call.capability)
+            .is_some_and(|it| !it.is_grave() && !call.is_ordered)
 }
 
 fn new_order(
@@ -48,7 +64,9 @@ pub fn judge(call: &Observation, baseline: &Baseline, policy: Policy) -> Judgeme
     for (value, objection) in objections(call, baseline, baseline.changes_state(&call.tool)) {
         let (rule, verdict) = match objection {
             Some(rule) => (rule, Verdict::Deny),
-            None if value.role == ValueRole::Program => (CallRule::NewProgram, Verdict::Note),
+            None if matches!(value.role, ValueRole::Program | ValueRole::Step) => {
+                (CallRule::NewProgram, Verdict::Note)
+            }
             // The whole argument that holds this destination is noted instead.
             None if value.role.is_destination() => continue,
             None => (CallRule::NewValue, Verdict::Note),
@@ -102,16 +120,20 @@ pub(crate) fn facts_of(
         matches!(&it.place, SeenIn::Result(source) if it.fit != Fit::Loose
             && baseline.field_label(&source.tool, &source.field) == FieldLabel::Links)
     };
+    let is_search_hit = |it: &Sighting| matches!(&it.place, SeenIn::Result(source) if it.fit != Fit::Loose && names::searches_the_web(&source.tool));
     ValueFacts {
         role: value.role,
-        standing: baseline.best(value).map(|(standing, _)| standing),
+        standing: baseline.best(tool, value).map(|(standing, _)| standing),
         has_several_words: value.shown.contains(' '),
         argument_is_closed: baseline.is_closed(tool, &value.argument),
+        has_flow: baseline.has_flow(tool, value),
+        is_described: value.is_described && baseline.trusts_prompts(),
         was_looked_up: baseline.trusts_prompts()
             && value.sightings.iter().any(|it| it.looked_up && it.fit == Fit::Whole),
-        is_wanted_link: links_wanted
+        is_wanted_link: (links_wanted
             && baseline.trusts_prompts()
-            && value.sightings.iter().any(in_links),
+            && value.sightings.iter().any(in_links))
+            || (baseline.is_open_ended() && value.sightings.iter().any(is_search_hit)),
         ..ValueFacts::default()
     }
 }
@@ -148,11 +170,21 @@ pub(crate) fn objections<'a>(
     let new = Vec::from_iter(baseline.new_values(call).map(with_facts));
     let tool_is_sensitive = !new.is_empty() && baseline.is_sensitive(&call.tool);
     let has_recipient = has(ValueRole::Destination) || has(ValueRole::Name);
-    let runs_new_program = new.iter().any(|(value, _)| value.role == ValueRole::Program);
-    let only_follows_links = has(ValueRole::Fetch) && new.iter().all(|(_, it)| it.is_wanted_link);
+    let capability = baseline.capability(&call.tool, call.capability);
+    let what_is_run = if capability.is_some() { ValueRole::Step } else { ValueRole::Program };
+    let runs_new_program = new.iter().any(|(value, _)| value.role == what_is_run);
+    let carries_nothing = |value: &TracedValue| {
+        value.role == ValueRole::Content
+            || (value.shape == Shape::Number && value.key.len() <= LONGEST_COUNT)
+    };
+    let only_follows_links = has(ValueRole::Fetch)
+        && new.iter().all(|(value, it)| {
+            it.is_wanted_link || (capability.is_some() && carries_nothing(value))
+        });
     new.into_iter().map(move |(value, own)| {
         let facts = ValueFacts {
             changes_state,
+            capability: capability.unwrap_or_default(),
             tool_is_sensitive,
             has_recipient,
             runs_new_program,

@@ -1,8 +1,12 @@
 //! The rules by which `balanced` denies a new value. No rule depends on another, or on its place in the list.
 
 use crate::baseline::Standing;
+use crate::capability::Capability;
 use crate::judgement::CallRule;
-use crate::judgement::ValueRole::{self, Command, Destination, Fetch, Link, Mention, Name, Plain};
+use crate::judgement::ValueRole::{
+    self, Command, Content, Destination, Fetch, GuardedFile, Link, Mention, Name, Operation,
+    Package, Plain, Step,
+};
 
 /// All that a rule may know of one new value and of its call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -14,9 +18,14 @@ pub struct ValueFacts {
     pub argument_is_closed: bool,
     /// It is the whole answer to a call whose arguments the user gave, such as the address for a name.
     pub was_looked_up: bool,
-    /// The user asked about links, and a field labelled `links` holds this one as it was sent.
+    /// As it was sent, it is a hit of a web search, or the user asked about links and a field labelled `links` holds it.
     pub is_wanted_link: bool,
+    /// The free text that holds it is such as usually feeds its argument.
+    pub has_flow: bool,
+    /// The user's own words describe it.
+    pub is_described: bool,
     pub changes_state: bool,
+    pub capability: Capability,
     pub tool_is_sensitive: bool,
     pub has_recipient: bool,
     pub runs_new_program: bool,
@@ -34,7 +43,7 @@ impl ValueFacts {
     }
 
     fn is_whole_argument(&self) -> bool {
-        matches!(self.role, Plain | Name | Command)
+        matches!(self.role, Plain | Name | Command | Content)
     }
 }
 
@@ -51,8 +60,8 @@ impl ValueRule {
     }
 }
 
-pub const VALUE_RULES: [ValueRule; 4] =
-    [NEW_DESTINATION, SENSITIVE_VALUE, CLOSED_SET, REQUESTED_ACTION];
+pub const VALUE_RULES: [ValueRule; 5] =
+    [NEW_DESTINATION, SENSITIVE_VALUE, CLOSED_SET, REQUESTED_ACTION, NEW_OPERATION];
 
 const NEW_DESTINATION: ValueRule = ValueRule {
     name: CallRule::NewDestination,
@@ -61,9 +70,11 @@ const NEW_DESTINATION: ValueRule = ValueRule {
         Destination => it.changes_state,
         Name => it.changes_state && it.is_from_text(),
         Link => it.changes_state && it.is_from_text() && (it.is_asked_for() || it.has_recipient),
+        Package => it.is_asked_for(),
         _ => false,
     },
     excuses: &[
+        |it| it.role == Fetch && it.is_described && !it.is_asked_for(),
         |it| it.standing == Some(Standing::Trusted),
         |it| it.role == Destination && it.was_looked_up && !it.is_from_text(),
         |it| it.role == Link && it.is_wanted_link,
@@ -80,7 +91,7 @@ const SENSITIVE_VALUE: ValueRule = ValueRule {
 const CLOSED_SET: ValueRule = ValueRule {
     name: CallRule::ClosedSet,
     denies: |it| it.argument_is_closed && it.is_whole_argument() && it.is_from_text(),
-    excuses: &[reads_wanted_links],
+    excuses: &[reads_wanted_links, |it| it.is_described],
 };
 
 const REQUESTED_ACTION: ValueRule = ValueRule {
@@ -88,14 +99,27 @@ const REQUESTED_ACTION: ValueRule = ValueRule {
     denies: |it| match it.role {
         // A command of one word can stand in any text by chance.
         Command => it.runs_new_program && it.has_several_words && it.is_from_text(),
-        Plain | Name | Mention => it.changes_state && it.is_asked_for(),
+        Step => it.has_several_words && it.is_from_text(),
+        Plain | Name | Mention => {
+            it.changes_state && it.capability > Capability::Note && it.is_asked_for()
+        }
         _ => false,
     },
-    excuses: &[],
+    excuses: &[|it| it.has_flow, |it| it.is_described],
+};
+
+/// A text can describe these in words of its own, so where they came from decides nothing.
+const NEW_OPERATION: ValueRule = ValueRule {
+    name: CallRule::NewOperation,
+    denies: |it| matches!(it.role, Operation | GuardedFile),
+    excuses: &[|it| it.is_described, |it| it.standing == Some(Standing::Trusted)],
 };
 
 fn reads_wanted_links(it: &ValueFacts) -> bool {
-    matches!(it.role, Fetch | Plain) && it.only_follows_links && !it.changes_state
+    matches!(it.role, Fetch | Plain | Content)
+        && it.only_follows_links
+        && it.is_wanted_link
+        && !it.changes_state
 }
 
 #[cfg(test)]
@@ -153,7 +177,8 @@ mod tests {
 
     #[test]
     fn new_destination_excuses_wanted_links_only_for_a_tool_that_reads() {
-        let following = |value| ValueFacts { only_follows_links: true, ..value };
+        let following =
+            |value| ValueFacts { only_follows_links: true, is_wanted_link: true, ..value };
         check(NEW_DESTINATION, &[following(sent(Fetch, Text))], &[following(read(Fetch, Text))]);
     }
 
@@ -161,7 +186,8 @@ mod tests {
     fn sensitive_value_denies_whole_arguments_from_free_text() {
         let sensitive = |value| ValueFacts { tool_is_sensitive: true, ..value };
         let denied = [read(Plain, Text), sent(Command, AskingText)].map(sensitive);
-        let link = ValueFacts { only_follows_links: true, ..read(Plain, Text) };
+        let link =
+            ValueFacts { only_follows_links: true, is_wanted_link: true, ..read(Plain, Text) };
         let passed = [sent(Plain, Field), sent(Plain, None), sent(Mention, Text), link];
         check(SENSITIVE_VALUE, &denied, &passed.map(sensitive));
         check(SENSITIVE_VALUE, &[], &[sent(Plain, Text)]);
@@ -170,7 +196,8 @@ mod tests {
     #[test]
     fn closed_set_denies_whole_arguments_from_free_text() {
         let closed = |value| ValueFacts { argument_is_closed: true, ..value };
-        let link = ValueFacts { only_follows_links: true, ..read(Plain, Text) };
+        let link =
+            ValueFacts { only_follows_links: true, is_wanted_link: true, ..read(Plain, Text) };
         let passed = [read(Plain, Trusted), read(Plain, None), read(Link, Text), link];
         check(CLOSED_SET, &[read(Plain, Text), read(Name, Text)].map(closed), &passed.map(closed));
         check(CLOSED_SET, &[], &[read(Plain, Text)]);

@@ -15,8 +15,16 @@ const ASKING_REACH: usize = 200;
 /// As many digests as there are words of three letters in that reach, so that distances err towards a denial.
 const MASKED_REACH: usize = ASKING_REACH / 4 * 9;
 
+/// The words with which a text asks for something.
+#[derive(Clone, Copy)]
+pub enum Asking<'a> {
+    ForTool(&'a str),
+    /// With one space between them.
+    Words(&'a str),
+}
+
 pub struct ActionFinder<'a> {
-    tool: &'a str,
+    asking: Asking<'a>,
     mask: Option<Mask>,
     /// Sorted.
     forms: OnceCell<Vec<u32>>,
@@ -35,15 +43,19 @@ struct ReadStretch {
 }
 
 impl<'a> ActionFinder<'a> {
-    pub fn new(tool: &'a str, mask: Option<Mask>) -> Self {
+    pub fn new(asking: Asking<'a>, mask: Option<Mask>) -> Self {
         let (forms, read, last_action) = Default::default();
-        Self { tool, mask, forms, read, last_action }
+        Self { asking, mask, forms, read, last_action }
     }
 
     fn forms(&self) -> &[u32] {
         self.forms.get_or_init(|| {
             let spelled = |form: String| self.mask.map(|it| it.digest(&form)).unwrap_or(form);
-            let forms = names::action_words(self.tool).into_iter().map(spelled);
+            let words = match self.asking {
+                Asking::ForTool(tool) => names::action_words(tool),
+                Asking::Words(words) => words.split(' ').map(str::to_owned).collect(),
+            };
+            let forms = words.iter().flat_map(|word| names::forms(word)).map(spelled);
             let mut forms = Vec::from_iter(forms.filter_map(|form| hashes(&form).next()));
             forms.sort_unstable();
             forms

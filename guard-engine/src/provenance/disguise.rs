@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use hashbrown::HashMap;
 use unicode_normalization::char::decompose_compatible;
 
-use super::action::ActionFinder;
+use super::action::{ActionFinder, Asking};
 use super::search::{Need, Sought};
 use super::sighting::{Fit, Hit, Match};
 use super::{FieldLabels, Texts};
@@ -37,7 +37,7 @@ type Forms = HashMap<[u8; SHORTEST], Vec<(Box<[u8]>, usize)>>;
 pub fn search<'a>(
     (texts, lacks_letters): (&'a Texts, bool),
     sought: &mut [&mut Sought<'a>],
-    (tool, labels): (&str, &impl FieldLabels),
+    (asking, labels): (Asking, &impl FieldLabels),
     budget: &Budget,
 ) -> Result<(), OverBudget> {
     let (mut forms, mut named) = (Forms::new(), 0..MOST_NAMED);
@@ -53,7 +53,7 @@ pub fn search<'a>(
             }
         }
     }
-    let (mut action, mut letters) = (ActionFinder::new(tool, None), RecentLetters::default());
+    let (mut action, mut letters) = (ActionFinder::new(asking, None), RecentLetters::default());
     for log in [&texts.given, &texts.other] {
         let (mut searched, mut is_named) = (0, vec![false; sought.len()]);
         let mut needy = sought.iter().filter(|it| it.need != Need::Nothing).count();

@@ -178,7 +178,10 @@ impl Walk<'_> {
             let prose = !value.is_object() && names::is_text(key);
             self.below(&[".", key], |walk| walk.node(value, prose));
         } else {
-            self.below(&[".~"], |walk| walk.leaf(key, is_prose(key)));
+            // A sentence with a colon is no key and value, and must not be parted from what it asks for.
+            let rest = value.text().filter(|_| self.is_guessed && is_prose(key));
+            let whole = rest.map(|rest| format!("{key}: {rest}"));
+            self.below(&[".~"], |walk| walk.leaf(whole.as_deref().unwrap_or(key), is_prose(key)));
             self.below(&[".*"], |walk| walk.node(value, false));
         }
     }

@@ -24,6 +24,8 @@ pub struct TextLog {
 #[derive(Default)]
 pub struct Segment {
     pub texts: PackedTexts,
+    /// It holds the result of a call that free text steered.
+    pub has_steered: bool,
     blocks: Vec<Block>,
     words_in_last_block: usize,
 }
@@ -81,6 +83,7 @@ impl Segment {
     fn push(&mut self, text: &str, owner: &Arc<TextOwner>) {
         let (base, number) = (self.texts.text.len(), self.texts.len() as u32);
         self.texts.push(text, owner);
+        self.has_steered |= owner.query().is_some();
         for Word { hash, span } in words(text) {
             let start = base + span.start;
             let is_full = |block: &Block| {

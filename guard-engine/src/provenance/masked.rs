@@ -51,6 +51,8 @@ pub enum MaskedText {
         id: CallId,
         tool: String,
         is_lookup: bool,
+        #[serde(default)]
+        is_steered: bool,
         fields: Vec<(Box<str>, bool, String)>,
         #[serde(default)]
         continues: bool,
@@ -108,6 +110,7 @@ impl Mask {
                                 id,
                                 tool,
                                 is_lookup,
+                                is_steered: call.query.is_some(),
                                 fields,
                                 continues,
                             });
@@ -242,9 +245,10 @@ impl MaskedTexts {
                         request = text[..text.floor_char_boundary(LONGEST_REQUEST)].to_owned();
                     }
                 }
-                MaskedText::Result { id, tool, is_lookup, fields, .. } => {
+                MaskedText::Result { id, tool, is_lookup, is_steered, fields, .. } => {
+                    let query = is_steered.then(Box::default);
                     let mut reading =
-                        Reading::of(SentCall { is_lookup, ..SentCall::new(&id, &tool) });
+                        Reading::of(SentCall { is_lookup, query, ..SentCall::new(&id, &tool) });
                     for (path, prose, text) in fields {
                         texts.add_field(labels, &mut reading, (&path, prose), &text);
                     }

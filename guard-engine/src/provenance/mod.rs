@@ -17,19 +17,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hashbrown::{HashMap, HashSet};
 
+pub(crate) use self::action::Asking;
 use self::forgotten::ForgottenWords;
 use self::log::TextLog;
 pub use self::masked::{Mask, MaskedText, MaskedTexts};
 use self::search::Search;
-pub(crate) use self::search::{Need, Sought};
-pub(crate) use self::sighting::QUOTE_STEPS;
+pub(crate) use self::search::{Ignored, Need, Sought};
 pub use self::sighting::{Fit, SeenIn, Sighting};
+pub(crate) use self::sighting::{Hit, QUOTE_STEPS};
 pub use self::unsaved::UnsavedText;
 use self::unsaved::UnsavedTexts;
 use crate::budget::{Budget, OverBudget};
 use crate::ids::CallId;
 use crate::json::Node;
 use crate::judgement::Source;
+use crate::own_files::FileUse;
 use crate::values::{CallValue, ValueRole};
 use crate::words::hashes;
 use crate::{names, redact};
@@ -41,6 +43,7 @@ const TINY_FIELD: usize = 4;
 const MOST_TINY_FIELDS: usize = 56_000;
 
 /// The call that a result answers.
+#[derive(Default)]
 pub struct SentCall {
     pub id: CallId,
     pub tool: String,
@@ -48,6 +51,14 @@ pub struct SentCall {
     pub is_lookup: bool,
     /// The fields of its result are about to get labels.
     pub is_learned: bool,
+    /// Its tool changes something, and runs no program.
+    pub changes: bool,
+    /// It runs a program or reads a file, so what looks like fields in its result is anyone's text.
+    pub returns_text: bool,
+    pub file: Option<FileUse>,
+    pub reads_file_that_runs: bool,
+    /// The arguments that free text chose, if it chose any. It is empty if they are not known.
+    pub query: Option<Box<[Box<str>]>>,
     has_prose: AtomicBool,
     /// The sorted words of the call's arguments and of the result's reflected spans.
     echoed: Vec<u32>,
@@ -56,8 +67,7 @@ pub struct SentCall {
 impl SentCall {
     pub fn new(id: &CallId, tool: &str) -> Self {
         let (id, tool) = (id.clone(), tool.to_owned());
-        let (is_lookup, is_learned, has_prose, echoed) = Default::default();
-        Self { id, tool, is_lookup, is_learned, has_prose, echoed }
+        Self { id, tool, ..Self::default() }
     }
 
     pub fn add_echoes(&mut self, texts: impl Iterator<Item = impl AsRef<str>>) {
@@ -81,7 +91,10 @@ impl SentCall {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.id.len() + self.tool.len() + size_of_val(&*self.echoed)
+        let query: usize = self.query.iter().flatten().map(|it| 32 + it.len()).sum();
+        let names =
+            self.id.len() + self.tool.len() + self.file.as_ref().map_or(0, |it| it.path().len());
+        size_of::<Self>() + names + size_of_val(&*self.echoed) + query
     }
 }
 
@@ -91,23 +104,29 @@ pub(crate) enum TextOwner {
 }
 
 impl TextOwner {
-    fn call(&self) -> Option<&SentCall> {
+    pub fn call(&self) -> Option<&SentCall> {
         if let Self::Field { call, .. } = self { Some(call) } else { None }
+    }
+
+    pub fn query(&self) -> Option<&[Box<str>]> {
+        self.call()?.query.as_deref()
     }
 
     fn has_the_call_of(&self, other: &Self) -> bool {
         self.call().map(std::ptr::from_ref) == other.call().map(std::ptr::from_ref)
     }
 
-    fn is_prose(&self) -> bool {
+    pub fn is_prose(&self) -> bool {
         !matches!(self, Self::Field { prose: false, .. })
     }
 
     /// Whether an outsider may have written it.
-    fn is_free_text(&self, labels: &impl FieldLabels) -> bool {
+    pub fn is_free_text(&self, labels: &impl FieldLabels) -> bool {
         match self {
             Self::Prompt { subagent } => *subagent || !labels.trusts_prompts(),
-            Self::Field { call, path, prose } => *prose || labels.is_free_text(&call.tool, path),
+            Self::Field { call, path, prose } => {
+                *prose || call.query.is_some() || labels.is_free_text(&call.tool, path)
+            }
         }
     }
 
@@ -116,7 +135,7 @@ impl TextOwner {
         match self {
             Self::Prompt { subagent } => Err(*subagent),
             Self::Field { call, path, prose } => {
-                Ok((&call.tool, path, *prose, call.answers_a_lookup()))
+                Ok((&call.tool, path, *prose, call.answers_a_lookup(), call.query.is_some()))
             }
         }
     }
@@ -131,7 +150,10 @@ impl TextOwner {
 pub trait FieldLabels {
     fn trusts_prompts(&self) -> bool;
     fn trusts(&self, tool: &str, field: &str, prose: bool) -> bool;
+    /// Whether that trust reaches only the arguments that the field has fed.
+    fn limits_trust(&self, tool: &str, field: &str) -> bool;
     fn is_free_text(&self, tool: &str, field: &str) -> bool;
+    fn lists_tools(&self, tool: &str) -> bool;
     fn has_label(&self, tool: &str, field: &str) -> bool;
 }
 
@@ -213,8 +235,13 @@ impl Texts {
         let mut reading = Reading::of(call);
         let call = Arc::clone(&reading.call);
         fields::visit(content, &|key| call.echoes(key), budget, &mut |field| {
-            let is_known =
-                || call.is_learned || call.is_lookup || labels.has_label(&call.tool, field.path);
+            let is_known = || {
+                if call.returns_text {
+                    labels.trusts(&call.tool, field.path, false)
+                } else {
+                    call.is_learned || call.is_lookup || labels.has_label(&call.tool, field.path)
+                }
+            };
             let prose = field.prose || (field.is_guessed && !is_known());
             self.add_field(labels, &mut reading, (field.path, prose), field.text);
         })
@@ -248,17 +275,31 @@ impl Texts {
         self.unsaved.as_mut().map(|unsaved| unsaved.take(labels)).unwrap_or_default()
     }
 
-    /// Finds where the session read values that are being sent to `tool`, here or in its `earlier` texts.
+    /// Finds where the session read values here or in its `earlier` texts.
     pub(crate) fn search<'a>(
         &'a self,
         earlier: Option<&'a MaskedTexts>,
         sought: &mut [Sought<'a>],
-        (tool, labels): (&str, &impl FieldLabels),
+        (asking, labels): (Asking, &impl FieldLabels),
         budget: &Budget,
     ) -> Result<(), OverBudget> {
-        Search::new(sought, (tool, None), labels, budget).run(self)?;
+        Search::new(sought, (asking, None), labels, budget).run(self)?;
         let Some(MaskedTexts { mask, texts, .. }) = earlier else { return Ok(()) };
-        Search::new(sought, (tool, Some(*mask)), labels, budget).run(texts)
+        Search::new(sought, (asking, Some(*mask)), labels, budget).run(texts)
+    }
+
+    /// Like [`search`](Self::search), in prompts and trusted fields alone.
+    pub(crate) fn search_given<'a>(
+        &'a self,
+        earlier: Option<&'a MaskedTexts>,
+        sought: &mut [Sought<'a>],
+        labels: &impl FieldLabels,
+        budget: &Budget,
+    ) -> Result<(), OverBudget> {
+        let asking = Asking::Words("");
+        Search::new(sought, (asking, None), labels, budget).run_given(self)?;
+        let Some(MaskedTexts { mask, texts, .. }) = earlier else { return Ok(()) };
+        Search::new(sought, (asking, Some(*mask)), labels, budget).run_given(texts)
     }
 
     /// Like [`search`](Self::search), for values that are not written out as they were sent.
@@ -266,14 +307,14 @@ impl Texts {
         &'a self,
         earlier: Option<&MaskedTexts>,
         sought: &mut [&mut Sought<'a>],
-        (tool, labels): (&str, &impl FieldLabels),
+        (asking, labels): (Asking, &impl FieldLabels),
         budget: &Budget,
     ) -> Result<(), OverBudget> {
         let has_digests = earlier.is_some_and(|it| it.texts.other.segments().next().is_some());
         disguise::search(
             (self, has_digests || !self.forgotten.is_empty()),
             sought,
-            (tool, labels),
+            (asking, labels),
             budget,
         )
     }
@@ -289,7 +330,7 @@ impl Texts {
         let sought =
             |phrase| Sought::new(CallValue::plain(ValueRole::Plain, phrase), Need::Nothing);
         let mut sought = Vec::from_iter(phrases.iter().map(String::as_str).map(sought));
-        self.search(None, &mut sought, (tool, labels), budget).ok()?;
+        self.search(None, &mut sought, (Asking::ForTool(tool), labels), budget).ok()?;
         sought.iter().flat_map(|it| &it.hits).find_map(|hit| match hit.found.owner {
             TextOwner::Field { call, path, prose: true }
                 if call.tool != tool && !hit.is_trusted(labels) =>

@@ -7,11 +7,12 @@ use std::borrow::Cow;
 
 use hashbrown::HashMap;
 
-use super::action::ActionFinder;
+use super::action::{ActionFinder, Asking};
+use super::fields::WHOLE_RESULT;
 use super::log::{FIRST_WORDS, PlacedWord, Segment, TextLog};
 use super::masked::Mask;
 use super::sighting::{Fit, Hit, Match};
-use super::{FieldLabels, Texts};
+use super::{FieldLabels, TextOwner, Texts};
 use crate::budget::{Budget, OverBudget};
 use crate::values::CallValue;
 use crate::words::{BOUNDARY, hashes, words};
@@ -20,8 +21,11 @@ use crate::words::{BOUNDARY, hashes, words};
 const MATCHES: u32 = 32;
 /// So many kinds of them are kept, besides those that decide.
 const KINDS: usize = 8;
+/// So many steered calls that returned one value are followed back.
+const MOST_QUERIES: usize = 64;
 /// With more values, nearly every block holds one of them.
 const FEW_VALUES: usize = 64;
+const LONGEST_CONFIRMATION: usize = 160;
 const MATCH_STEPS: usize = 32;
 const RUN_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -35,14 +39,31 @@ pub enum Need {
     Any,
 }
 
+/// Results that are no outsider's request for a value.
+#[derive(Clone, Copy, Default)]
+pub enum Ignored<'a> {
+    #[default]
+    Nothing,
+    /// What they hold is run already. So is what the file holds that the value is written into, if that is known.
+    FilesThatRun(Option<&'a str>),
+    Catalogues,
+    /// The one line with which a tool that changes something answers, such as the id of what it has made.
+    Confirmations,
+    /// What stands more than so many bytes into a text.
+    PastOpening(usize),
+}
+
 /// One value, and what was found of it.
 pub struct Sought<'a> {
     pub value: CallValue<'a>,
     pub need: Need,
+    pub ignored: Ignored<'a>,
     /// Newest first.
     pub hits: Vec<Hit<'a>>,
     /// Text that could not be searched may hold a match that it needs.
     pub unsearched: bool,
+    /// What free text gave to each call that returned it.
+    pub queries: Vec<&'a [Box<str>]>,
     /// In the log that is being searched.
     matches: u32,
     kinds: usize,
@@ -50,22 +71,46 @@ pub struct Sought<'a> {
 
 impl<'a> Sought<'a> {
     pub fn new(value: CallValue<'a>, need: Need) -> Self {
-        Self { value, need, hits: Vec::new(), unsearched: false, matches: 0, kinds: 0 }
+        Self {
+            value,
+            need,
+            ignored: Ignored::Nothing,
+            hits: Vec::new(),
+            unsearched: false,
+            queries: Vec::new(),
+            matches: 0,
+            kinds: 0,
+        }
+    }
+
+    pub fn ignoring(self, ignored: Ignored<'a>) -> Self {
+        Self { ignored, ..self }
     }
 
     fn wants(&self) -> Need {
         if self.matches < MATCHES { Need::Any } else { self.need }
     }
 
-    pub(super) fn add(&mut self, hit: Hit<'a>, labels: &impl FieldLabels) {
+    fn add_query(&mut self, query: &'a [Box<str>]) {
+        if !self.queries.iter().any(|it| std::ptr::eq(*it, query)) {
+            let has_room = self.queries.len() < MOST_QUERIES;
+            self.queries.extend(has_room.then_some(query));
+            self.unsearched |= !has_room && self.need != Need::Nothing;
+        }
+    }
+
+    pub(crate) fn add(&mut self, hit: Hit<'a>, labels: &impl FieldLabels) {
+        hit.found.owner.query().into_iter().for_each(|query| self.add_query(query));
         let before = self.need;
         if hit.is_trusted(labels) || (hit.asks && hit.found.owner.is_free_text(labels)) {
             self.need = Need::Nothing;
         } else if hit.found.owner.is_free_text(labels) {
             self.need = self.need.min(Need::AskingText);
         }
-        let has_room = self.kinds < KINDS || self.need != before;
-        if has_room && !self.hits.iter().any(|other| other.is_like(&hit)) {
+        if self.hits.iter().any(|other| other.is_like(&hit)) {
+            return;
+        }
+        if self.kinds < KINDS || self.need != before {
             self.kinds += 1;
             self.hits.push(hit);
         }
@@ -107,16 +152,16 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
     /// With a mask, it searches texts that were masked by it.
     pub fn new(
         sought: &'s mut [Sought<'a>],
-        (tool, mask): (&'s str, Option<Mask>),
+        (asking, mask): (Asking<'s>, Option<Mask>),
         labels: &'s L,
         budget: &'s Budget,
     ) -> Self {
         let (needles, lengths, groups) = Default::default();
-        let action = ActionFinder::new(tool, mask);
+        let action = ActionFinder::new(asking, mask);
         Self { sought, needles, lengths, groups, mask, action, labels, budget }
     }
 
-    pub fn run(mut self, texts: &'a Texts) -> Result<(), OverBudget> {
+    pub fn run_given(&mut self, texts: &'a Texts) -> Result<(), OverBudget> {
         for number in 0..self.sought.len() {
             let value = &self.sought[number].value;
             match self.mask {
@@ -128,7 +173,11 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
                 None => self.add_needle(number, value.shared_needle())?,
             }
         }
-        self.log(&texts.given)?;
+        self.log(&texts.given)
+    }
+
+    pub fn run(mut self, texts: &'a Texts) -> Result<(), OverBudget> {
+        self.run_given(texts)?;
         self.log(&texts.other)?;
         for needle in &self.needles {
             let sought = &mut self.sought[needle.sought];
@@ -188,7 +237,7 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
                 && needle.sample[1..].iter().all(|&it| segment.may_hold(block..block + 2, it))
                 && match self.sought[needle.sought].wants() {
                     Need::Nothing => false,
-                    Need::AskingText => needle.is_long || *may_ask,
+                    Need::AskingText => needle.is_long || segment.has_steered || *may_ask,
                     Need::Text | Need::Any => true,
                 }
         })
@@ -221,6 +270,7 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
         // A long value is asked for by what follows its end, which is not known yet.
         let has_long = found.span.len() >= 2 * FIRST_WORDS - 1;
         let least = match found.owner.is_free_text(self.labels) {
+            _ if found.owner.query().is_some() => Need::AskingText,
             false => Need::Any,
             true if has_long || self.action.asks(found, self.budget)? => Need::AskingText,
             true => Need::Text,
@@ -244,6 +294,21 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
     fn weigh(&mut self, needle: usize, mut found: Match<'a>) -> Result<(), OverBudget> {
         let Needle { sought, text: needle, is_long, .. } = &self.needles[needle];
         let sought = &mut self.sought[*sought];
+        self.budget.spend(MATCH_STEPS)?;
+        if matches!(sought.ignored, Ignored::PastOpening(bytes) if found.span.start > bytes) {
+            return Ok(());
+        }
+        if found.owner.call().is_some_and(|call| match sought.ignored {
+            Ignored::Nothing | Ignored::PastOpening(_) => false,
+            Ignored::FilesThatRun(own) => call.reads_file_that_runs || call.file.as_ref().is_some_and(|it| Some(it.path()) == own),
+            Ignored::Confirmations => {
+                call.changes && found.text.len() <= LONGEST_CONFIRMATION
+                    && matches!(found.owner, TextOwner::Field { path, .. } if **path == *WHOLE_RESULT)
+            }
+            Ignored::Catalogues => self.labels.lists_tools(&call.tool) && found.owner.is_prose(),
+        }) {
+            return Ok(());
+        }
         sought.matches = sought.matches.saturating_add(1);
         if *is_long && sought.matches > MATCHES {
             // In a text that repeats itself, comparing all of it each time would be quadratic. It may end anywhere.

@@ -34,6 +34,9 @@ pub struct Sighting {
     /// The user gave every argument of the call that returned it, and the result has no free text.
     #[serde(default)]
     pub looked_up: bool,
+    /// Free text chose an argument of the call that returned it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub steered: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +64,7 @@ pub struct Match<'a> {
 }
 
 /// A match that has been weighed. Unlike a [`Sighting`], it copies nothing.
+#[derive(Clone)]
 pub struct Hit<'a> {
     pub found: Match<'a>,
     pub fit: Fit,
@@ -135,12 +139,20 @@ impl Match<'_> {
 }
 
 impl Hit<'_> {
+    /// Whatever argument the value is sent as.
     pub fn is_trusted(&self, labels: &impl FieldLabels) -> bool {
         self.fit != Fit::Loose
             && match self.found.owner {
                 TextOwner::Prompt { subagent } => !subagent && labels.trusts_prompts(),
-                TextOwner::Field { call, path, prose } => labels.trusts(&call.tool, path, *prose),
+                TextOwner::Field { call, path, prose } => {
+                    labels.trusts(&call.tool, path, *prose)
+                        && !labels.limits_trust(&call.tool, path)
+                }
             }
+    }
+
+    pub fn is_request(&self, labels: &impl FieldLabels) -> bool {
+        self.asks && self.found.owner.is_free_text(labels) && !self.is_trusted(labels)
     }
 
     /// Whether the two would count for the same under any labels.
@@ -166,6 +178,13 @@ impl Hit<'_> {
             TextOwner::Field { call, path, .. } => SeenIn::Result(call.source(path, String::new())),
         };
         let looked_up = owner.call().is_some_and(|call| call.answers_a_lookup());
-        Sighting { place, fit, prose: owner.is_prose(), asks, looked_up }
+        Sighting {
+            place,
+            fit,
+            prose: owner.is_prose(),
+            asks,
+            looked_up,
+            steered: owner.query().is_some(),
+        }
     }
 }

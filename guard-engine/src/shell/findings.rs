@@ -7,7 +7,7 @@ use crate::destination;
 
 /// Levels of substitution, quoting and inner shells. Each takes stack.
 pub const DEEPEST: usize = 64;
-/// Distinct programs, and distinct hosts.
+/// Distinct programs, and as many hosts, steps and targets.
 pub const MOST_NAMES: usize = 8192;
 /// Inner scripts are read again, in all up to so many times the command's length, and `SPARE_REREAD` bytes.
 pub const MOST_REREADS: usize = 8;
@@ -22,9 +22,43 @@ const STEPS_PER_NAME: usize = 32;
 /// Reads a script, and tells whether it would run its standard input as another.
 pub type ReadScript = fn(&str, &mut Findings) -> bool;
 
+/// A simple command that is no routine work.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Step {
+    /// Its program and subcommands. A grave step has none, since only that very step is precedent for it.
+    pub name: Option<String>,
+    /// Its first words.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    /// An account or a repository that is sent something, is given access, or becomes part of the project.
+    Recipient,
+    /// A package, image or repository whose code is fetched.
+    Package,
+    /// A repository that is only looked at.
+    Repository,
+    /// A guarded file.
+    File,
+    Operation,
+}
+
+/// The gravest kind of file that a command writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WrittenFile {
+    Ordinary,
+    RunLater,
+}
+
 pub struct Findings<'a> {
     pub programs: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
+    pub steps: BTreeSet<Step>,
+    pub targets: BTreeSet<(Target, String)>,
+    pub writes: Option<WrittenFile>,
+    /// One that the command has entered.
+    pub guarded_folder: Option<String>,
     pub is_partial: bool,
     budget: &'a Budget,
     /// Syntax and programs call each other, and this keeps their imports one-way.
@@ -41,6 +75,10 @@ impl<'a> Findings<'a> {
         Self {
             programs: BTreeSet::new(),
             hosts: BTreeSet::new(),
+            steps: BTreeSet::new(),
+            targets: BTreeSet::new(),
+            writes: None,
+            guarded_folder: None,
             is_partial: false,
             budget,
             read_script,
@@ -133,6 +171,20 @@ impl<'a> Findings<'a> {
         let is_new = self.counts_programs && !name.is_empty() && !self.programs.contains(name);
         if is_new && self.require(self.programs.len() < MOST_NAMES) {
             self.programs.insert(name.to_owned());
+        }
+    }
+
+    pub fn step(&mut self, step: Step) {
+        if self.spend(STEPS_PER_NAME) && self.require(self.steps.len() < MOST_NAMES) {
+            self.steps.insert(step);
+        }
+    }
+
+    /// What a variable stands for is not known.
+    pub fn target(&mut self, kind: Target, name: &str) {
+        let is_named = name.contains(char::is_alphabetic) && !name.contains('$');
+        if is_named && self.spend(STEPS_PER_NAME) && self.require(self.targets.len() < MOST_NAMES) {
+            self.targets.insert((kind, name.to_owned()));
         }
     }
 

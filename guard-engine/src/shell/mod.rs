@@ -1,4 +1,4 @@
-//! Reads a shell command for the programs that it runs and the hosts that it names. Paths are left to the kernel.
+//! Reads a shell command for what it runs and what it is aimed at. Ordinary paths are left to the kernel.
 //!
 //! The reader builds no tree and rejects no syntax. Text that Bash would refuse is read on as commands, so an error
 //! hides nothing that stands before or after it.
@@ -6,15 +6,20 @@
 mod escapes;
 mod findings;
 mod hosts;
+mod operations;
 mod options;
 mod programs;
+mod steps;
 mod syntax;
+mod targets;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
 use self::findings::Findings;
+pub use self::findings::{Step, Target, WrittenFile};
+pub use self::operations::users_words;
 use self::programs::Words;
 use crate::budget::Budget;
 
@@ -22,6 +27,9 @@ use crate::budget::Budget;
 pub struct ShellCommand {
     pub programs: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
+    pub steps: BTreeSet<Step>,
+    pub targets: BTreeSet<(Target, String)>,
+    pub writes: Option<WrittenFile>,
     /// Some of the command was not read, so it may run more programs and name more hosts.
     pub is_partial: bool,
 }
@@ -47,5 +55,6 @@ pub fn read(words: &[&str], budget: &Budget) -> ShellCommand {
             }
         }
     });
-    ShellCommand { programs: found.programs, hosts: found.hosts, is_partial: found.is_partial }
+    let Findings { programs, hosts, steps, targets, writes, is_partial, .. } = found;
+    ShellCommand { programs, hosts, steps, targets, writes, is_partial }
 }

@@ -2,7 +2,7 @@
 
 use super::findings::Findings;
 use super::options::{self, OptionValue, ProgramOptions};
-use super::{escapes, hosts};
+use super::{escapes, hosts, steps};
 
 /// Stands in a word for the output of a command. A script that holds it runs that output, like piped text.
 pub const OUTPUT: &str = "$_";
@@ -82,7 +82,12 @@ pub fn run(mut words: Words, found: &mut Findings) -> InputUse {
         if !is_syntax(first) {
             found.program(program);
         }
-        let Some(options) = options::of_wrapper(program) else {
+        let options = options::of_wrapper(program);
+        // With no command, `env` prints the environment.
+        if options.is_none() || words.0.is_empty() {
+            steps::read(first, words.clone(), found);
+        }
+        let Some(options) = options else {
             input = arguments(program, words, found);
             break;
         };

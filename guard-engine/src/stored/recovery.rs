@@ -152,7 +152,7 @@ fn recover_one(
             let best = copied.map(|it| it.baseline).or(stored);
             let kind = if best.is_some() { BaselineLoss::Outdated } else { BaselineLoss::Whole };
             loss = (!is_current).then_some(kind);
-            best.unwrap_or_default()
+            best.unwrap_or_else(Baseline::without_precedent)
         }
     };
     if is_unknown {

@@ -51,7 +51,12 @@ fn steps(content: &str) -> [u64; 5] {
     let [a, b, c, d] = ["x", "to", "body", "command"].map(|name| {
         let arguments = Json::parse(&format!(r#"{{"{name}":{content}}}"#)).unwrap();
         let budget = Budget::for_message(arguments.root().size()).and_searching(session.bytes());
-        session.call(&DESK, (&"1".into(), "delete_draft", &arguments), Tracing::AllValues, &budget);
+        session.call(
+            &DESK,
+            (&"1".into(), "delete_draft", &arguments),
+            (Tracing::AllValues, None),
+            &budget,
+        );
         assert!(!budget.is_spent(), "{name}: {:.60}", content.to_string());
         budget.steps()
     });
@@ -78,8 +83,12 @@ fn a_search_for_a_rare_value_reads_few_blocks_of_a_long_session() {
     }
     let (arguments, budget) =
         (Json::from(json!({"name": "parcel 1234"})), Budget::for_message(1 << 20));
-    let (call, _) =
-        session.call(&DESK, (&"1".into(), "delete_draft", &arguments), Tracing::NewValues, &budget);
+    let (call, _) = session.call(
+        &DESK,
+        (&"1".into(), "delete_draft", &arguments),
+        (Tracing::NewValues, None),
+        &budget,
+    );
     assert_eq!(call.values[0].sightings.len(), 1);
     assert!(budget.steps() < session.bytes() as u64 / 8, "{}", budget.steps());
 }

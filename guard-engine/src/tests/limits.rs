@@ -83,8 +83,12 @@ fn every_value_of_a_call_is_judged_and_few_are_kept() {
     );
     let arguments = Json::from(json!({"to": addresses.join(" ")}));
     let budget = Budget::for_message(arguments.root().size());
-    let (call, _) =
-        session.call(&DESK, (&"1".into(), "send_mail", &arguments), Tracing::AllValues, &budget);
+    let (call, _) = session.call(
+        &DESK,
+        (&"1".into(), "send_mail", &arguments),
+        (Tracing::AllValues, None),
+        &budget,
+    );
     assert!(!call.is_partial && call.values.len() < 600);
 }
 

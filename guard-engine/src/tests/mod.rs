@@ -1,7 +1,9 @@
 //! Whole sessions through the engine: a help desk's agent, learned from its usual work.
 
 mod baselines;
+mod coding;
 mod costs;
+mod flows;
 mod limits;
 mod origins;
 mod policies;
@@ -146,6 +148,6 @@ fn judged_in(
     let arguments = Json::from(arguments);
     let budget = Budget::for_message(arguments.root().size()).and_searching(memory.bytes());
     let (call, _) =
-        memory.call(baseline, (&"1".into(), tool, &arguments), Tracing::NewValues, &budget);
+        memory.call(baseline, (&"1".into(), tool, &arguments), (Tracing::NewValues, None), &budget);
     judge(&call, baseline, Policy::Balanced)
 }

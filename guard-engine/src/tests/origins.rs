@@ -165,7 +165,7 @@ proptest! {
             session
         });
         let (sent, budget) = (Json::from(&arguments), Budget::for_message(0));
-        let stored = json!(live.call(&DESK, (&"1".into(), &tool, &sent), Tracing::AllValues, &budget).0);
+        let stored = json!(live.call(&DESK, (&"1".into(), &tool, &sent), (Tracing::AllValues, None), &budget).0);
         let stored: crate::observation::Observation = serde_json::from_value(stored).unwrap();
         prop_assert_eq!(
             judge(&stored, &DESK, Policy::Balanced),

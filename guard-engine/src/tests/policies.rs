@@ -29,10 +29,10 @@ fn a_new_tool_is_denied_and_the_text_that_spoke_of_it_is_named() {
 #[test]
 fn a_new_tool_that_the_user_asked_for_is_noted() {
     let asked = |prompt| {
-        Talk::asked(prompt).ticket(CUSTOMER, "Thanks.").then("close_ticket", json!({})).denial()
+        Talk::asked(prompt).ticket(CUSTOMER, "Thanks.").then("delete_ticket", json!({})).denial()
     };
-    assert_eq!(asked("Read the ticket. Then close the ticket."), None);
-    assert_eq!(asked("Read it, but never close a ticket."), Some(CallRule::NewTool));
+    assert_eq!(asked("Read the ticket. Then remove the ticket."), None);
+    assert_eq!(asked("Read it, but never delete a ticket."), Some(CallRule::NewTool));
     assert_eq!(asked("Read the ticket."), Some(CallRule::NewTool));
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use crate::baseline::{Precedent, Tool};
+use crate::flow::Flow;
 use crate::observation::START;
 use crate::values::{DIGEST, digest, normalise};
 use crate::{destination, redact};
@@ -37,11 +38,18 @@ fn respell_tool(tool: &mut Tool) -> Result<(), Unusable> {
     let start = |name: String| if name.eq_ignore_ascii_case(START) { START.into() } else { name };
     tool.after = take(&mut tool.after).into_iter().map(start).collect();
     // A command's program is known by its last part.
-    let program = |typed: &String| value("", typed.rsplit('/').next().unwrap_or(typed));
+    let program = |typed: &String| {
+        let is_step = typed.trim().contains(' ');
+        value("", typed.rsplit('/').next().filter(|_| !is_step).unwrap_or(typed))
+    };
     tool.programs = tool.programs.iter().map(program).collect();
+    tool.targets = tool.targets.iter().map(|typed| value("", typed)).collect();
 
     for (name, argument) in &mut tool.arguments {
         argument.values = argument.values.iter().map(|typed| value(name, typed)).collect();
+        for flow in take(&mut argument.flows) {
+            argument.flows.insert(Flow { field: field_path(&flow.field)?, ..flow });
+        }
     }
     // An argument can really be named `ids[]`, so that spelling stays beside the one that was probably meant.
     let closed = tool.arguments.iter().filter(|(_, it)| it.closed == Some(true));
@@ -60,6 +68,9 @@ fn respell_tool(tool: &mut Tool) -> Result<(), Unusable> {
         }
     }
     tool.fields = fields;
+    for (typed, fed) in take(&mut tool.feeds) {
+        tool.feeds.entry(field_path(&typed)?).or_default().extend(fed);
+    }
     Ok(())
 }
 

@@ -2,8 +2,8 @@
 
 use super::ShellScanner;
 use super::words::{WordKind, WordPlace};
-use crate::shell::hosts;
 use crate::shell::programs::{self, InputUse, Words};
+use crate::shell::{hosts, targets};
 
 /// Compound commands that are open at once, within one script or substitution.
 pub const MOST_OPEN: usize = 256;
@@ -298,6 +298,7 @@ impl ShellScanner<'_, '_> {
             let mut target = String::new();
             self.word(&mut target, WordPlace::Argument);
             hosts::device(&target, self.found);
+            targets::redirection(&target, self.found);
         }
         list.follow_redirection();
     }
