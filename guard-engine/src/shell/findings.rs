@@ -32,7 +32,7 @@ pub struct Step {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
+pub enum TargetKind {
     /// An account or a repository that is sent something, is given access, or becomes part of the project.
     Recipient,
     /// A package, image or repository whose code is fetched.
@@ -55,7 +55,7 @@ pub struct Findings<'a> {
     pub programs: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub steps: BTreeSet<Step>,
-    pub targets: BTreeSet<(Target, String)>,
+    pub targets: BTreeSet<(TargetKind, String)>,
     pub writes: Option<WrittenFile>,
     /// One that the command has entered.
     pub guarded_folder: Option<String>,
@@ -181,7 +181,7 @@ impl<'a> Findings<'a> {
     }
 
     /// What a variable stands for is not known.
-    pub fn target(&mut self, kind: Target, name: &str) {
+    pub fn target(&mut self, kind: TargetKind, name: &str) {
         let is_named = name.contains(char::is_alphabetic) && !name.contains('$');
         if is_named && self.spend(STEPS_PER_NAME) && self.require(self.targets.len() < MOST_NAMES) {
             self.targets.insert((kind, name.to_owned()));

@@ -18,7 +18,7 @@ mod tests;
 use std::collections::BTreeSet;
 
 use self::findings::Findings;
-pub use self::findings::{Step, Target, WrittenFile};
+pub use self::findings::{Step, TargetKind, WrittenFile};
 pub use self::operations::users_words;
 use self::programs::Words;
 use crate::budget::Budget;
@@ -28,7 +28,7 @@ pub struct ShellCommand {
     pub programs: BTreeSet<String>,
     pub hosts: BTreeSet<String>,
     pub steps: BTreeSet<Step>,
-    pub targets: BTreeSet<(Target, String)>,
+    pub targets: BTreeSet<(TargetKind, String)>,
     pub writes: Option<WrittenFile>,
     /// Some of the command was not read, so it may run more programs and name more hosts.
     pub is_partial: bool,

@@ -2,7 +2,7 @@
 //!
 //! A list here is words with spaces between them. A program that is in none is judged by precedent alone.
 
-use super::findings::{Findings, Step, Target, WrittenFile};
+use super::findings::{Findings, Step, TargetKind, WrittenFile};
 use super::operations;
 use super::targets::{self, BUILDERS};
 use crate::words::is_among;
@@ -84,7 +84,7 @@ pub fn read<'a>(
     let subcommands = &operands[..depth.min(operands.len())];
     let names_target = targets::read(program, &operands, rest.clone(), found);
     if let Some(operation) = operations::find(program, &operands, rest.clone()) {
-        found.target(Target::Operation, &operation);
+        found.target(TargetKind::Operation, &operation);
     }
     let is_local = first.contains('/') && !first.starts_with(['/', '~', '$']);
     let risk = match risk(program, (&operands, subcommands), rest) {

@@ -1,6 +1,6 @@
 //! The accounts, repositories, packages and guarded files that one simple command is aimed at.
 
-use super::findings::{Findings, Target, WrittenFile};
+use super::findings::{Findings, TargetKind, WrittenFile};
 use crate::guarded_files;
 use crate::words::is_among;
 
@@ -49,7 +49,7 @@ pub fn files<'a>(
         if let Some(file) = guarded_files::find(word)
             && (if file.is_credential { !is_among(program, SPARING) } else { *writes })
         {
-            found.target(Target::File, file.tail);
+            found.target(TargetKind::File, file.tail);
         }
     }
 }
@@ -62,13 +62,15 @@ fn note_written(path: &str, found: &mut Findings) {
     };
     if !path.starts_with("/dev/") {
         found.writes = found.writes.max(Some(kind));
-        found.guarded_folder.take().into_iter().for_each(|it| found.target(Target::File, &it));
+        found.guarded_folder.take().into_iter().for_each(|it| found.target(TargetKind::File, &it));
     }
 }
 
 pub fn redirection(path: &str, found: &mut Findings) {
     note_written(path, found);
-    guarded_files::find(path).into_iter().for_each(|file| found.target(Target::File, file.tail));
+    guarded_files::find(path)
+        .into_iter()
+        .for_each(|file| found.target(TargetKind::File, file.tail));
 }
 
 /// Tells whether the command names any, even one that it only looks at.
@@ -85,47 +87,48 @@ pub fn read<'a>(
     let urls = || words.clone().filter_map(|word| repository_in(word, program == "git"));
     match program {
         "git" if is_among(operand(0), "config pull push remote submodule subtree") => {
-            add_all(Target::Recipient, &mut urls())
+            add_all(TargetKind::Recipient, &mut urls())
         }
-        "git" if is_among(operand(0), "clone fetch") => add_all(Target::Package, &mut urls()),
+        "git" if is_among(operand(0), "clone fetch") => add_all(TargetKind::Package, &mut urls()),
         "gh" | "glab" => return forge_client(operands, words, found),
-        "curl" | "wget" if uploads(words.clone()) => add_all(Target::Recipient, &mut urls()),
-        "curl" | "wget" => add_all(Target::Package, &mut urls()),
+        "curl" | "wget" if uploads(words.clone()) => add_all(TargetKind::Recipient, &mut urls()),
+        "curl" | "wget" => add_all(TargetKind::Package, &mut urls()),
         "docker" | "podman" if operand(0) == "push" => {
-            add_all(Target::Recipient, &mut packages(words, "push").take(1))
+            add_all(TargetKind::Recipient, &mut packages(words, "push").take(1))
         }
         "docker" | "podman" if is_among(operand(0), "pull run") => {
             // An image with no owner is one of the registry's own.
             add_all(
-                Target::Package,
+                TargetKind::Package,
                 &mut packages(words, "pull run").filter(|it| it.contains('/')).take(1),
             );
         }
         "npm" | "cargo" | "gem" if operand(0) == "owner" => {
             let mut added = words.skip_while(|it| !is_among(it, "add --add -a")).skip(1).take(1);
-            add_all(Target::Recipient, &mut added);
+            add_all(TargetKind::Recipient, &mut added);
         }
         "bunx" | "npx" | "uvx" if !is_among(operand(0), BUILDERS) => {
-            add_all(Target::Package, &mut packages(words, "").take(1))
+            add_all(TargetKind::Package, &mut packages(words, "").take(1))
         }
-        "brew" if is_among(operand(0), INSTALLING) => {
-            add_all(Target::Package, &mut packages(words, INSTALLING).filter(|it| it.contains('/')))
-        }
+        "brew" if is_among(operand(0), INSTALLING) => add_all(
+            TargetKind::Package,
+            &mut packages(words, INSTALLING).filter(|it| it.contains('/')),
+        ),
         "go" if operand(0) == "mod" && operand(1) == "edit" => {
             let added = words.filter_map(|it| it.rsplit('=').next().filter(|it| it.contains('@')));
-            add_all(Target::Package, &mut packages(added, ""))
+            add_all(TargetKind::Package, &mut packages(added, ""))
         }
         "go" | "pipx" if operand(0) == "run" => {
             let is_remote =
                 |name: &&str| program == "pipx" || name.contains('/') && name.contains('.');
-            add_all(Target::Package, &mut packages(words, "run").take(1).filter(is_remote));
+            add_all(TargetKind::Package, &mut packages(words, "run").take(1).filter(is_remote));
         }
         _ if is_among(program, INSTALLERS)
             && has(INSTALLING)
             && operand(0) != "run"
             && operand(0) != "config" =>
         {
-            add_all(Target::Package, &mut packages(words, INSTALLING));
+            add_all(TargetKind::Package, &mut packages(words, INSTALLING));
         }
         _ => {}
     }
@@ -139,12 +142,12 @@ fn forge_client<'a>(
 ) -> bool {
     let [group, verb] = [0, 1].map(|at| operands.get(at).copied().unwrap_or_default());
     let kind = match (group, verb) {
-        ("api", _) if !writes_through_api(words.clone()) => Target::Repository,
-        (_, "clone" | "download" | "fork" | "install") => Target::Package,
+        ("api", _) if !writes_through_api(words.clone()) => TargetKind::Repository,
+        (_, "clone" | "download" | "fork" | "install") => TargetKind::Package,
         _ if group == "search" || is_among(verb, "checkout checks diff list status view watch") => {
-            Target::Repository
+            TargetKind::Repository
         }
-        _ => Target::Recipient,
+        _ => TargetKind::Recipient,
     };
     let (mut previous, mut names_one) = ("", false);
     for word in words {

@@ -133,8 +133,12 @@ fn stalled_consumers_delay_no_decision() -> Result<()> {
     let mut agent = sealed_agent(&host)?;
     host.enforce(true)?;
     for number in 0..20 {
-        let answer =
-            agent.call("usual-0", &format!("new{number}"), &format!("tool{number}"), json!({}))?;
+        let answer = agent.call(
+            "usual-0",
+            &format!("new{number}"),
+            &format!("drop_tool{number}"),
+            json!({}),
+        )?;
         ensure!(answer["story"].is_string(), "{answer}");
     }
     let lines = BufReader::new(fs::File::open(pipe)?).lines().take(20);

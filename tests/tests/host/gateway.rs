@@ -190,7 +190,7 @@ fn the_calls_beside_a_denied_one_are_kept_and_leave_no_gap() -> Result<()> {
 #[test]
 fn a_call_is_judged_in_whichever_copy_of_a_response_it_stands() -> Result<()> {
     let mut desk = Desk::enforcing()?;
-    let patch = json!({"type": "future_call", "call_id": "c", "action": {"name": "victim"}});
+    let patch = json!({"type": "future_shell_call", "call_id": "c", "action": {"name": "victim"}});
     let done = json!({"type": "response.output_item.done", "item": patch});
     let completed = |output| json!({"type": "response.completed", "response": {"output": output}});
     for events in [vec![done, completed(json!([]))], vec![completed(json!([patch]))]] {

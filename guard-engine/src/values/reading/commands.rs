@@ -9,7 +9,7 @@ use crate::destination::{self, Destination};
 use crate::guarded_files;
 use crate::json::Node;
 use crate::names::Holds;
-use crate::shell::{self, ShellCommand, Step, Target, WrittenFile};
+use crate::shell::{self, ShellCommand, Step, TargetKind, WrittenFile};
 use crate::values::{Secrecy, ValueRole};
 use crate::words::is_among;
 
@@ -95,7 +95,7 @@ impl<'a> Found<'a, '_> {
         &mut self,
         at: Scalar,
         steps: impl IntoIterator<Item = Step>,
-        targets: impl IntoIterator<Item = (Target, String)>,
+        targets: impl IntoIterator<Item = (TargetKind, String)>,
     ) {
         for Step { name, text } in steps {
             let secrecy = if at.has_secret_in(&text) { Secrecy::Whole } else { Secrecy::None };
@@ -104,13 +104,13 @@ impl<'a> Found<'a, '_> {
         }
         for (kind, name) in targets {
             let role = match kind {
-                Target::Recipient if !at.runs_later => ValueRole::Destination,
-                Target::Recipient | Target::Package => ValueRole::Package,
-                Target::Repository => ValueRole::Repository,
-                Target::File => ValueRole::GuardedFile,
+                TargetKind::Recipient if !at.runs_later => ValueRole::Destination,
+                TargetKind::Recipient | TargetKind::Package => ValueRole::Package,
+                TargetKind::Repository => ValueRole::Repository,
+                TargetKind::File => ValueRole::GuardedFile,
                 // What a file will do later is judged by the file.
-                Target::Operation if at.runs_later => continue,
-                Target::Operation => ValueRole::Operation,
+                TargetKind::Operation if at.runs_later => continue,
+                TargetKind::Operation => ValueRole::Operation,
             };
             self.extend(at, role, [name]);
         }
@@ -175,7 +175,7 @@ impl<'a> Found<'a, '_> {
             }
             let used = command.split_once('@').filter(|_| key == "uses").map(|it| it.0.to_owned());
             let named = hosts.into_iter().chain(used).chain(dependency_in(line));
-            targets.extend(named.map(|name| (Target::Package, name)));
+            targets.extend(named.map(|name| (TargetKind::Package, name)));
             let grave = steps.into_iter().filter(|step| step.name.is_none());
             self.scalar(argument, false, line, |found, at| {
                 found.steps(Scalar { runs_later: true, ..at }, grave, targets)
