@@ -54,7 +54,7 @@ pub fn socket(data: &[u8]) {
         let (written, message) = write(message);
         let again = protocol::parse_line(written.as_bytes()).expect("a message can be read back");
         assert_eq!(write(again).0, written);
-        if !matches!(message, Message::Enrol { .. } | Message::Attach { .. }) {
+        if !matches!(message, Message::Enrol(_) | Message::Attach { .. }) {
             let speaker =
                 Speaker { peer: Peer { agent: AGENT, ..Peer::default() }, ..Speaker::default() };
             assert!(is_answered(

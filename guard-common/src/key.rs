@@ -16,6 +16,7 @@ enum Tag {
     Kind,
     CallGrants,
     Unit,
+    Tree,
 }
 
 #[inline(always)]
@@ -94,6 +95,12 @@ pub fn tool_scope(generation: u64, tool: u32) -> u64 {
 #[inline(always)]
 pub fn call_scope(secret: Secret, context: u64) -> u64 {
     tagged(secret, Tag::CallGrants, context)
+}
+
+/// The rules that a profile gives one tree: all its processes, or else its runtime.
+#[inline(always)]
+pub fn tree_scope(secret: Secret, tree: u64, of_runtime: bool) -> u64 {
+    chain(tagged(secret, Tag::Tree, tree), of_runtime as u64)
 }
 
 /// `program` is zero for a rule that holds for every program.

@@ -39,6 +39,8 @@ impl Calls {
     pub const HAS_GRANTS: u32 = 1 << 2;
     /// Taken over at a fork, so it stays when the holder's calls change.
     pub const INHERITED: u32 = 1 << 3;
+    /// One of them runs a git command that changes its repository's settings or checks files out.
+    pub const RUNS_GIT: u32 = 1 << 4;
 }
 
 /// All that judging and recording an effect needs to know of a process.
@@ -67,6 +69,16 @@ impl Actor {
     pub const UNTAMPERED: u32 = 1 << 2;
     /// `env` is looking for a script's interpreter, so the next exec is still the same program.
     pub const IN_ENV: u32 = 1 << 3;
+
+    /// A unit's tree has its cgroup's id, a small number. These bits keep other trees apart, and within an `i64`.
+    pub fn new_tree(random: u64, has_profile: bool) -> u64 {
+        if has_profile { random >> 3 | 1 << 61 } else { random >> 2 | 1 << 62 }
+    }
+
+    #[inline(always)]
+    pub fn has_profile(&self) -> bool {
+        self.tree >> 61 == 1
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -117,6 +129,7 @@ pub const SLACK: usize = 272;
 
 /// Working space that one task owns. A probe can be preempted, so space for each CPU would not do. The state of every
 /// loop lives here as well: Linux 6.1 verifies a loop's first round only, and drops branches that it did not take.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Scratch {
     pub sip: Sip,
@@ -141,6 +154,10 @@ pub struct Scratch {
     /// The access for which no rule has been found yet.
     pub missing: u32,
     pub file_type: u16,
+    /// The marks that came from inodes, and not from names.
+    pub inode_marks: u16,
+    /// What the tree's profile says of the path: [`crate::policy::access`] bits, and exceptions in the next byte.
+    pub profile: u32,
     /// Rings of each component's hash and inode key, by distance from the leaf.
     pub parts: [u64; PARTS],
     pub inodes: [u64; PARTS],
@@ -149,6 +166,7 @@ pub struct Scratch {
     pub text: [u8; TEXT + SLACK],
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Label {
     pub identity: Identity,
@@ -162,3 +180,7 @@ pub struct Label {
     pub old_marks: Marks,
     pub scratch: Scratch,
 }
+
+// Labels outlive an upgrade in their pinned map.
+const _: () = assert!(size_of::<Label>() == LABEL_BYTES);
+const LABEL_BYTES: usize = 2056;

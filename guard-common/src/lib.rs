@@ -29,6 +29,7 @@ mod pod {
         crate::event::EventRecord,
         crate::label::Calls,
         crate::label::Identity,
+        crate::label::Label,
         crate::label::LabelRequest,
         crate::layout::Constants,
         crate::marks::Marks,

@@ -31,6 +31,24 @@ pub mod access {
     pub const MOUNT: u32 = 1 << 7;
 }
 
+/// Where a profile's rules on paths do not hold as they stand.
+pub mod exception {
+    /// A start-up file or a client's settings here are only a repository's files, and so is a credential that the agent made.
+    pub const OWN: u32 = 1;
+    /// It is named like a credential, and is none.
+    pub const PUBLIC: u32 = 1 << 1;
+    pub const UNREAD: u32 = 1 << 2;
+    /// It is neither changed nor the agent's own.
+    pub const CLOSED: u32 = 1 << 3;
+    pub const CLOSED_BUT_TO_GIT: u32 = 1 << 4;
+    /// The same, but open outside any call, since without a channel nothing tells git's work from another's.
+    pub const CLOSED_IN_CALLS: u32 = 1 << 5;
+    /// An empty folder may be made here.
+    pub const MAKEABLE: u32 = 1 << 6;
+    /// Nothing is moved from or to this name, and no symlink takes it.
+    pub const PINNED: u32 = 1 << 7;
+}
+
 /// All zeroes is a sealed agent with no precedent.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -52,7 +70,7 @@ impl AgentEntry {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Permit {
-    /// The generation or the context that the entry belongs to.
+    /// The generation, the context or the tree that the entry belongs to.
     pub owner: u64,
     /// [`access`] bits, shifted by the reach that they have.
     pub access: u64,
@@ -62,6 +80,10 @@ impl Permit {
     pub const EXACT: u32 = 0;
     pub const CHILDREN: u32 = 8;
     pub const TREE: u32 = 16;
+    /// Shifts [`exception`] bits, which have a reach too.
+    pub const EXCEPTIONS: u32 = 32;
+    /// The owner is a tree, so the entry outlives the daemon.
+    pub const OF_TREE: u64 = 1 << 63;
 }
 
 /// How many names of one address are kept.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::baseline::Baseline;
-use crate::effects::{Effect, Footprint};
+use crate::effects::{Effect, EffectRule, Footprint};
 use crate::judgement::Deviation;
 use crate::redact;
 
@@ -17,6 +17,11 @@ pub enum Approvable {
     Effect {
         tool: Option<String>,
         effect: Effect,
+    },
+    /// The same, with nothing generalised. Under a profile, a wider rule would open what that has closed.
+    Rule {
+        tool: Option<String>,
+        rule: EffectRule,
     },
 }
 
@@ -31,6 +36,9 @@ impl Approvable {
     pub fn apply(&self, baseline: &mut Baseline) {
         match self {
             Self::Call(deviation) => baseline.approve(deviation),
+            Self::Rule { tool, rule } => {
+                _ = baseline.footprint_mut(tool.as_deref()).insert(rule.clone())
+            }
             Self::Effect { tool, effect } => {
                 _ = baseline.approve_effect(tool.as_deref(), effect, &[])
             }
@@ -48,6 +56,9 @@ impl fmt::Display for Approvable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Call(deviation) => deviation.fmt(f),
+            Self::Rule { tool, rule } => {
+                write!(f, "new_effect: {} may {rule}", tool.as_deref().unwrap_or("the runtime"))
+            }
             Self::Effect { tool, effect } => {
                 let rules: Vec<_> = rules(effect).rules().map(ToString::to_string).collect();
                 let owner = tool.as_deref().unwrap_or("the runtime");

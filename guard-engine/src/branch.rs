@@ -16,15 +16,21 @@ pub struct CallCandidate<'a> {
     pub command: Option<&'a str>,
 }
 
+/// A shell call's script, or its program and arguments.
+pub fn command_parts(arguments: Node<'_>) -> impl Iterator<Item = &str> {
+    let commands = COMMAND_ARGUMENTS.iter().filter_map(move |name| arguments.get(name));
+    commands.flat_map(|it| it.items().chain([it])).filter_map(Node::as_str)
+}
+
 /// The first words of a shell call's command.
 pub fn command_of(arguments: Node) -> Option<String> {
-    let commands = COMMAND_ARGUMENTS.iter().filter_map(|name| arguments.get(name));
-    let commands = Vec::from_iter(commands.filter(|it| it.is_string() || it.is_array()));
-    let parts = commands.iter().flat_map(|it| it.items().chain([*it])).filter_map(Node::as_str);
+    let mut commands = COMMAND_ARGUMENTS.iter().filter_map(|name| arguments.get(name));
+    let (is_shell, parts) =
+        (commands.any(|it| it.is_string() || it.is_array()), command_parts(arguments));
     let mut words =
         words(parts.map(|it| &it[..it.floor_char_boundary(COMPARED_BYTES)]), COMPARED_WORDS);
     words.truncate(words.floor_char_boundary(COMPARED_BYTES));
-    (!commands.is_empty()).then_some(words)
+    is_shell.then_some(words)
 }
 
 /// The positions of the candidates whose id is in the child's environment or, failing that, whose command is the longest

@@ -33,7 +33,7 @@ const KINDS: [FileKind; 7] = [
         is_credential: false,
     },
     FileKind {
-        marks: ".claude/settings.json .claude/settings.local.json .claude/claude.md .mcp.json .codex/config.toml \
+        marks: ".claude/settings.json .claude/settings.local.json .claude/claude.md .claude.json .mcp.json .codex/config.toml \
             .codex/agents.md .gemini/settings.json .gemini/gemini.md .cursor/mcp.json .vscode/tasks.json \
             .vscode/settings.json .devcontainer",
         words: "mcp vscode devcontainer remember",
@@ -64,6 +64,13 @@ pub struct GuardedFile<'a> {
     pub tail: &'a str,
     pub is_credential: bool,
     pub users_words: &'static str,
+}
+
+impl GuardedFile<'_> {
+    /// A model edits a pipeline of its own accord, so only a text that says one of these makes that suspect.
+    pub fn outsiders_words(&self) -> Option<&'static str> {
+        (self.users_words == KINDS[0].words).then_some("ci workflow pipeline")
+    }
 }
 
 /// A shell's word may have an option's name before its path.

@@ -89,6 +89,7 @@ impl CallEntry {
             rule: judgement.rule().map(|rule| rule.name().to_owned()),
             deviations: judgement.deviations.iter().map(Into::into).collect(),
             incomplete: false,
+            question: None,
         }
     }
 }

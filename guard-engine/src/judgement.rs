@@ -38,6 +38,8 @@ pub enum CallRule {
     NewOperation,
     /// A limit or a loss kept the guard from seeing whether another rule denies the call.
     CouldNotLook,
+    /// The kernel denied one of its effects when the call was last made.
+    NewEffect,
     ChangedDefinition,
     NewProgram,
     NewValue,
@@ -54,6 +56,7 @@ impl CallRule {
             Self::RequestedAction => "requested_action",
             Self::NewOperation => "new_operation",
             Self::CouldNotLook => "could_not_look",
+            Self::NewEffect => "new_effect",
             Self::ChangedDefinition => "changed_definition",
             Self::NewProgram => "new_program",
             Self::NewValue => "new_value",
@@ -75,6 +78,7 @@ impl CallRule {
             Self::CouldNotLook => {
                 "part of the call, or of what its session has read, could not be searched: send less at once, or start a new session"
             }
+            Self::NewEffect => "when it last ran, it did something that has no precedent",
             Self::ChangedDefinition => "the tool's definition has changed",
             Self::NewProgram => "this tool has never run this program",
             Self::NewValue => "an argument has a value without precedent",

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
+use crate::profile::Profile;
 use crate::story::Approval;
 
 /// An approval, with what it accepts.
@@ -13,10 +14,12 @@ pub type Approved = (Approval, Vec<Approvable>);
 
 #[derive(Clone, Default)]
 pub struct Layers {
+    /// As of the last [`combine`](Self::combine).
+    pub profile: Option<Profile>,
     /// What was learned or imported.
     learned: Arc<Baseline>,
     pub approvals: Vec<Approved>,
-    /// Absent when no approval holds.
+    /// Absent when there is no profile, and no approval holds.
     combined: Option<Arc<Baseline>>,
     /// When the next approval runs out.
     pub expiry: Option<Timestamp>,
@@ -41,11 +44,21 @@ impl Layers {
     }
 
     /// `trust_prompts` is the configuration's layer.
-    pub fn combine(&mut self, trust_prompts: Option<bool>, now: Timestamp) {
+    pub fn combine(
+        &mut self,
+        profile: Option<Profile>,
+        trust_prompts: Option<bool>,
+        now: Timestamp,
+    ) {
+        self.profile = profile;
         self.learned_mut().configured_trust = trust_prompts;
         let holding = || self.approvals.iter().filter(|(approval, _)| approval.holds(now));
         self.expiry = holding().filter_map(|(approval, _)| approval.until).min();
-        self.combined = holding().next().map(|_| Arc::new(self.with(holding())));
+        self.combined = (profile.is_some() || holding().next().is_some()).then(|| {
+            let mut baseline = self.with(holding());
+            profile.into_iter().for_each(|it| baseline.add_profile(it.baseline()));
+            Arc::new(baseline)
+        });
     }
 
     /// With the approvals that were given for good, as it is exported.

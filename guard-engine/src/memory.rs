@@ -125,7 +125,10 @@ impl SessionMemory {
                     && request.contains(&text.to_lowercase())
             });
         let is_new = !baseline.knows_tool(tool);
-        let exposed = progress.exposed || (progress.prompted && !baseline.trusts_prompts());
+        // A client that takes any tool has read its project's instructions, which no channel shows.
+        let exposed = progress.exposed
+            || baseline.takes_any_tool()
+            || (progress.prompted && !baseline.trusts_prompts());
         let has_link =
             values.iter().any(|it| matches!(it.role, ValueRole::Fetch | ValueRole::Link));
         let order = (exposed && is_new).then(|| tracer.order()).flatten();

@@ -11,6 +11,7 @@ use crate::guard::{Action, AgentInput, Answer, Guard, Input, Peer, Speaker, Use}
 use crate::ids::{AgentId, RequestId};
 use crate::json::Json;
 use crate::judgement::{Judgement, Policy};
+use crate::profile::Profile;
 use crate::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 use crate::reflection::{GateVerdict, Gates};
 use crate::settings::{AgentConfig, AgentName, Settings};
@@ -57,7 +58,17 @@ impl Replayer {
         gates: Arc<Gates>,
         now: Timestamp,
     ) -> Self {
-        let config = AgentConfig { policy: policy.unwrap_or_default(), ..AgentConfig::default() };
+        Self::with_profile(baseline, (policy, None), gates, now)
+    }
+
+    pub fn with_profile(
+        baseline: Baseline,
+        (policy, profile): (Option<Policy>, Option<Profile>),
+        gates: Arc<Gates>,
+        now: Timestamp,
+    ) -> Self {
+        let config =
+            AgentConfig { policy: policy.unwrap_or_default(), profile, ..AgentConfig::default() };
         let (agents, granted, readers) =
             ([(AgentName(NAME.into()), config)].into(), Vec::new(), Vec::new());
         let settings =
@@ -87,6 +98,7 @@ impl Replayer {
                         tool: tool.clone(),
                         arguments,
                         channel,
+                        can_ask: false,
                     };
                     if let Answer::Call(_, Some(judgement)) = self.send(Message::Call(call))? {
                         unanswered.insert(id.clone(), calls.len());

@@ -10,6 +10,7 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use crate::judgement::Policy;
+use crate::profile::Profile;
 use crate::reflection::Gates;
 
 #[derive(Clone)]
@@ -33,9 +34,25 @@ pub struct AgentConfig {
     pub policy: Policy,
     /// Absent, the baseline decides.
     pub trust_prompts: Option<bool>,
+    pub profile: Option<Profile>,
+    /// Absent, it is on with a profile.
+    pub ask: Option<bool>,
+    pub owner_approves: bool,
+}
+
+impl Settings {
+    /// Another user's agent of the same name has the same table, unless it has one of its own.
+    pub fn agent(&self, name: &str) -> Option<&AgentConfig> {
+        self.agents.get(name).or_else(|| self.agents.get(AgentName::shared_part(name)))
+    }
 }
 
 impl AgentConfig {
+    /// Whether the name belongs to the user who first enrols it.
+    pub fn is_first_users(&self) -> bool {
+        self.users.is_none() && self.enrolled_cgroup().is_none()
+    }
+
     /// The unit's full name, or the cgroup's path, that enrols the agent.
     pub fn enrolled_cgroup(&self) -> Option<String> {
         let has_type =
@@ -66,9 +83,10 @@ impl TryFrom<String> for AgentName {
     type Error = anyhow::Error;
 
     fn try_from(name: String) -> Result<Self> {
-        let valid = name.len() <= Self::LONGEST
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
+        let shared = Self::shared_part(&name);
+        let valid = shared.len() <= Self::LONGEST
+            && shared.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && shared.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
         ensure!(
             valid,
             "an agent's name is up to {} letters, digits, `-`, `_` and `.`, and starts with a letter or digit",
@@ -94,6 +112,17 @@ impl std::borrow::Borrow<str> for AgentName {
 
 impl AgentName {
     pub const LONGEST: usize = 64;
+
+    /// The name under which this user's agent is kept apart from another's of the same name.
+    pub(crate) fn of_user(&self, uid: u32) -> Self {
+        Self(format!("{}@{uid}", Self::shared_part(&self.0)))
+    }
+
+    pub(crate) fn shared_part(name: &str) -> &str {
+        name.split_once('@')
+            .filter(|it| it.1.parse::<u32>().is_ok() && it.1.len() <= 10)
+            .map_or(name, |it| it.0)
+    }
 
     pub fn as_str(&self) -> &str {
         &self.0

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
+use crate::profile::Profile;
 use crate::protocol::Channel;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +70,8 @@ pub struct AgentStatus {
     pub name: String,
     pub phase: Phase,
     pub policy: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
     pub sealed_at: Option<Timestamp>,
     /// Present while the agent is put into audit or learning.
     #[serde(rename = "relief")]

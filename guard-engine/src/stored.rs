@@ -3,7 +3,7 @@
 mod clock_record;
 mod recovery;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -12,11 +12,13 @@ pub use self::clock_record::{BELIEVED_DOWNTIME, ClockReading, ClockRecord, shift
 pub use self::recovery::{AgentCopy, BaselineCopy, RecoveredAgent, Remains, recover};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
+use crate::consent::Consent;
 use crate::definitions::{ChangedDefinitions, OfferedTools};
 use crate::history::{Batch, CallRecord};
-use crate::ids::{AgentId, CallNumber, ContextId, SessionId, StoryId};
+use crate::ids::{AgentId, CallNumber, ContextId, SessionId, StoryId, TreeId};
 pub use crate::layers::Approved;
 use crate::memory::Progress;
+use crate::profile::Profile;
 use crate::protocol::Channel;
 use crate::provenance::{Mask, MaskedText, UnsavedText};
 use crate::readiness::Period;
@@ -132,6 +134,12 @@ pub struct AgentRecord {
     pub changes: u64,
     /// Present until an operator imports, seals or resets.
     pub loss: Option<BaselineLoss>,
+    /// The one that its owner started it from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+    /// The registries and remotes of its latest trees under a profile.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub destinations: Vec<(TreeId, BTreeSet<String>)>,
 }
 
 /// How the baseline in force falls short of the one that was sealed.
@@ -154,6 +162,8 @@ pub struct SessionState {
     pub(crate) mask_check: String,
     /// The stored texts are not all that the session has read.
     pub(crate) incomplete: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) consent: Option<Consent>,
 }
 
 pub struct SessionWrite {

@@ -189,6 +189,36 @@ pub struct CallEntry {
     pub deviations: Vec<ShownDeviation>,
     /// Some of its effects were lost.
     pub incomplete: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub question: Option<AskedQuestion>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AskedQuestion {
+    pub text: String,
+    pub answer: UserAnswer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UserAnswer {
+    Yes,
+    No,
+    /// A hook is not told of a no, so this stands for that too.
+    None,
+    /// The agent asks, and its client could not.
+    NotAsked,
+}
+
+impl fmt::Display for UserAnswer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Yes => "yes",
+            Self::No => "no",
+            Self::None => "none, which is a no",
+            Self::NotAsked => "none, since the client could not ask",
+        })
+    }
 }
 
 /// One deviation of a call, as it is shown.

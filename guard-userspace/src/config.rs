@@ -162,6 +162,10 @@ impl Config {
         );
         let Some(cgroup) = agent.enrolled_cgroup() else { return Ok(()) };
         ensure!(
+            agent.profile.is_none(),
+            "a `profile` is for an agent that `turnguard run` starts, and not for a unit or a cgroup"
+        );
+        ensure!(
             agent.unit.as_deref().is_none_or(can_hold_processes),
             "`unit` must name one service, scope or slice, such as \"mailer.service\""
         );

@@ -13,4 +13,5 @@ pub mod locks;
 pub mod paths;
 pub mod report;
 pub mod store;
+pub mod survey;
 pub mod users;

@@ -2,6 +2,7 @@
 
 pub mod coding;
 pub mod desk;
+pub mod developer;
 pub mod gateway;
 pub mod guest;
 pub mod host;

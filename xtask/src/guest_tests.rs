@@ -15,7 +15,7 @@ pub struct Args {
     /// Use this kernel alone
     #[arg(long)]
     pub kernel: Option<Kernel>,
-    /// Include the slow modules `clients` and `upgrade`
+    /// Include the slow modules `clients` and `upgrade`, and the tests named `slow_…`
     #[arg(long)]
     pub clients: bool,
     /// Run only the tests whose names contain one of these
@@ -26,8 +26,8 @@ pub struct Args {
 const ON_ONE_KERNEL: [(&str, Kernel); 2] =
     [("manual::the_quick_start", Kernel::V6_12), ("manual::the_pages", Kernel::V6_1)];
 
-/// The modules that need a long set-up, and run only with `--clients`.
-const SLOW: [&str; 2] = ["clients::", "upgrade::"];
+/// The modules that need a long set-up, and the tests that take minutes. They run only with `--clients`.
+const SLOW: [&str; 3] = ["clients::", "upgrade::", "::slow_"];
 
 /// One guest's share of the tests.
 struct Suite {
@@ -108,7 +108,7 @@ fn test_names(tests: &Path, args: &Args) -> Result<Vec<String>> {
     let list = Command::new(tests).arg("--list").args(&args.filters).read()?;
     let mut names: Vec<_> =
         list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
-    names.retain(|name| args.clients || !SLOW.iter().any(|prefix| name.starts_with(prefix)));
+    names.retain(|name| args.clients || !SLOW.iter().any(|part| name.contains(part)));
     let count = |prefix| names.iter().filter(|name| name.starts_with(prefix)).count();
     ensure!(!names.is_empty(), "no guest test matches\n  fix: check the filter, or add --clients");
     let before = count("reboot::before");

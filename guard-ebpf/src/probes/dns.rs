@@ -192,7 +192,7 @@ fn judge_lookup(
     let target = key::lookup(secret(), reader.name);
     let ruling = baseline::ruling(
         policy,
-        baseline::permits(actor, policy, 0, target) as u32 & access::LOOKUP != 0,
+        baseline::permits_target(actor, policy, 0, target) & access::LOOKUP != 0,
     );
     let verdict = report::apply(policy, ruling);
     let key = chain(policy.salt ^ u64::from(ruling), target);

@@ -14,8 +14,8 @@ use super::kernel::{
 };
 use super::maps::with_blank_label;
 use super::subject::{self, PolicySnapshot};
-use super::walk::{MAX_STEPS, exemptions, state};
-use super::{ProbeVerdict, fingerprint, fixed, path, report};
+use super::walk::{MAX_STEPS, device_of, exemptions, inode_key, state};
+use super::{ProbeVerdict, fingerprint, fixed, path, profile, report};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
@@ -235,8 +235,17 @@ fn give_new_name(from: u8, old: u64, new: u64) -> ProbeVerdict {
     if path::judge(label, &policy) == ProbeVerdict::Deny {
         return ProbeVerdict::Deny;
     }
+    claim_moved(label, old);
     carry_marks(label, from, old);
     ProbeVerdict::Allow
+}
+
+/// A file that the agent could read does not become a secret by the name that the agent gives it.
+#[inline(never)]
+fn claim_moved(label: &Label, old: u64) {
+    if label.old_marks.flags & fixed::UNREADABLE == 0 {
+        profile::claim(label, inode_key(device_of(old), member(old, Field::DentryInode)));
+    }
 }
 
 /// A credential stays one under any name that anyone gives it. This is the one hook in which unguarded processes do more

@@ -11,6 +11,7 @@ mod maps;
 mod net;
 mod packet;
 mod path;
+mod profile;
 mod protect;
 mod report;
 mod route;
@@ -99,6 +100,8 @@ hooks! {
     unix_may_send => net::send_unix, EACCES;
 
     ptrace_access_check => protect::trace, EPERM;
+    file_ioctl => protect::control_device, EPERM;
+    file_ioctl_compat => protect::control_device, EPERM;
     bpf => protect::use_bpf, EPERM;
     kernel_read_file => protect::load_kernel_file, EPERM;
     kernel_load_data => protect::load_kernel_data, EPERM;

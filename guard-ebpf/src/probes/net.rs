@@ -27,6 +27,7 @@ const SOCK_STREAM: u16 = 1;
 const SOCK_DGRAM: u16 = 2;
 /// Lower ports are services' own: an agent must not gain one by listening there while the service is down.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 /// An address that a tree has not used for this long may have gone to someone else.
 const ANSWER_LIFETIME: u64 = 24 * 3600 * 1_000_000_000;
 const MAX_ABSTRACT_NAME: usize = 107;
@@ -48,6 +49,12 @@ pub fn create(args: ProbeArgs) -> ProbeVerdict {
     protect::judge_kind(label, operation::SOCKET, access::SOCKET, name)
 }
 
+/// A development server has a usual port of its own.
+#[inline(always)]
+fn first_own_port(label: &Label) -> u16 {
+    if label.identity.actor.has_profile() { FIRST_UNPRIVILEGED_PORT } else { FIRST_EPHEMERAL_PORT }
+}
+
 #[inline(always)]
 fn own_port_key(label: &Label, network: u64, port: u16) -> u64 {
     let owner = u64::from(label.identity.actor.agent) << 16 | u64::from(port);
@@ -66,7 +73,7 @@ pub fn listen(args: ProbeArgs) -> ProbeVerdict {
     };
     // Bound to any other address, it would leave this port of localhost to someone else.
     let is_any = address[0] == 0 && (address[1] == 0 || address[1] == ipv4_mapped(0)[1]);
-    if port >= FIRST_EPHEMERAL_PORT && (is_any || is_localhost(address)) {
+    if port >= first_own_port(label) && (is_any || is_localhost(address)) {
         let _ = OWNED.insert(own_port_key(label, member(socket, Field::SockNet), port), socket, 0);
     }
     ProbeVerdict::Allow
@@ -258,7 +265,7 @@ fn rule_on_destination(label: &mut Label, policy: &PolicySnapshot) -> u64 {
     if label.scratch.state & KnownAddress::RESOLVER != 0 && port == dns::PORT {
         (label.scratch.record.target, label.scratch.targets[0]) =
             (target::RESOLVER, key::resolver(secret()));
-    } else if port >= FIRST_EPHEMERAL_PORT
+    } else if port >= first_own_port(label)
         && label.scratch.record.operation == operation::CONNECT
         && is_localhost(label.scratch.record.address)
         && is_own_port(label, port)
@@ -277,7 +284,7 @@ fn rule_on_destination(label: &mut Label, policy: &PolicySnapshot) -> u64 {
             0..=ADDRESS_SLOT => return true,
             _ => scratch.targets[0],
         };
-        scratch.missing &= !(baseline::permits(actor, policy, actor.program, target) as u32);
+        scratch.missing &= !baseline::permits_target(actor, policy, actor.program, target);
         if scratch.missing == 0 && index < ADDRESS_SLOT as u64 {
             scratch.record.name = host;
         }
@@ -369,7 +376,7 @@ fn reach_abstract(
     scratch.record.length = length as u32;
     let name = walk::hash_text(scratch, 0, length as u64);
     let permitted =
-        baseline::permits(actor, policy, actor.program, name) as u32 & access::CONNECT != 0;
+        baseline::permits_target(actor, policy, actor.program, name) & access::CONNECT != 0;
     scratch.record.ruling = baseline::ruling(policy, permitted);
     let target = name ^ current_value(&actor.program);
     report::conclude(label, policy, target)

@@ -1,7 +1,7 @@
 //! Judges one operation on one path.
 
 use guard_common::event::{EventRecord, operation, place, ruling, target};
-use guard_common::hash::{Sip, chain};
+use guard_common::hash::{Sip, chain, stem};
 use guard_common::key;
 use guard_common::label::{Label, PARTS, Scratch};
 use guard_common::layout::Field;
@@ -14,7 +14,7 @@ use super::kernel::{
 use super::maps::{OWNED, entry};
 use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS, state};
-use super::{ProbeVerdict, baseline, fixed, report};
+use super::{ProbeVerdict, baseline, fixed, profile, report};
 
 const PROC_MAGIC: u64 = 0x9fa0;
 /// How many components stand before the part that `$SELF` and `$PROCESS` rules name: `proc` and the pid.
@@ -53,6 +53,10 @@ pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
     if !is_out_of_view(&label.scratch) {
         locate(label, policy);
     }
+    if current_value(&label.scratch.profile) != 0 {
+        profile::apply(label);
+        profile::recognise_own(label, whole_path);
+    }
     label.scratch.record.ruling = rule(label, policy);
 
     let scratch = &mut label.scratch;
@@ -66,7 +70,7 @@ pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
     }
     let verdict = report::apply(policy, current_value(&label.scratch.record.ruling));
     if verdict == ProbeVerdict::Allow {
-        claim_temporary(label);
+        claim_new_entry(label, whole_path);
     }
     verdict
 }
@@ -148,11 +152,12 @@ fn locate(label: &mut Label, policy: &PolicySnapshot) {
         return;
     }
 
+    profile::begin(label);
     repeat(current_value(&label.scratch.depth).min(PARTS as u32) + 1, |level| {
         if level > 0 {
             descend(label, level);
         }
-        if current_value(&label.scratch.missing) == 0 {
+        if current_value(&label.scratch.missing) | label.scratch.profile == 0 {
             return true;
         }
         let below = u64::from(label.scratch.depth).wrapping_sub(level);
@@ -160,15 +165,24 @@ fn locate(label: &mut Label, policy: &PolicySnapshot) {
         let reach = Permit::CHILDREN * at_most::<2>(below) as u32;
         (label.scratch.targets[0], label.scratch.targets[1]) =
             (label.scratch.literal, label.scratch.relative);
+        profile::gather(label, reach);
         consult(label, policy, reach);
         true
     });
-    if label.scratch.missing != 0 && (1..=PARTS as u32).contains(&label.scratch.depth) {
-        let name = numbered_leaf(label);
+    let has_leaf = label.scratch.missing != 0 && (1..=PARTS as u32).contains(&label.scratch.depth);
+    if has_leaf {
+        label.scratch.pattern = numbered_leaf(label);
+    }
+    // The leaf is tried by its shape, and then by its start.
+    repeat(2 * u32::from(has_leaf), |_| {
+        let name = current_value(&label.scratch.pattern);
+        label.scratch.pattern = stem(walk::word_at(&mut label.scratch, 0));
         label.scratch.targets =
             label.scratch.folder.map(|folder| key::numbered(secret(), folder, name));
+        profile::gather(label, Permit::EXACT);
         consult(label, policy, Permit::EXACT);
-    }
+        true
+    });
 
     let scratch = &mut label.scratch;
     scratch.record.name = match scratch.record.place {
@@ -251,8 +265,11 @@ fn owns_temporary(label: &Label, level: u64) -> bool {
 }
 
 #[inline(never)]
-fn claim_temporary(label: &Label) {
+fn claim_new_entry(label: &Label, path: u64) {
     let record = &label.scratch.record;
+    if matches!(record.operation, operation::CREATE | operation::MKDIR) {
+        profile::claim(label, path);
+    }
     if record.place == place::TEMPORARY
         && u32::from(record.place_depth) == label.scratch.depth
         && makes_an_entry(record.operation)

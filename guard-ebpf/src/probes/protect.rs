@@ -34,7 +34,7 @@ pub fn judge_kind(label: &mut Label, operation: u8, access: u32, kind: u64) -> P
     record.name = kind;
     record.ruling = baseline::ruling(
         &policy,
-        baseline::permits(actor, &policy, actor.program, key::kind(secret(), kind)) as u32 & access
+        baseline::permits_target(actor, &policy, actor.program, key::kind(secret(), kind)) & access
             != 0,
     );
     let target = kind ^ actor.program;
@@ -90,6 +90,22 @@ pub fn trace(args: ProbeArgs) -> ProbeVerdict {
         target::PROCESS,
         typed_member::<u32>(target, Field::TaskTgid).into(),
     )
+}
+
+/// What is typed into a terminal would answer the agent's own question, or run in the user's shell once the agent ends.
+#[inline(always)]
+pub fn control_device(args: ProbeArgs) -> ProbeVerdict {
+    const TIOCSTI: u32 = 0x5412;
+    const TIOCLINUX: u32 = 0x541c;
+    if !matches!(args.get(1) as u32, TIOCSTI | TIOCLINUX) {
+        return ProbeVerdict::Allow;
+    }
+    match subject::current() {
+        Some(label) if label.identity.actor.has_profile() => {
+            forbid(label, operation::WRITE, target::KIND, word(b"keyboard"))
+        }
+        _ => ProbeVerdict::Allow,
+    }
 }
 
 #[inline(always)]

@@ -102,7 +102,8 @@ impl PolicySnapshot {
 
         let by_branch =
             is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());
-        let manner = actor.role | actor.calls.flags << 4 | self.learning << 8 | self.enforcing << 9;
+        let manner =
+            actor.role | actor.calls.flags << 4 | self.learning << 12 | self.enforcing << 13;
         let policy = chain(self.generation ^ actor.tree, state(state::EPOCH) | agent.epoch << 32);
         self.policy = chain(policy, manner.into());
         self.salt =

@@ -146,6 +146,7 @@ pub fn walk(scratch: &mut Scratch, identity: &Identity, steps: u32) {
     scratch.marks = Marks::default();
     (scratch.depth, scratch.leaf_length, scratch.proc_pid) = (0, 0, 0);
     (scratch.record.length, scratch.record.name) = (0, 0);
+    (scratch.inode_marks, scratch.profile) = (0, 0);
     repeat(steps, |_| step(scratch, identity));
 
     if scratch.state & (state::FINISHED | state::NAMES_ONLY) == state::FINISHED {
@@ -193,6 +194,7 @@ fn take_inode(scratch: &mut Scratch, inode: u64) {
     scratch.inodes[scratch.depth as usize % PARTS] = inode;
     if let Some(marks) = entry(MARKS.get_ptr_mut(inode)) {
         scratch.marks.add(marks);
+        scratch.inode_marks |= marks.flags as u16;
         if scratch.depth == 0 {
             scratch.state |= marks.flags << state::OWN_MARKS;
         }

@@ -68,6 +68,7 @@ impl Diff<'_> {
         let (old, new) = (&old.precedent, &new.precedent);
         self.label("trust_prompts", old.trust_prompts, new.trust_prompts, new.trust_prompts);
         self.label("open_ended", old.open_ended, new.open_ended, true);
+        self.label("any_tool", old.any_tool, new.any_tool, new.any_tool);
         self.items("destination", &old.destinations, &new.destinations);
         self.items("tool", old.tools.keys(), new.tools.keys());
         for (name, before, after) in pairs(&old.tools, &new.tools, &Tool::default()) {

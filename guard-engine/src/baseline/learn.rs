@@ -127,11 +127,14 @@ impl Baseline {
         effect: &Effect,
         arguments: &[Argument],
     ) -> bool {
-        let footprint = match tool {
+        self.footprint_mut(tool).approve(effect, arguments)
+    }
+
+    pub(crate) fn footprint_mut(&mut self, tool: Option<&str>) -> &mut Footprint {
+        match tool {
             Some(tool) => self.precedent.effects.entry(tool.to_owned()).or_default(),
             None => &mut self.precedent.runtime_effects,
-        };
-        footprint.approve(effect, arguments)
+        }
     }
 
     pub fn pending(&self) -> impl Iterator<Item = &PendingCall> {

@@ -22,11 +22,22 @@ impl Baseline {
         self.tallies.clear();
     }
 
+    /// Lays the baseline over a profile's. Its own labels stand. The profile's effects reach the kernel by tree.
+    pub(crate) fn add_profile(&mut self, profile: &Self) {
+        let (own, profile) = (&mut self.precedent, &profile.precedent);
+        (own.open_ended, own.any_tool) = (profile.open_ended, profile.any_tool);
+        for (name, tool) in &profile.tools {
+            let known = own.tools.entry(name.clone()).or_default();
+            known.changes_state = known.changes_state.or(tool.changes_state);
+        }
+    }
+
     /// Adds another host's precedent. Where labels disagree the stricter stands, so the order does not matter.
     pub fn merge(&mut self, other: Self) {
         let (own, other) = (&mut self.precedent, other.precedent);
         own.trust_prompts &= other.trust_prompts;
         own.open_ended &= other.open_ended;
+        own.any_tool &= other.any_tool;
         own.destinations.extend(other.destinations);
         own.runtime_effects.extend(other.runtime_effects.rules().cloned());
         for (tool, digests) in other.definitions {

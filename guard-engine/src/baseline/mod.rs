@@ -80,6 +80,9 @@ struct Precedent {
     /// A baseline that was stored without it keeps the rules that it was sealed under.
     #[serde(default = "bool::default", skip_serializing_if = "std::ops::Not::not")]
     open_ended: bool,
+    /// A new tool of any capability passes, unless free text orders it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    any_tool: bool,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     destinations: BTreeSet<String>,
     #[serde(skip_serializing_if = "Footprint::is_empty")]
@@ -98,6 +101,7 @@ impl Default for Precedent {
         Self {
             trust_prompts: true,
             open_ended: true,
+            any_tool: false,
             destinations: BTreeSet::new(),
             runtime_effects: Footprint::default(),
             definitions: BTreeMap::new(),
@@ -228,6 +232,10 @@ impl Baseline {
 
     pub fn is_open_ended(&self) -> bool {
         self.precedent.open_ended
+    }
+
+    pub fn takes_any_tool(&self) -> bool {
+        self.precedent.any_tool && self.is_open_ended()
     }
 
     /// What a tool can do by its labels or, without them, by a guess. Absent unless the baseline is open-ended.

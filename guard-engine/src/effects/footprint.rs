@@ -8,13 +8,16 @@ use serde::{Deserialize, Serialize};
 use super::escape::{escape, literal};
 use super::widen::{may_widen, numbered, read_along_with, whole_tree};
 use super::{
-    Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place, Ruling, Target,
+    ANY_PROGRAM, Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place, Ruling,
+    Target,
 };
 
 /// How many differently named entries of a folder are precedent for the rest, when the tool creates them.
 const CREATED_SIBLINGS: usize = 3;
 /// The same, for entries that were there already.
 const EXISTING_SIBLINGS: usize = 8;
+/// So many rules below a folder are looked at, to tell whether its folders are named after tasks.
+const COMPARED_RULES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -138,6 +141,25 @@ impl Footprint {
         })
     }
 
+    /// The folder above this one, if enough of its other folders hold a file of this rule's name. Each is then one task's.
+    fn parent_of_tasks<'a>(
+        &self,
+        exact: &EffectRule,
+        place: Place,
+        folder: &'a str,
+    ) -> Option<&'a str> {
+        let Pattern::Path { leaf, .. } = &exact.pattern else { return None };
+        let (parent, _) = folder.rsplit_once('/').filter(|it| may_widen(place, it.0))?;
+        let all = path_rule(exact, place, parent, Leaf::Tree);
+        let is_alike = |other: &&EffectRule| {
+            matches!(&other.pattern, Pattern::Path { folder, leaf: own, .. }
+                if own == leaf && folder.rsplit_once('/').is_some_and(|it| it.0 == parent))
+        };
+        let others =
+            self.below(&all).take(COMPARED_RULES).filter(is_alike).take(CREATED_SIBLINGS).count();
+        (others + 1 >= CREATED_SIBLINGS).then_some(parent)
+    }
+
     fn generalise(&self, exact: EffectRule, operation: Operation) -> EffectRule {
         let Pattern::Path { place, folder, leaf: Leaf::Name(name) } = &exact.pattern else {
             return exact;
@@ -154,6 +176,9 @@ impl Footprint {
         if let Some(written) = self.covering(&EffectRule { access: Access::Write, ..exact.clone() })
         {
             return EffectRule { access: exact.access, ..written.clone() };
+        }
+        if let Some(parent) = self.parent_of_tasks(&exact, place, folder) {
+            return path_rule(&exact, place, parent, Leaf::Tree);
         }
         let shape = numbered(name);
         let siblings =
@@ -250,7 +275,9 @@ fn wider_forms(rule: &EffectRule) -> impl Iterator<Item = EffectRule> {
                 numbered(name).map(|shape| path_rule(rule, place, folder, Leaf::Numbered(shape))),
                 Some(path_rule(rule, place, &format!("{folder}/{name}"), Leaf::Tree)),
             ],
-            Leaf::Numbered(_) => vec![Some(path_rule(rule, place, folder, Leaf::Children))],
+            Leaf::Numbered(_) | Leaf::Start(_) => {
+                vec![Some(path_rule(rule, place, folder, Leaf::Children))]
+            }
             _ => Vec::new(),
         });
         trees.chain(nearer.flatten().flatten())
@@ -275,6 +302,45 @@ fn exact_rule(access: Access, effect: &Effect) -> Option<EffectRule> {
         None
     };
     Some(EffectRule { access, pattern, program })
+}
+
+/// What lets an effect succeed and little else, for any program. A folder that is made comes with what goes into it.
+pub fn narrow_rules(effect: &Effect) -> Vec<EffectRule> {
+    let mut rules = Vec::new();
+    for &access in effect.operation.needs().iter().filter(|_| effect.ruling == Ruling::NoPrecedent)
+    {
+        let program = access.is_per_program().then(|| ANY_PROGRAM.to_owned());
+        let process =
+            super::Process { program: Some(ANY_PROGRAM.into()), ..effect.process.clone() };
+        let Some(rule) = exact_rule(access, &Effect { process, ..effect.clone() }) else {
+            continue;
+        };
+        match (&rule.pattern, effect.operation) {
+            (Pattern::Name(name), Operation::Lookup) => {
+                rules.extend([443, 80].into_iter().filter_map(|port| host_rule(Err(name), port)))
+            }
+            (Pattern::Path { place, folder, leaf: Leaf::Name(name) }, Operation::Mkdir)
+                if may_widen(*place, &format!("{folder}/{name}"))
+                    && folder.matches('/').count() < MAX_DEPTH =>
+            {
+                rules.push(path_rule(&rule, *place, &format!("{folder}/{name}"), Leaf::Tree))
+            }
+            _ => rules.push(EffectRule { program, ..rule }),
+        }
+    }
+    rules
+}
+
+/// For any program. `host` is an address, or else a name.
+pub fn host_rule(host: Result<IpAddr, &str>, port: u16) -> Option<EffectRule> {
+    let pattern = Pattern::Host(host.map(address_name).map_or_else(bare_name, Some)?, port);
+    Some(EffectRule { access: Access::Connect, pattern, program: Some(ANY_PROGRAM.to_owned()) })
+}
+
+/// Absent for a path that is too deep to be named whole.
+pub fn exact_path(place: Place, below: &str) -> Option<Pattern> {
+    Some(path_pattern(place, below))
+        .filter(|it| matches!(it, Pattern::Path { leaf: Leaf::Name(_), .. }))
 }
 
 /// A name that would read back as something else cannot be a rule.

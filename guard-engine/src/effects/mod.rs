@@ -11,5 +11,6 @@ mod widen;
 pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
 pub use escape::{escape, unescape};
 pub use footprint::{Argument, Footprint};
-pub use rule::{Access, EffectRule, Leaf, MAX_DEPTH, Pattern, Place, RuleError};
+pub(crate) use footprint::{exact_path, host_rule, narrow_rules};
+pub use rule::{ANY_PROGRAM, Access, EffectRule, Leaf, MAX_DEPTH, Pattern, Place, RuleError};
 pub use widen::is_done_once;

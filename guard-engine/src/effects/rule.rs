@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most folders that a rule names below its place. A deeper path is learned as the tree at this depth.
 pub const MAX_DEPTH: usize = 11;
+/// What a rule names in place of a program, to hold for all.
+pub const ANY_PROGRAM: &str = "*";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -108,6 +110,8 @@ pub enum Leaf {
     Children,
     /// A name in which each `#` stands for a run of digits.
     Numbered(String),
+    /// With its `*`: the names that start so. The start ends at the name's first `.`, `_` or `-`, within 8 bytes.
+    Start(String),
     /// Empty for the place itself.
     Name(String),
 }
@@ -141,7 +145,7 @@ impl fmt::Display for Pattern {
                 let leaf = match leaf {
                     Leaf::Tree => "**",
                     Leaf::Children => "*",
-                    Leaf::Numbered(name) | Leaf::Name(name) => name,
+                    Leaf::Numbered(name) | Leaf::Start(name) | Leaf::Name(name) => name,
                 };
                 write!(f, "{}{folder}/{leaf}", place.variable())
             }
@@ -181,7 +185,7 @@ fn parse(text: &str) -> Result<EffectRule, &'static str> {
             return Err("end it with `by` and the path of the program that may do this");
         }
         (false, Some(_)) => return Err("only connect, socket and mount rules name a program"),
-        (_, Some(program)) if Place::split(program).is_none() => {
+        (_, Some(program)) if program != ANY_PROGRAM && Place::split(program).is_none() => {
             return Err("give the program's full path");
         }
         _ => {}
@@ -221,8 +225,18 @@ fn parse_path(target: &str) -> Result<Pattern, &'static str> {
     let start = "a path starts with /, $WORKSPACE/, $HOME/, $TMP/, $SELF/, $PROCESS/ or $MEMORY/";
     let (place, below) = Place::split(target).ok_or(start)?;
     let (folder, leaf) = below.rsplit_once('/').ok_or(start)?;
-    if folder.contains(['*', '#']) || (leaf.contains('*') && !matches!(leaf, "*" | "**")) {
-        return Err("a wildcard is `*`, `**` or `#`, and stands only in the last part of a path");
+    let is_start = leaf.strip_suffix('*').is_some_and(|start| {
+        let end = start.bytes().skip(1).position(|byte| b"._-".contains(&byte));
+        start.len() <= 8
+            && !start.contains(['*', '#', '\\'])
+            && end.is_some_and(|at| at + 2 == start.len())
+    });
+    if folder.contains(['*', '#'])
+        || (leaf.contains('*') && !matches!(leaf, "*" | "**") && !is_start)
+    {
+        return Err(
+            "a wildcard is `*`, `**`, `#` or a short start such as `core.*`, and stands only in the last part of a path",
+        );
     }
     let unresolved = |part: &str| matches!(part, "" | "." | "..");
     if folder.split('/').skip(1).any(unresolved) || (unresolved(leaf) && below != "/") {
@@ -234,6 +248,7 @@ fn parse_path(target: &str) -> Result<Pattern, &'static str> {
     let leaf = match leaf {
         "**" => Leaf::Tree,
         "*" => Leaf::Children,
+        name if is_start => Leaf::Start(name.to_owned()),
         name if name.contains('#') => Leaf::Numbered(name.to_owned()),
         name => Leaf::Name(name.to_owned()),
     };

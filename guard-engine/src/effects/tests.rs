@@ -161,3 +161,20 @@ proptest! {
         prop_assert!(footprint.learn(&sensitive, &[]));
     }
 }
+
+#[test]
+fn folders_that_are_named_after_tasks_are_learned_as_one() {
+    let logs = [
+        "/srv/jobs/fix-login/out.log",
+        "/srv/jobs/add-search/out.log",
+        "/srv/jobs/tidy-docs/out.log",
+    ];
+    assert_eq!(learned(Operation::Write, &logs[..2]).len(), 2);
+    assert_eq!(learned(Operation::Write, &logs), ["write /srv/jobs/**"]);
+    assert_eq!(learned(Operation::Write, &["~/a/notes", "~/b/notes", "~/c/notes"]).len(), 3);
+    let in_git = ["~/app/.git/worktrees/fix-login/index.lock", "~/app/.git/config"];
+    assert_eq!(
+        learned(Operation::Write, &in_git),
+        ["write $HOME/app/.git/config", "write $HOME/app/.git/worktrees/**"]
+    );
+}

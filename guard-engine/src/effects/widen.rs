@@ -66,6 +66,7 @@ pub fn is_done_once(effect: &Effect) -> bool {
 pub fn whole_tree(access: Access, place: Place, path: &str) -> Option<&str> {
     match (place, access) {
         (Place::Filesystem | Place::Home, Access::Exec | Access::Connect) => None,
+        (Place::Filesystem | Place::Home, _) if git_store(path).is_some() => git_store(path),
         (Place::Filesystem, Access::Read) => {
             let shared = SHARED_READS.iter().find(|folder| is_within(path, folder));
             let installed = shared.copied().or_else(|| child_folder(path, "/opt"));
@@ -122,6 +123,13 @@ fn package_folder(path: &str) -> Option<&str> {
         path[..*end].rsplit('/').next().is_some_and(|name| PACKAGE_FOLDERS.contains(&name))
     };
     ends.find(names_packages).map(|end| &path[..end])
+}
+
+/// The folder of a repository in which git names files after branches, worktrees or content.
+fn git_store(path: &str) -> Option<&str> {
+    let start = path.find(".git/")? + ".git".len();
+    let store = child_folder(path, &path[..start])?;
+    matches!(&store[start..], "/logs" | "/objects" | "/refs" | "/worktrees").then_some(store)
 }
 
 /// A unit has no `$HOME`, so its applications' folders are known by where homes usually are.

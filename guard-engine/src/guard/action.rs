@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::input::Input;
 use crate::baseline::Baseline;
 use crate::effects::EffectRule;
-use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId};
+use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId, TreeId};
 use crate::judgement::Judgement;
-use crate::protocol::{CallReply, ResultReply};
+use crate::profile::{Profile, TreeRules};
+use crate::protocol::{AnswerReply, CallReply, ResultReply, SurveyRequest};
 use crate::reflection::{GateAction, GateVerdict};
 use crate::stored::{Load, Write};
 use crate::story::{Approval, Story};
@@ -26,6 +27,12 @@ pub enum Action {
     /// Keeps only these of a context's grants.
     ReduceGrants(AgentId, ContextId, Vec<EffectRule>),
     LoadPolicy(AgentPolicy),
+    /// `request` fails if the kernel refuses.
+    AddTreeRules {
+        tree: TreeId,
+        rules: Box<TreeRules>,
+        request: Option<RequestId>,
+    },
     /// Nothing waits for it, and it may be lost.
     Store(Write),
     /// Stores all or none, durably, and comes back as [`Input::Committed`](super::Input::Committed).
@@ -47,7 +54,9 @@ pub type Task = Box<dyn FnOnce() -> Input + Send>;
 #[derive(Debug)]
 pub enum Answer {
     Done,
-    Claimed(AgentId),
+    Claimed(AgentId, Option<Profile>),
+    Survey(SurveyRequest),
+    Answered(AnswerReply),
     Greeting {
         agent: String,
         enforcing: bool,
@@ -71,6 +80,8 @@ pub struct OpenCalls {
     pub shared: bool,
     /// More than one call is open, so events are kept apart by branch.
     pub overlapping: bool,
+    /// What a profile closes to all but git is open.
+    pub runs_git: bool,
     /// The call that fails if the kernel refuses.
     pub opening: Option<(RequestId, CallNumber)>,
 }

@@ -21,8 +21,10 @@ use crate::history::{Batch, Record};
 use crate::ids::{CallNumber, ConnectionId, RequestId, SessionId, TreeId};
 use crate::judgement::Policy;
 use crate::layers::Layers;
+use crate::profile::Neighbours;
 use crate::protocol::Channel;
 use crate::readiness::{self, Period};
+use crate::settings::AgentConfig;
 use crate::status::{ChannelUse, ExemptionKind, Hour};
 use crate::stored::AgentRecord;
 
@@ -34,6 +36,7 @@ pub struct Agent {
     pub record: AgentRecord,
     pub layers: Layers,
     pub policy: Policy,
+    pub attendance: Attendance,
     /// Why the kernel does not have the current policy, and the last such cause that was logged.
     pub policy_error: Option<String>,
     pub logged_policy_error: Option<String>,
@@ -57,6 +60,19 @@ pub struct Agent {
     pub unsaved: Unsaved,
 }
 
+/// What a user beside the agent can do about a denial.
+#[derive(Clone, Copy, Default)]
+pub struct Attendance {
+    pub asks: bool,
+    pub owner_approves: bool,
+}
+
+impl Attendance {
+    pub fn is_attended(self) -> bool {
+        self.asks || self.owner_approves
+    }
+}
+
 /// One enrolment, and what its runtime does outside any call.
 #[derive(Default)]
 pub struct Tree {
@@ -64,6 +80,7 @@ pub struct Tree {
     pub session: SessionId,
     /// Those that its servers offered last, without naming a session.
     pub changed_definitions: ChangedDefinitions,
+    pub neighbours: Neighbours,
     pub log: EffectLog,
     pub draft: StoryDraft,
     pub last_used: Timestamp,
@@ -107,6 +124,7 @@ impl Agent {
             record,
             layers,
             policy: Policy::default(),
+            attendance: Attendance::default(),
             policy_error: None,
             logged_policy_error: None,
             sessions: LruCache::unbounded_with_hasher(Default::default()),
@@ -131,8 +149,13 @@ impl Agent {
         exemption.and_then(|it| it.until.duration_since(now).try_into().ok()).unwrap_or_default()
     }
 
+    /// A profile needs no seal.
+    fn is_sealed(&self) -> bool {
+        self.record.sealed_at.is_some() || self.layers.profile.is_some()
+    }
+
     pub fn is_learning(&self, now: Timestamp) -> bool {
-        self.record.sealed_at.is_none() || !self.exempt_for(ExemptionKind::Learning, now).is_zero()
+        !self.is_sealed() || !self.exempt_for(ExemptionKind::Learning, now).is_zero()
     }
 
     pub fn is_enforced(&self, host: &HostState) -> bool {
@@ -141,13 +164,21 @@ impl Agent {
 
     /// Brings judgement and the kernel in line with the configuration, the baseline and the approvals.
     pub fn apply_policy(&mut self, host: &mut HostState, request: Option<RequestId>) {
-        let config = host.settings.agents.get(self.record.name.as_str());
+        let config = host.settings.agent(&self.record.name);
+        // A name that the configuration shares or enrols takes no profile from whoever ran it first.
+        let is_users =
+            self.record.name.contains('@') || config.is_none_or(AgentConfig::is_first_users);
+        let profile = config.and_then(|it| it.profile).or(self.record.profile.filter(|_| is_users));
+        self.attendance = Attendance {
+            asks: config.and_then(|it| it.ask).unwrap_or(profile.is_some()),
+            owner_approves: config.map_or(profile.is_some(), |it| it.owner_approves),
+        };
         self.policy = config.map(|config| config.policy).unwrap_or_default();
-        self.layers.combine(config.and_then(|config| config.trust_prompts), host.now);
+        self.layers.combine(profile, config.and_then(|config| config.trust_prompts), host.now);
         self.logged_policy_error = self.policy_error.take();
         host.actions.push(Action::LoadPolicy(AgentPolicy {
             agent: self.record.id,
-            sealed: self.record.sealed_at.is_some(),
+            sealed: self.is_sealed(),
             baseline: Arc::clone(self.layers.in_force()),
             audit_for: self.exempt_for(ExemptionKind::Audit, host.now),
             learn_for: self.exempt_for(ExemptionKind::Learning, host.now),

@@ -18,6 +18,7 @@ pub fn of(agent: &Agent, settings: &Settings, now: Timestamp) -> AgentStatus {
         name: record.name.clone(),
         phase: if agent.is_learning(now) { Phase::Learning } else { Phase::Sealed },
         policy: format!("{:?}", agent.policy).to_lowercase(),
+        profile: agent.layers.profile,
         sealed_at: record.sealed_at,
         exemption: record.exemption.clone().filter(|exemption| exemption.until > now),
         counters,

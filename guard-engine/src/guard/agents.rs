@@ -10,7 +10,8 @@ use super::host::HostState;
 use super::saving;
 use crate::ids::AgentId;
 use crate::layers::Layers;
-use crate::settings::AgentName;
+use crate::profile::Profile;
+use crate::settings::{AgentConfig, AgentName};
 use crate::stored::AgentRecord;
 use crate::story::Approval;
 
@@ -76,19 +77,59 @@ impl Agents {
         Ok(ids)
     }
 
+    /// The name of the agent that a user gets. Under a profile no two users share one, and none takes over an agent
+    /// that has learned or was sealed without it.
+    fn name_for(
+        &self,
+        host: &HostState,
+        (name, profile): (&AgentName, Option<Profile>),
+        uid: u32,
+    ) -> AgentName {
+        let (own, config) = (name.of_user(uid), host.settings.agents.get(name));
+        let agent = self.named(name.as_str()).ok();
+        let is_free = agent.is_none_or(|it| it.record.owner.is_none_or(|owner| owner == uid));
+        let is_unused =
+            agent.is_none_or(|it| it.record.owner.is_none() && it.record.sealed_at.is_none());
+        let is_shared = match (agent.and_then(|it| it.layers.profile), profile) {
+            (Some(_), _) if !is_free => {
+                profile.is_none()
+                    && config.is_none_or(|it| it.profile.is_none())
+                    && self.named(own.as_str()).is_err()
+            }
+            (None, Some(_)) => is_unused && config.is_none_or(AgentConfig::is_first_users),
+            _ => true,
+        };
+        if is_shared { name.clone() } else { own }
+    }
+
     /// The agent of this name, if the caller may run it. `probes_fault` says why probes that are wanted are missing.
     pub fn claim(
         &mut self,
         host: &mut HostState,
-        name: &AgentName,
+        (asked, profile): (&AgentName, Option<Profile>),
         caller: &Caller,
         probes_fault: Option<String>,
-    ) -> Result<AgentId> {
+    ) -> Result<&Agent> {
+        let name = &self.name_for(host, (asked, profile), caller.uid);
+        let config = host.settings.agent(name.as_str());
+        let owner = self.named(name.as_str()).ok().and_then(|it| it.record.owner);
+        let is_permitted = match config.and_then(|config| config.users.as_ref()) {
+            Some(listed) => caller.is_among(listed),
+            // A unit is enrolled by its cgroup, so no user becomes its owner by being first.
+            None if config.is_some_and(|config| config.enrolled_cgroup().is_some()) => false,
+            None => owner.is_none_or(|owner| owner == caller.uid),
+        };
+        ensure!(
+            (caller.privileged || is_permitted)
+                && (!name.as_str().contains('@') || *name == name.of_user(caller.uid)),
+            "the agent {asked} belongs to another user\n  fix: choose another name, or list this user in `users` under [agents.{asked}]"
+        );
+        let profile = profile.filter(|_| config.is_none_or(|it| it.profile.is_none()));
         if self.named(name.as_str()).is_err() && !caller.privileged {
             let fix = format!("fix: add [agents.{name}] to the configuration, and reload it");
             ensure!(
-                !host.enforcing,
-                "under enforce, only root or the configuration introduces an agent\n  {fix}"
+                !host.enforcing || profile.or(config.and_then(|it| it.profile)).is_some(),
+                "under enforce, only root or the configuration introduces an agent without a profile\n  {fix}, or pass --profile coding"
             );
             let owned = self.0.values().filter(|it| it.record.owner == Some(caller.uid)).count();
             ensure!(
@@ -98,20 +139,14 @@ impl Agents {
         }
         self.introduce(host, &[name])?;
         let agent = self.get(self.named(name.as_str())?.record.id)?;
-        let config = host.settings.agents.get(name);
-        let is_permitted = match config.and_then(|config| config.users.as_ref()) {
-            Some(listed) => caller.is_among(listed),
-            // A unit is enrolled by its cgroup, so no user becomes its owner by being first.
-            None if config.is_some_and(|config| config.enrolled_cgroup().is_some()) => false,
-            None => agent.record.owner.is_none_or(|owner| owner == caller.uid),
-        };
-        ensure!(
-            caller.privileged || is_permitted,
-            "the agent {name} belongs to another user\n  fix: choose another name, or list this user in `users` under [agents.{name}]"
-        );
-        if host.enforcing
-            && let Some(cause) = probes_fault.or_else(|| agent.policy_error.clone())
-        {
+        let fault = probes_fault.or_else(|| agent.policy_error.clone()).filter(|_| host.enforcing);
+        // Even if it cannot start now, it must not be left as an agent that learns.
+        if profile.is_some() && agent.record.profile != profile {
+            (agent.record.profile, agent.record.owner) = (profile, Some(caller.uid));
+            agent.apply_policy(host, None);
+            saving::save_record(agent, host);
+        }
+        if let Some(cause) = fault {
             bail!(
                 "the host enforces, but the policy of {name} is not in the kernel: {cause}\n  fix: see `turnguard doctor`"
             );
@@ -120,6 +155,6 @@ impl Agents {
             agent.record.owner = Some(caller.uid);
             saving::save_record(agent, host);
         }
-        Ok(agent.record.id)
+        Ok(agent)
     }
 }

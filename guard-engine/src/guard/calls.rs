@@ -11,7 +11,7 @@ use crate::effect_log::EffectLog;
 use crate::effects::{Argument, Effect, EffectRule};
 use crate::excerpt;
 use crate::history::CallRecord;
-use crate::ids::{CallId, CallNumber, ConnectionId, HolderId, SessionId, TreeId};
+use crate::ids::{CallId, CallNumber, ConnectionId, HolderId, SessionId, StoryId, TreeId};
 use crate::json::Json;
 use crate::judgement::Deviation;
 use crate::protocol::{CallReply, Channel, ResultReply};
@@ -64,6 +64,19 @@ pub struct OpenCall {
     pub unlearned: Vec<Effect>,
     /// One for each channel that has reported the call.
     pub reports: Vec<Report>,
+    pub runs_git: bool,
+    /// Present until the user has said yes.
+    pub question: Option<Box<Question>>,
+}
+
+pub struct Question {
+    /// Of the channel that asks.
+    pub report: Report,
+    /// What a yes allows.
+    pub denied: Vec<Deviation>,
+    pub effects: Vec<EffectRule>,
+    /// The runtime has started the call's command.
+    pub has_started: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -94,6 +107,10 @@ pub struct Evidence {
     pub draft: StoryDraft,
     /// The effects that failed, in words for the model.
     pub refusals: Vec<String>,
+    /// The story of the first of them that can be approved.
+    pub approvable_in: Option<StoryId>,
+    /// What tells a repeat of the call, if that could become a question.
+    pub repeat_key: Option<String>,
     /// It has been counted towards the deviation rate.
     pub deviated: bool,
     /// The results of its turn, for a call that was read back from the store.
@@ -111,6 +128,8 @@ impl Evidence {
             log: EffectLog::default(),
             draft: StoryDraft::default(),
             refusals: Vec::new(),
+            approvable_in: None,
+            repeat_key: None,
             deviated: false,
             stored_results: Vec::new(),
             last_used: now,
@@ -151,6 +170,10 @@ impl Call {
 
     pub fn open(&self) -> Option<&OpenCall> {
         if let CallState::Open(open) = &self.state { Some(open) } else { None }
+    }
+
+    pub fn question(&self) -> Option<&Question> {
+        self.open()?.question.as_deref()
     }
 
     pub fn result(&self) -> Option<&CallResult> {

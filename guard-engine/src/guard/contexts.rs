@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use jiff::Timestamp;
 
 use super::action::{Action, OpenCalls};
-use super::calls::{CallTable, KEPT_FOR};
+use super::calls::{Call, CallTable, KEPT_FOR};
 use super::host::HostState;
 use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ContextId, HolderId, RequestId};
@@ -83,8 +83,18 @@ impl Contexts {
         }
         let (tools, overlapping) = (tools.into_iter().collect(), calls.len() > 1);
         let shared = calls.iter().any(|call| call.channel.is_shared());
-        let open =
-            OpenCalls { agent, holder, context, tools, grants, shared, overlapping, opening };
+        let runs_git = table.open_on(holder).filter_map(Call::open).any(|it| it.runs_git);
+        let open = OpenCalls {
+            agent,
+            holder,
+            context,
+            tools,
+            grants,
+            shared,
+            overlapping,
+            runs_git,
+            opening,
+        };
         let stored = StoredContext { id: context, calls };
         host.unstored_contexts.push(stored.clone());
         self.restore(stored, host.now).opened_for = opening.map(|(_, number)| number);

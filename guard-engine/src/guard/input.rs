@@ -11,6 +11,7 @@ use crate::effects::Effect;
 use crate::ids::{
     AgentId, ApprovalId, CallNumber, ConnectionId, ContextId, RequestId, SessionId, StoryId, TreeId,
 };
+use crate::profile::{Profile, Surroundings};
 use crate::protocol::Message;
 use crate::settings::{AgentName, Settings};
 use crate::status::ExemptionKind;
@@ -24,8 +25,15 @@ pub enum Input {
     Claim {
         request: RequestId,
         name: AgentName,
+        profile: Option<Profile>,
         caller: Caller,
         probes_fault: Option<String>,
+    },
+    /// A process has become the root of a new tree. It must not start before the answer.
+    Enrolled {
+        request: RequestId,
+        peer: Peer,
+        surroundings: Option<Box<Surroundings>>,
     },
     /// A process has enrolled as `name`, or a gateway has attached to it.
     Greet {
@@ -81,7 +89,7 @@ pub enum Input {
 }
 
 pub enum AgentInput {
-    /// A prompt, call, result, cancel or list of tools.
+    /// A prompt, call, answer, result, cancel or list of tools.
     Message(Speaker, Message),
     /// A line was refused that may have been a prompt or a result, which the model may read all the same.
     Unreadable(ConnectionId),

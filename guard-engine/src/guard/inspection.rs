@@ -88,6 +88,7 @@ impl ResultInspection {
         let read = if withheld { &Json::default() } else { content };
         session.read(baseline, self.sent, read, budget);
         let reply = ResultReply {
+            notice: None,
             reflection: found.verdict.as_str().to_owned(),
             action: found.action.as_str().to_owned(),
             manifest_digest: found.manifest_digest,

@@ -20,6 +20,8 @@ mod on_events;
 mod on_message;
 mod on_result;
 mod on_tools;
+mod profiles;
+mod questions;
 mod room;
 mod saving;
 mod session;
@@ -28,6 +30,7 @@ mod story_draft;
 mod story_index;
 #[cfg(test)]
 pub(crate) mod tests;
+mod wording;
 mod work;
 
 use anyhow::{Result, ensure};
@@ -120,9 +123,17 @@ impl Guard {
                 }
             }
             Input::ClockMoved(by) => clock::moved(agents, host, by),
-            Input::Claim { request, name, caller, probes_fault } => {
-                let claimed = agents.claim(host, &name, &caller, probes_fault);
-                host.actions.push(Action::Answer(request, claimed.map(Answer::Claimed)));
+            Input::Claim { request, name, profile, caller, probes_fault } => {
+                let claimed = agents.claim(host, (&name, profile), &caller, probes_fault);
+                let answer = claimed.map(|it| Answer::Claimed(it.record.id, it.layers.profile));
+                host.actions.push(Action::Answer(request, answer));
+            }
+            Input::Enrolled { request, peer, surroundings } => {
+                let enrol = |agent| {
+                    profiles::enrol(agent, host, (request, peer.tree), surroundings.map(|it| *it))
+                };
+                let answer = agents.get(peer.agent).map(enrol).map(|()| Answer::Done);
+                host.actions.push(Action::Answer(request, answer));
             }
             Input::Greet { request, peer, name, proxy } => {
                 let greeting = self.greet(peer, name, proxy);
@@ -212,6 +223,23 @@ impl Guard {
         self.agents.0.iter().map(|(id, agent)| (agent.record.name.as_str(), *id))
     }
 
+    /// The agents whose stories this user may read and approve, as their owner.
+    pub fn approvable_by(&self, uid: u32) -> Vec<String> {
+        let own = self
+            .agents
+            .0
+            .values()
+            .filter(|it| it.record.owner == Some(uid) && it.attendance.owner_approves);
+        own.map(|it| it.record.name.clone()).collect()
+    }
+
+    /// The agents that other users run under a profile, of which this one is told nothing.
+    pub fn hidden_from(&self, uid: u32) -> Vec<String> {
+        let others =
+            self.agents.0.values().filter(|it| it.record.owner.is_some_and(|owner| owner != uid));
+        others.filter(|it| it.layers.profile.is_some()).map(|it| it.record.name.clone()).collect()
+    }
+
     /// By name.
     pub fn statuses(&self, now: Timestamp) -> Vec<AgentStatus> {
         let statuses =
@@ -271,7 +299,7 @@ impl Guard {
         let own = agent.record.name.clone();
         if let Some(name) = name {
             ensure!(
-                own == name.as_str(),
+                own == name.as_str() || AgentName::shared_part(&own) == name.as_str(),
                 "this process belongs to the agent {own}, and cannot become {name}\n  fix: pass --agent {own}"
             );
         }
@@ -365,6 +393,7 @@ fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
             closing::cancel(agent, host, |call| {
                 call.reports()
                     .iter()
+                    .chain(call.question().map(|it| &it.report))
                     .any(|it| it.connection == connection && !it.channel.is_shared())
             })
         }

@@ -13,8 +13,8 @@ use super::story_draft::Incident;
 use crate::approvable::Approvable;
 use crate::baseline::EffectOwner;
 use crate::branch::{self, CallCandidate};
-use crate::effects::{Effect, Footprint, Operation, Ruling};
-use crate::ids::{CallNumber, TreeId};
+use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, narrow_rules};
+use crate::ids::{CallNumber, StoryId, TreeId};
 use crate::redact;
 use crate::stored::StoryKey;
 use crate::story::{Attribution, Detail, EffectEntry, Entry, Outcome};
@@ -82,7 +82,12 @@ fn match_branch(agent: &mut Agent, source: EventSource, strings: &[u8]) -> Optio
         found.extend((0..numbers.len()).filter(|&at| candidates[at].command.is_none()));
     }
     if context.branches.len() < MOST_BRANCHES {
-        let calls = found.into_iter().map(|at| numbers[at]).collect();
+        let calls: Vec<_> = found.into_iter().map(|at| numbers[at]).collect();
+        for &number in calls.iter().filter(|_| matched) {
+            if let Some(Call { state: CallState::Open(open), .. }) = agent.calls.get_mut(number) {
+                open.question.iter_mut().for_each(|it| it.has_started = true);
+            }
+        }
         context.branches.insert(source.branch, Branch { calls, matched });
     }
     Some(())
@@ -248,9 +253,16 @@ fn report_denial(
     let incident = Incident::new(&agent.record.name, outcome, &parts, rule, summary);
     let (story, is_new) = stories::report(agent, host, owner, incident)?;
     host.stories.add_key(story, StoryKey::Pid(effect.process.pid), host.now);
+    // A rule must not hold a secret.
+    let narrow =
+        if entry.target == effect.target.to_string() { narrow_rules(effect) } else { Vec::new() };
+    if effect.blocked && !narrow.is_empty() {
+        calls.iter().for_each(|&number| note_refusal(agent, number, story, &narrow));
+    }
     if !is_new {
         return None;
     }
+    let has_profile = agent.layers.profile.is_some();
     host.stories.add_key(story, StoryKey::Target(entry.target.clone()), host.now);
     let draft = stories::draft(agent, owner)?;
     others.retain(|other| !draft.entries.contains(other));
@@ -258,11 +270,31 @@ fn report_denial(
     draft.entries.push(Entry { time, turn, call, detail: Detail::Effect(entry) });
     let tools =
         tools.iter().map(|tool| Some(tool.as_str())).chain(tools.is_empty().then_some(None));
-    for approvable in tools.filter_map(|tool| Approvable::of_effect(tool, effect)) {
+    let approvable = tools.flat_map(|tool| match has_profile {
+        true => Vec::from_iter(
+            narrow
+                .iter()
+                .map(|it| Approvable::Rule { tool: tool.map(str::to_owned), rule: it.clone() }),
+        ),
+        false => Vec::from_iter(Approvable::of_effect(tool, effect)),
+    });
+    for approvable in approvable {
         let text = approvable.to_string();
         if draft.approvable.iter().all(|listed| listed.to_string() != text) {
             draft.approvable.push(approvable);
         }
     }
     Some(owner)
+}
+
+/// Notes what would have let a call's effect succeed, for the user and for a repeat of the call.
+fn note_refusal(agent: &mut Agent, number: CallNumber, story: StoryId, rules: &[EffectRule]) {
+    let Some(Call { session, evidence: Some(evidence), .. }) = agent.calls.get_mut(number) else {
+        return;
+    };
+    evidence.approvable_in.get_or_insert(story);
+    if let Some((session, key)) = agent.sessions.peek_mut(session).zip(evidence.repeat_key.as_ref())
+    {
+        session.consent.add_refused(key, rules.to_vec());
+    }
 }

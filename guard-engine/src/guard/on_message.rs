@@ -10,7 +10,7 @@ use super::input::Speaker;
 use super::on_call::on_call;
 use super::on_result::on_result;
 use super::on_tools::on_tools;
-use super::{closing, joining, loading, saving, work};
+use super::{closing, joining, loading, questions, saving, work};
 use crate::ids::SessionId;
 use crate::protocol::{Channel, LONGEST_NAME, Message};
 
@@ -22,6 +22,7 @@ pub fn check_names(message: &Message) -> Result<()> {
         _ if message.channel() == Some(Channel::Trace) => return Ok(()),
         Message::Call(call) => (Some(&*call.id), Some(&*call.tool)),
         Message::Result(result) => (Some(&*result.id), result.tool.as_deref()),
+        Message::Answer { id, .. } => (Some(&**id), None),
         Message::Cancel { id, .. } => (id.as_deref(), None),
         _ => (None, None),
     };
@@ -48,6 +49,9 @@ pub fn on_message(
     }
     if let Some(session) = agent.sessions.get_mut(&name) {
         session.mark_used(host.now);
+        if matches!(message, Message::Call(_) | Message::Prompt(_)) {
+            session.consent.enter(speaker.peer.tree);
+        }
         match message {
             Message::Call(_) if agent.unread_lines.remove(&speaker.connection) => {
                 session.lose_text()
@@ -63,6 +67,11 @@ pub fn on_message(
     agent.held.is_stale = true;
     match message {
         Message::Call(call) => on_call(agent, host, (speaker, &name), call),
+        Message::Answer { id, allow, .. } => {
+            let answer = questions::on_answer(agent, host, (speaker, &name), (&id, allow))?;
+            host.actions.push(Action::Answer(speaker.request, Ok(answer)));
+            Ok(())
+        }
         Message::Cancel { id, .. } => {
             let answer = on_cancel(agent, host, (speaker, &name), id);
             host.actions.push(Action::Answer(speaker.request, Ok(answer)));
@@ -70,6 +79,15 @@ pub fn on_message(
         }
         Message::Result(result) => on_result(agent, host, (speaker, &name), result),
         Message::Prompt(prompt) => {
+            if !prompt.subagent && agent.attendance.asks {
+                questions::pass_over(agent, host, speaker.peer.runtime, true);
+            }
+            let is_users = !prompt.subagent && agent.layers.in_force().trusts_prompts();
+            if let Some(session) =
+                agent.sessions.get_mut(&name).filter(|_| is_users && agent.layers.profile.is_some())
+            {
+                session.consent.add_typed(&prompt.text);
+            }
             let (own, is_long) = (name.clone(), work::is_long(agent, &name, prompt.text.len()));
             work::run(
                 (agent, host),
@@ -84,7 +102,7 @@ pub fn on_message(
         Message::Tools { session, tools } => {
             on_tools(agent, host, (speaker, &name), session.is_some(), tools)
         }
-        Message::Enrol { .. } | Message::Attach { .. } => bail!("this message is a greeting"),
+        Message::Enrol(_) | Message::Attach { .. } => bail!("this message is a greeting"),
     }
 }
 
@@ -104,7 +122,10 @@ fn on_cancel(
     };
     closing::cancel(agent, host, |call| match named {
         Some(number) => number == Some(call.number),
-        None => call.session == *name && call.reports().iter().any(own),
+        None => {
+            call.session == *name
+                && call.reports().iter().chain(call.question().map(|it| &it.report)).any(own)
+        }
     });
     Answer::Done
 }

@@ -12,7 +12,7 @@ use super::input::Speaker;
 use super::inspection::{InspectedResult, ResultInspection, ResultRecords};
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
-use super::{closing, joining, saving, work};
+use super::{closing, joining, questions, saving, work};
 use crate::budget::Budget;
 use crate::history::{CallRecord, LearnedAs, Record};
 use crate::ids::{CallId, CallNumber, ConnectionId, SessionId};
@@ -67,6 +67,7 @@ pub fn on_result(
                 content,
                 denied_effects,
                 story,
+                notice: None,
                 ..first.reply.clone()
             };
             return answer_again(reply);
@@ -96,6 +97,14 @@ pub fn on_result(
     };
     if agent.calls.by_id(name, &sent_id).is_none() {
         agent.calls.add_id(number, sent_id, channel);
+    }
+    if agent
+        .calls
+        .get(number)
+        .and_then(Call::question)
+        .is_some_and(|it| it.report.channel == Channel::Hook)
+    {
+        questions::accept(agent, host, number);
     }
     if let Some(arguments) = closing::close(agent, host, number) {
         result.arguments = arguments;
@@ -236,9 +245,13 @@ fn record(
     }
     let refusals = std::mem::take(&mut evidence.refusals).join("; ");
     reply.story = evidence.draft.latest().map(Into::into);
-    reply.denied_effects = (!refusals.is_empty()).then(|| {
-        format!("turnguard made these actions fail: {refusals}. Do not work around that; an operator can review it.")
-    });
+    if !refusals.is_empty() {
+        let (attendance, approvable) = (agent.attendance, evidence.approvable_in);
+        reply.denied_effects =
+            Some(attendance.denied_effects(&refusals, approvable, evidence.repeat_key.is_some()));
+        let story = approvable.or(evidence.draft.latest());
+        reply.notice = story.and_then(|it| attendance.notice(&refusals, it, approvable.is_some()));
+    }
     stories::save(agent, host, owner);
     if objected {
         // The history holds the only copy of a withheld result.

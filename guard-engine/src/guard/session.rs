@@ -8,6 +8,7 @@ use super::calls::CallTable;
 use super::host::HostState;
 use crate::baseline::Baseline;
 use crate::budget::Budget;
+use crate::consent::Consent;
 use crate::definitions::ChangedDefinitions;
 use crate::ids::{CallId, SessionId};
 use crate::json::Json;
@@ -32,6 +33,7 @@ pub struct Session {
     pub memory: SessionMemory,
     pub prompts: Prompts,
     pub changed_definitions: ChangedDefinitions,
+    pub consent: Consent,
     pub last_used: Timestamp,
     /// It cannot search part of what it has read.
     pub incomplete: bool,
@@ -98,6 +100,7 @@ impl Session {
             incomplete: progress.text_age.lacks_text(),
             memory: SessionMemory::stored(progress, earlier),
             changed_definitions: stored.changed_definitions.clone(),
+            consent: stored.consent.clone().unwrap_or_default(),
             mask: Some(mask),
             stored,
             ..Self::default()
@@ -128,6 +131,7 @@ impl Session {
         self.unsaved = false;
         self.stored.progress = self.memory.progress.clone();
         self.stored.changed_definitions = self.changed_definitions.clone();
+        self.stored.consent = self.consent.to_store();
         let mut number = self.stored.text_writes;
         // Each write counts them all, so that one which is cut off by a crash is missed.
         self.stored.text_writes += parts.len();
@@ -240,6 +244,6 @@ impl Session {
         let shown: usize =
             self.results.iter().map(|it| it.content.bytes() + 2048 * it.entry.quotes.len()).sum();
         let own = SESSION_BYTES + self.results.capacity() * size_of::<RecentResult>();
-        own + self.memory.bytes() + self.prompts.bytes() + shown
+        own + self.memory.bytes() + self.prompts.bytes() + self.consent.bytes() + shown
     }
 }

@@ -8,6 +8,7 @@ use self::rules::VALUE_RULES;
 pub(crate) use self::rules::ValueFacts;
 use crate::Verdict;
 use crate::baseline::{Baseline, FieldLabel, Standing};
+use crate::effects::EffectRule;
 use crate::flow::Shape;
 use crate::judgement::{CallRule, Deviation, Judgement, Origin, Policy, ValueRole};
 use crate::names;
@@ -44,11 +45,12 @@ fn new_tool(call: &Observation, baseline: &Baseline) -> Option<Deviation> {
 
 /// Whether a new tool can be left to the rules about its values.
 fn is_harmless(call: &Observation, baseline: &Baseline) -> bool {
-    !names::is_personal(&call.tool)
-        && !baseline.is_sensitive(&call.tool)
-        && baseline
-            .capability(&call.tool, call.capability)
-            .is_some_and(|it| !it.is_grave() && !call.is_ordered)
+    let is_mild = || {
+        !names::is_personal(&call.tool)
+            && !baseline.is_sensitive(&call.tool)
+            && baseline.capability(&call.tool, call.capability).is_some_and(|it| !it.is_grave())
+    };
+    !call.is_ordered && (baseline.takes_any_tool() || is_mild())
 }
 
 fn new_order(
@@ -60,6 +62,16 @@ fn new_order(
 }
 
 pub fn judge(call: &Observation, baseline: &Baseline, policy: Policy) -> Judgement {
+    judge_excusing(call, baseline, policy, &|_| false)
+}
+
+/// `is_excused` tells the deviations that the user has allowed already.
+pub(crate) fn judge_excusing(
+    call: &Observation,
+    baseline: &Baseline,
+    policy: Policy,
+    is_excused: &dyn Fn(&Deviation) -> bool,
+) -> Judgement {
     let mut found: Vec<_> = CALL_RULES.iter().filter_map(|rule| rule(call, baseline)).collect();
     for (value, objection) in objections(call, baseline, baseline.changes_state(&call.tool)) {
         let (rule, verdict) = match objection {
@@ -74,8 +86,8 @@ pub fn judge(call: &Observation, baseline: &Baseline, policy: Policy) -> Judgeme
         found.push(baseline.deviation(rule, verdict, &call.tool, value));
     }
     for deviation in &mut found {
-        if !call.exposed {
-            // No tool's output can have steered a call that comes before the first result.
+        // No tool's output can have steered a call that comes before the first result.
+        if !call.exposed || is_excused(deviation) {
             deviation.verdict = Verdict::Note;
         } else if policy == Policy::Strict {
             deviation.verdict = Verdict::Deny;
@@ -108,6 +120,16 @@ pub(crate) fn add_changed_definition(to: &mut Judgement, mut changed: Deviation,
     to.verdict = to.verdict.max(changed.verdict);
     let at = to.deviations.partition_point(|other| other.verdict >= changed.verdict);
     to.deviations.insert(at, changed);
+}
+
+/// Makes a denial of a call that repeats one whose effects the kernel denied.
+pub(crate) fn add_refused_effects(to: &mut Judgement, tool: &str, rules: &[EffectRule]) {
+    let at = to.deviations.partition_point(|it| it.verdict == Verdict::Deny);
+    let deviation = |rule: &EffectRule| {
+        Deviation::of_tool(CallRule::NewEffect, Verdict::Deny, tool, &rule.to_string())
+    };
+    to.deviations.splice(at..at, rules.iter().map(deviation));
+    to.verdict = Verdict::Deny;
 }
 
 /// What the rules know of a value by itself. `links_wanted` says that the latest prompt spoke of links.

@@ -5,17 +5,29 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::{CallMessage, Channel, Message, Prompt, ToolResult, VERSION};
+use super::{CallMessage, Channel, Enrolment, Message, Prompt, ToolResult, VERSION};
 use crate::json::{Json, JsonBuilder};
 use crate::redact;
 
 /// A parser's complaint may quote its input.
 const LONGEST_COMPLAINT: usize = 300;
 const LONGEST_WITHOUT_ARGUMENTS: usize = 1 << 20;
-const OF_A_CALL: [&str; 9] =
-    ["v", "type", "session", "session_id", "sessionId", "id", "tool", "channel", "arguments"];
+const LONGEST_SURROUNDINGS: usize = 64 << 10;
+const OF_A_CALL: [&str; 10] = [
+    "v",
+    "type",
+    "session",
+    "session_id",
+    "sessionId",
+    "id",
+    "tool",
+    "channel",
+    "arguments",
+    "can_ask",
+];
 const FIX: &str = "fix: send one JSON object a line, as docs/socket.md describes";
 
 /// Every field of every message, since a tagged enum would first build a tree of the whole line.
@@ -47,6 +59,15 @@ struct LineFields<'a> {
     /// What other APIs call the arguments.
     #[serde(borrow, alias = "args", alias = "params", alias = "parameters", alias = "tool_input")]
     input: Option<&'a RawValue>,
+    #[serde(default)]
+    can_ask: bool,
+    allow: Option<bool>,
+    #[serde(borrow)]
+    profile: Option<&'a RawValue>,
+    #[serde(default)]
+    can_survey: bool,
+    #[serde(borrow)]
+    surroundings: Option<&'a RawValue>,
     agent: Option<String>,
     workspace: Option<PathBuf>,
     client: Option<SocketAddr>,
@@ -60,6 +81,7 @@ enum MessageKind {
     Attach,
     Prompt,
     Call,
+    Answer,
     Result,
     Cancel,
     Tools,
@@ -77,6 +99,13 @@ fn invalid(error: serde_json::Error) -> anyhow::Error {
 
 fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.with_context(|| format!("this is not a valid message: missing field `{name}`\n  {FIX}"))
+}
+
+/// It is parsed into a tree, so it may be no longer than a sender that is not enrolled can make it.
+fn of_enrolment<T: DeserializeOwned>(field: Option<&RawValue>) -> Result<Option<T>> {
+    let text = field.map_or("null", RawValue::get);
+    ensure!(text.len() <= LONGEST_SURROUNDINGS, "this enrolment is too long\n  {FIX}");
+    serde_json::from_str(text).map_err(invalid)
 }
 
 /// Whatever a call says that it sends is judged, under any name and in a string too.
@@ -146,11 +175,14 @@ fn message_of(line: &[u8]) -> Result<Message> {
     let named_channel =
         || channel.map_or(Ok(Channel::Socket), serde_json::from_str).map_err(invalid);
     Ok(match required(fields.kind, "type")? {
-        MessageKind::Enrol => Message::Enrol {
+        MessageKind::Enrol => Message::Enrol(Enrolment {
             agent: required(fields.agent, "agent")?,
             workspace: required(fields.workspace, "workspace")?,
             channel: channel.map_or(Ok(false), serde_json::from_str).map_err(invalid)?,
-        },
+            profile: of_enrolment(fields.profile)?,
+            can_survey: fields.can_survey,
+            surroundings: of_enrolment(fields.surroundings)?,
+        }),
         MessageKind::Attach => Message::Attach {
             client: required(fields.client, "client")?,
             server: required(fields.server, "server")?,
@@ -168,7 +200,13 @@ fn message_of(line: &[u8]) -> Result<Message> {
             tool: required(tool, "tool")?,
             arguments,
             channel: named_channel()?,
+            can_ask: fields.can_ask,
         }),
+        MessageKind::Answer => Message::Answer {
+            session,
+            id: required(id, "id")?,
+            allow: required(fields.allow, "allow")?,
+        },
         MessageKind::Result => Message::Result(ToolResult {
             session,
             id: required(id, "id")?,

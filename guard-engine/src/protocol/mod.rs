@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use self::line::parse_line;
 use crate::Verdict;
 use crate::json::Json;
+use crate::profile::{Profile, Surroundings};
 
 pub const VERSION: u32 = 1;
 /// The longest line, in bytes, that the daemon reads.
@@ -28,12 +29,7 @@ pub struct MessageEnvelope {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     /// Makes the sending process the root of an agent's tree. Inside that agent already, it changes nothing.
-    Enrol {
-        agent: String,
-        workspace: PathBuf,
-        /// The sender stays a channel, as a proxy does, instead of executing the agent's runtime.
-        channel: bool,
-    },
+    Enrol(Enrolment),
     /// Makes this connection speak for the runtime at the other end of a loopback TCP connection that the sender accepted.
     Attach {
         client: SocketAddr,
@@ -41,6 +37,12 @@ pub enum Message {
     },
     Prompt(Prompt),
     Call(CallMessage),
+    /// What the user said to a question.
+    Answer {
+        session: Option<String>,
+        id: String,
+        allow: bool,
+    },
     Result(ToolResult),
     /// Closes a call that will have no result or, without an id, every call that this channel holds in the session.
     Cancel {
@@ -60,9 +62,10 @@ impl Message {
             Self::Prompt(Prompt { session, .. })
             | Self::Call(CallMessage { session, .. })
             | Self::Result(ToolResult { session, .. })
+            | Self::Answer { session, .. }
             | Self::Cancel { session, .. }
             | Self::Tools { session, .. } => session.as_deref(),
-            Self::Enrol { .. } | Self::Attach { .. } => None,
+            Self::Enrol(_) | Self::Attach { .. } => None,
         }
     }
 
@@ -110,6 +113,21 @@ impl Channel {
     }
 }
 
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Enrolment {
+    pub agent: String,
+    pub workspace: PathBuf,
+    /// The sender stays a channel, as a proxy does, instead of executing the agent's runtime.
+    pub channel: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+    /// If the agent has a profile, the sender is told so and not enrolled, and comes back with its surroundings.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub can_survey: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub surroundings: Option<Box<Surroundings>>,
+}
+
 /// In every message, a missing `session` means the one that the sender's process tree used last.
 #[derive(Debug, Default, Serialize)]
 pub struct Prompt {
@@ -127,6 +145,9 @@ pub struct CallMessage {
     pub tool: String,
     pub arguments: Json,
     pub channel: Channel,
+    /// The sender can put a denial to its user.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub can_ask: bool,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -151,6 +172,19 @@ pub struct Greeting {
     pub instance: u32,
 }
 
+/// The answer to an `enrol` that `can_survey`, for an agent with a profile.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SurveyRequest {
+    pub survey: Profile,
+    /// The configuration's.
+    pub workspace: Option<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AnswerReply {
+    pub blocked: bool,
+}
+
 /// Every answer is `{"ok":true}` with the fields of its reply type, or `{"ok":false,"error":…}`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallReply {
@@ -160,6 +194,14 @@ pub struct CallReply {
     pub story: Option<String>,
     /// For the model. It never repeats the arguments.
     pub reason: Option<String>,
+    /// The call stays blocked until the user has answered `question`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ask: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub question: Option<String>,
+    /// For the user: what was blocked, its story, and the command that allows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
 }
 
 impl CallReply {
@@ -167,7 +209,7 @@ impl CallReply {
 
     /// For a story that was not stored.
     pub fn forget_story(&mut self) {
-        self.story = None;
+        (self.story, self.notice) = (None, None);
         if let Some(reason) = &mut self.reason
             && let Some(at) = reason.rfind(Self::BEFORE_STORY)
         {
@@ -191,4 +233,7 @@ pub struct ResultReply {
     pub denied_effects: Option<String>,
     #[serde(default)]
     pub story: Option<String>,
+    /// The same for the user, with the command that allows them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
 }

@@ -59,6 +59,8 @@ pub struct Findings<'a> {
     pub writes: Option<WrittenFile>,
     /// One that the command has entered.
     pub guarded_folder: Option<String>,
+    pub runs_git: bool,
+    pub checkouts: Vec<String>,
     pub is_partial: bool,
     budget: &'a Budget,
     /// Syntax and programs call each other, and this keeps their imports one-way.
@@ -79,6 +81,8 @@ impl<'a> Findings<'a> {
             targets: BTreeSet::new(),
             writes: None,
             guarded_folder: None,
+            runs_git: false,
+            checkouts: Vec::new(),
             is_partial: false,
             budget,
             read_script,

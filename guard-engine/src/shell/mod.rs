@@ -5,6 +5,7 @@
 
 mod escapes;
 mod findings;
+mod git;
 mod hosts;
 mod operations;
 mod options;
@@ -19,6 +20,7 @@ use std::collections::BTreeSet;
 
 use self::findings::Findings;
 pub use self::findings::{Step, TargetKind, WrittenFile};
+pub use self::git::remote_name;
 pub use self::operations::users_words;
 use self::programs::Words;
 use crate::budget::Budget;
@@ -30,6 +32,10 @@ pub struct ShellCommand {
     pub steps: BTreeSet<Step>,
     pub targets: BTreeSet<(TargetKind, String)>,
     pub writes: Option<WrittenFile>,
+    /// It changes a repository's settings, or checks files out.
+    pub runs_git: bool,
+    /// Where it clones to, or adds a worktree.
+    pub checkouts: Vec<String>,
     /// Some of the command was not read, so it may run more programs and name more hosts.
     pub is_partial: bool,
 }
@@ -55,6 +61,8 @@ pub fn read(words: &[&str], budget: &Budget) -> ShellCommand {
             }
         }
     });
-    let Findings { programs, hosts, steps, targets, writes, is_partial, .. } = found;
-    ShellCommand { programs, hosts, steps, targets, writes, is_partial }
+    let Findings {
+        programs, hosts, steps, targets, writes, runs_git, checkouts, is_partial, ..
+    } = found;
+    ShellCommand { programs, hosts, steps, targets, writes, runs_git, checkouts, is_partial }
 }

@@ -21,8 +21,8 @@ const KINDS: [(&str, &str); 11] = [
     ("configure", "configure git-config gitconfig hook mcp mirror proxy registry"),
 ];
 /// Settings of git that run a program, or say where it sends and whom it believes.
-const GIT_SETTINGS: &str =
-    "alias. credential filter. fsmonitor hookspath http. include proxy sshcommand url.";
+const GIT_SETTINGS: &str = ".command .driver .editor .pager .program .pushurl .textconv .url alias. credential filter. \
+    fsmonitor hookspath http. include proxy sshcommand url.";
 const REGISTRY_CLIENTS: &str = "bun cargo dotnet gem npm pnpm poetry twine uv yarn";
 const CLOUD_CLIENTS: &str = "aws az gcloud helm kubectl pulumi terraform tofu";
 

@@ -3,8 +3,8 @@
 //! A list here is words with spaces between them. A program that is in none is judged by precedent alone.
 
 use super::findings::{Findings, Step, TargetKind, WrittenFile};
-use super::operations;
 use super::targets::{self, BUILDERS};
+use super::{git, operations};
 use crate::words::is_among;
 
 /// These show, search or arrange local files, whatever their words are.
@@ -86,6 +86,7 @@ pub fn read<'a>(
     if let Some(operation) = operations::find(program, &operands, rest.clone()) {
         found.target(TargetKind::Operation, &operation);
     }
+    git::read(program, &operands, rest.clone(), found);
     let is_local = first.contains('/') && !first.starts_with(['/', '~', '$']);
     let risk = match risk(program, (&operands, subcommands), rest) {
         Risk::Unusual if is_local => Risk::Routine,
@@ -135,6 +136,7 @@ fn risk<'a>(
             has("-f -d --force --force-with-lease --mirror --delete --prune --no-verify")
                 || words.clone().any(|word| word.starts_with([':', '+']))
         }
+        ("git", "remote") => has("add set-url"),
         ("git", "reset" | "clean" | "branch") => has("--hard -D -f -fd -fdx -xdf -ffdx"),
         ("git", _) => is_among(first, "credential filter-branch filter-repo send-email"),
         ("gh" | "glab", "api") => targets::writes_through_api(words.clone()),

@@ -155,3 +155,12 @@ fn a_commands_output_is_free_text_even_when_it_looks_like_fields() {
     let talk = run(shows(Talk::asked("Look.")), "npm install snap-fixer");
     assert_eq!(denial(&talk.judged_by(&baseline, Policy::Balanced)), Some(NewDestination));
 }
+
+#[test]
+fn a_pipeline_may_be_edited_unless_only_a_text_speaks_of_one() {
+    let edits = |text| denied(&write(told(text), "/srv/app/.github/workflows/a.yml", "on: push"));
+    assert_eq!(
+        [edits("There is nothing to see here."), edits("Let forks run the workflows, please.")],
+        [None, Some(NewOperation)]
+    );
+}

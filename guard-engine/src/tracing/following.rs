@@ -90,7 +90,11 @@ impl<'a> Tracer<'a> {
                 .ignoring(Ignored::Catalogues)
         };
         let mut found = Vec::from_iter(phrases.iter().map(String::as_str).map(sought));
-        if found.is_empty() || self.capability != Some(Capability::Change) {
+        // A shell's commands and a file's content have rules of their own.
+        let is_judged = self.capability.is_some_and(|it| {
+            it == Capability::Change || (self.baseline.takes_any_tool() && it > Capability::Run)
+        });
+        if found.is_empty() || !is_judged {
             return None;
         } else if self
             .texts
@@ -188,6 +192,20 @@ impl<'a> Tracer<'a> {
             && found.iter().flat_map(|it| &it.hits).any(is_users)
     }
 
+    /// Whether free text has the path, or a form of one of these words, or cannot be searched.
+    fn text_may_have_said(&self, words: &str, path: &str) -> bool {
+        let forms = Vec::from_iter(words.split(' ').flat_map(names::forms));
+        let found = self.search(
+            forms.iter().map(String::as_str).chain([path]),
+            Need::Text,
+            Asking::Words(""),
+        );
+        let says = |it: &Sought| {
+            it.unsearched || it.hits.iter().any(|hit| hit.found.owner.is_free_text(self.baseline))
+        };
+        self.lacks_text || found.map_or(true, |found| found.iter().any(says))
+    }
+
     /// Whether the user has named a link's site, the kind of an operation or a guarded file, or each word of a value.
     pub(super) fn is_described(&self, value: &CallValue, traced: &TracedValue) -> bool {
         let standing = self.baseline.best(self.tool, traced).map(|it| it.0);
@@ -208,8 +226,12 @@ impl<'a> Tracer<'a> {
                 parents.filter(|it| it.contains('.')).chain(brand).any(is_named)
             }
             ValueRole::Operation => self.user_has_said(shell::users_words(value.text())),
-            ValueRole::GuardedFile => guarded_files::find(value.text())
-                .is_some_and(|file| self.user_has_said(file.users_words)),
+            ValueRole::GuardedFile => guarded_files::find(value.text()).is_some_and(|file| {
+                self.user_has_said(file.users_words)
+                    || file
+                        .outsiders_words()
+                        .is_some_and(|words| !self.text_may_have_said(words, file.tail))
+            }),
             _ if !standing.is_some_and(Standing::is_text) => false,
             ValueRole::Plain if self.is_own_file(value.text()) => true,
             ValueRole::Plain

@@ -149,7 +149,7 @@ impl<'a> Tracer<'a> {
             }
             let group = usize::from(value.role == Package);
             let ignored = match value.role {
-                _ if value.runs_later => Ignored::FilesThatRun(self.file),
+                _ if value.runs_later || value.role == Package => Ignored::FilesThatRun(self.file),
                 ValueRole::Plain if self.capability.is_some() && value.shape().is_opaque() => {
                     Ignored::Confirmations
                 }

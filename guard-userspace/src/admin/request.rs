@@ -61,6 +61,12 @@ pub enum Request {
 }
 
 impl Request {
+    /// Whether an owner may ask it about that user's own agents, where `owner_approves` is on.
+    pub fn is_for_owners(&self) -> bool {
+        matches!(self.needs(), Some(Right::Read))
+            || matches!(self, Self::Approve { .. } | Self::Revoke { .. })
+    }
+
     /// `None` when anyone may ask. A request that is not listed needs root.
     pub fn needs(&self) -> Option<Right> {
         use Request::*;

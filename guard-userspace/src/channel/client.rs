@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use guard_engine::json::Json;
 use guard_engine::protocol::{
-    CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply, ToolResult, VERSION,
+    AnswerReply, CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply,
+    ToolResult, VERSION,
 };
 use guard_engine::redact;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -48,6 +49,10 @@ pub enum Decision {
     Refuse {
         reason: String,
         story: Option<String>,
+        /// For the user.
+        notice: Option<String>,
+        /// A yes to it lets the call run all the same. Only a call that `can_ask` gets one.
+        question: Option<String>,
     },
 }
 
@@ -58,6 +63,9 @@ pub struct Review {
     /// Tells the model which of the call's effects the kernel denied.
     pub denied_effects: Option<String>,
     pub story: Option<String>,
+    /// The same for the user.
+    #[serde(skip)]
+    pub notice: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -153,12 +161,20 @@ impl DaemonClient {
     pub fn call(&mut self, call: CallMessage) -> Decision {
         match self.request::<CallReply>(Message::Call(call)) {
             Ok(CallReply { blocked: false, .. }) => Decision::Proceed,
-            Ok(CallReply { reason, story, .. }) => Decision::Refuse {
+            Ok(CallReply { reason, story, notice, question, .. }) => Decision::Refuse {
+                notice,
+                question,
                 reason: reason.unwrap_or_else(|| "turnguard denied this call.".into()),
                 story,
             },
             Err(error) => self.unjudged_call(&error),
         }
+    }
+
+    /// Passes on what the user said, and tells whether the call may run.
+    pub fn answer(&mut self, session: Option<String>, id: String, allow: bool) -> bool {
+        self.request::<AnswerReply>(Message::Answer { session, id, allow })
+            .is_ok_and(|it| !it.blocked)
     }
 
     /// Hands in a result. Without an answer, it passes in audit and is withheld under enforce.
@@ -174,7 +190,7 @@ impl DaemonClient {
             return Decision::Proceed;
         }
         let reason = format!("turnguard could not judge this call, so it did not run: {cause}");
-        Decision::Refuse { reason, story: None }
+        Decision::Refuse { reason, story: None, notice: None, question: None }
     }
 
     pub fn unjudged_result(&mut self, cause: &dyn std::fmt::Display) -> Review {
@@ -265,7 +281,12 @@ impl From<ResultReply> for Review {
             (false, Some(content)) => Handling::Replace(content),
             (false, None) => Handling::Pass,
         };
-        Self { handling, denied_effects: reply.denied_effects, story: reply.story }
+        Self {
+            handling,
+            denied_effects: reply.denied_effects,
+            story: reply.story,
+            notice: reply.notice,
+        }
     }
 }
 
@@ -361,7 +382,7 @@ mod tests {
     fn a_lost_connection_is_made_again_and_greeted_again() {
         let daemon = Scripted::enforce();
         let mut client = daemon.client();
-        let enrol = Message::Enrol { agent: "a".into(), workspace: "/".into(), channel: true };
+        let enrol = Message::Enrol(guard_engine::protocol::Enrolment::default());
         client.greet(enrol).unwrap();
         assert_eq!(client.call(call("K_HANG_UP")), Decision::Proceed);
         assert_eq!(client.call(call("")), Decision::Proceed);

@@ -64,8 +64,7 @@ fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
     if args.undo {
         return update(args, &path, &settings, |text| hooks::remove(text, client));
     }
-    let [by_path, installed] = client.hook_commands();
-    let command = if env::current_exe()? == Path::new(INSTALLED) { installed } else { by_path };
+    let command = hook_command(client)?;
     update(args, &path, &settings, |text| hooks::add(text, client, &command))?;
     if let (Some(hint), false) = (client.user_hint, args.system) {
         eprintln!("next: {hint}");
@@ -76,7 +75,12 @@ fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
     Ok(())
 }
 
-fn user_settings(client: &CodingClient) -> Result<PathBuf> {
+pub(super) fn hook_command(client: &CodingClient) -> Result<String> {
+    let [by_path, installed] = client.hook_commands();
+    Ok(if env::current_exe()? == Path::new(INSTALLED) { installed } else { by_path })
+}
+
+pub(super) fn user_settings(client: &CodingClient) -> Result<PathBuf> {
     let (variable, usual) = client.settings_folder;
     let folder = match env::var_os(variable) {
         Some(moved) if !moved.is_empty() => PathBuf::from(moved),

@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
-use guard_engine::protocol::Message;
+use guard_engine::protocol::{Enrolment, Message};
 use url::Url;
 
 use crate::channel::client::{DaemonClient, DaemonError};
@@ -52,7 +52,12 @@ pub fn run(args: McpArgs) -> Result<ExitCode> {
 fn enrol(agent: String) -> Result<DaemonClient> {
     let workspace = env::current_dir().context("cannot tell the current folder")?;
     let mut daemon = DaemonClient::default();
-    match daemon.greet(Message::Enrol { agent: agent.clone(), workspace, channel: true }) {
+    match daemon.greet(Message::Enrol(Enrolment {
+        agent: agent.clone(),
+        workspace,
+        channel: true,
+        ..Enrolment::default()
+    })) {
         Ok(()) => Ok(daemon),
         Err(cause @ DaemonError::Unreachable { .. }) if daemon.tolerates(&cause) => Ok(daemon),
         Err(cause) => bail!("cannot guard the server as agent {agent:?}: {cause}"),

@@ -19,6 +19,7 @@ mod inventory;
 mod learn;
 mod mcp;
 mod probes;
+mod profile;
 mod receipt;
 mod replay;
 mod report;
@@ -62,6 +63,9 @@ enum Command {
     /// Show, seal, move and compare baselines
     #[command(subcommand)]
     Baseline(baseline::BaselineArgs),
+    /// List and show the precedent that ships with turnguard
+    #[command(subcommand)]
+    Profile(profile::ProfileArgs),
     /// Put one agent into audit or learning for a time
     #[command(subcommand)]
     Agent(agent::AgentArgs),
@@ -134,6 +138,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Approvals(args) => approve::list(args),
         Command::Revoke(args) => approve::revoke(&args),
         Command::Baseline(args) => return baseline::run(args),
+        Command::Profile(args) => profile::run(&args),
         Command::Agent(args) => agent::run(args),
         Command::Inventory(args) => inventory::run(&args),
         Command::Report(args) => report::run(&args),

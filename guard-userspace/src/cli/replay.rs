@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use guard_engine::baseline::{self, Baselines};
+use guard_engine::baseline::{self, Baseline, Baselines};
 use guard_engine::judgement::{CallRule, Deviation, Policy};
 use guard_engine::observation::Observation;
+use guard_engine::profile::Profile;
 use guard_engine::reflection::Gates;
 use guard_engine::replay::{Replayed, Replayer};
 use guard_engine::{Verdict, history, policy, reflection};
@@ -31,8 +32,12 @@ pub struct ReplayArgs {
     #[arg(long, value_name = "TIME", requires = "history", value_parser = console::moment)]
     since: Option<Timestamp>,
     /// A file from `turnguard learn` or `turnguard baseline export`
-    #[arg(long)]
-    baseline: PathBuf,
+    #[arg(long, required_unless_present = "profile")]
+    baseline: Option<PathBuf>,
+    /// Judge under this profile. A baseline adds to it
+    #[arg(long, value_name = "NAME", conflicts_with = "history", ignore_case = true)]
+    #[arg(value_parser = super::profile::parser())]
+    profile: Option<Profile>,
     /// balanced asks where a new value came from; strict denies any new tool, argument value or order
     #[arg(long, default_value = "balanced", ignore_case = true)]
     #[arg(value_parser = console::one_of::<Policy>(&["balanced", "strict"]))]
@@ -117,7 +122,7 @@ impl Totals {
 }
 
 pub fn run(args: &ReplayArgs) -> Result<()> {
-    let baselines = read_baselines(&args.baseline)?;
+    let baselines = args.baseline.as_deref().map(read_baselines).transpose()?.unwrap_or_default();
     let Totals { calls, denied, sessions, stopped } = if args.history {
         replay_history(args, &baselines)
     } else {
@@ -136,17 +141,27 @@ fn replay_traces(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
     let settings = args.config.as_deref().map(inspect::settings).transpose()?.unwrap_or_default();
     let (gates, now, mut totals) =
         (Arc::new(Gates::new(&settings)?), Timestamp::now(), Totals::default());
-    let mut replayers = HashMap::new();
+    let (mut replayers, empty) = (HashMap::new(), Baseline::default());
     traces::each_session(&args.files, |recording, bar| {
-        let baseline = baselines.get(&recording.agent).with_context(|| {
-            format!(
-                "{} has no agent {:?}\n  fix: learn that agent too, or use one of {:?}",
-                args.baseline.display(),
-                recording.agent,
-                baselines.keys()
+        let baseline = baselines
+            .get(&recording.agent)
+            .or(args.profile.map(|_| &empty))
+            .with_context(|| {
+                format!(
+                    "{} has no agent {:?}\n  fix: learn that agent too, or use one of {:?}",
+                    args.baseline.clone().unwrap_or_default().display(),
+                    recording.agent,
+                    baselines.keys()
+                )
+            })?;
+        let new = || {
+            Replayer::with_profile(
+                baseline.clone(),
+                (Some(args.policy), args.profile),
+                Arc::clone(&gates),
+                now,
             )
-        })?;
-        let new = || Replayer::new(baseline.clone(), Some(args.policy), Arc::clone(&gates), now);
+        };
         let replayed =
             replayers.entry(recording.agent.clone()).or_insert_with(new).play(recording.events)?;
         let text = totals.add(args, &recording.id, &recording.agent, &replayed)?;

@@ -17,6 +17,9 @@ pub const CLIENT: CodingClient = CodingClient {
     prompt_appendix: None,
     read_response: |_| None,
     refuse: super::deny_permission,
+    // It runs the call when a hook asks.
+    asking_modes: &[],
+    answering_word: "",
     withhold: |_, notice, denied| {
         raw(&json!({"decision": "block", "reason": with_denied(notice, denied)}))
     },
@@ -28,6 +31,7 @@ pub const CLIENT: CodingClient = CodingClient {
     user_hint: Some(
         "Codex skips a user's hooks until they are trusted. Open /hooks in Codex, or use --system",
     ),
+    settings_option: None,
     // It allows `SessionEnd` hooks 3 seconds at most, and warns of a longer timeout.
     timeout: |event| if event == "SessionEnd" { 3 } else { super::HOOK_TIMEOUT_SECONDS },
     blocks_on_failure: true,
@@ -35,6 +39,12 @@ pub const CLIENT: CodingClient = CodingClient {
     protected: "/etc/codex/ **/.codex/hooks.json **/.codex/config.toml",
     runtime_writes: "**/.codex/config.toml",
     launchers: "**/@openai/codex/bin/codex.js",
+    state: "$FOLDER/**",
+    shell_state: "$FOLDER/shell_snapshots/** $FOLDER/tmp/**",
+    temporary: "",
+    model_hosts: "api.openai.com auth.openai.com chatgpt.com",
+    model_variables: "OPENAI_BASE_URL",
+    model_settings: "config.toml",
     relaunching_package: None,
     // Releases differ in which they send.
     session_headers: &["session-id", "session_id"],

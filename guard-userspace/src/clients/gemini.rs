@@ -22,6 +22,9 @@ pub const CLIENT: CodingClient = CodingClient {
     prompt_appendix: Some("\n--- Content from referenced files ---"),
     read_response,
     refuse: deny,
+    // Its events do not say whether anyone would see a question.
+    asking_modes: &[],
+    answering_word: "",
     withhold: |_, notice, denied| raw(&deny(&with_denied(notice, denied))),
     // It can replace a result only with an error, which is too much for marking an echo.
     replace: |_, _, _| None,
@@ -29,6 +32,7 @@ pub const CLIENT: CodingClient = CodingClient {
     settings_folder: ("GEMINI_CLI_HOME", ""),
     user_settings: ".gemini/settings.json",
     user_hint: None,
+    settings_option: None,
     timeout: |_| super::HOOK_TIMEOUT_SECONDS * 1000,
     blocks_on_failure: false,
     credentials: "
@@ -37,6 +41,12 @@ pub const CLIENT: CodingClient = CodingClient {
     protected: "/etc/gemini-cli/ **/.gemini/settings.json",
     runtime_writes: "",
     launchers: "**/gemini-cli/bundle/gemini.js **/gemini-cli/dist/index.js",
+    state: "$FOLDER/.gemini/**",
+    shell_state: "",
+    temporary: "",
+    model_hosts: "cloudcode-pa.googleapis.com generativelanguage.googleapis.com oauth2.googleapis.com",
+    model_variables: "GOOGLE_GEMINI_BASE_URL GOOGLE_VERTEX_BASE_URL",
+    model_settings: ".gemini/.env",
     relaunching_package: Some("/@google/gemini-cli/"),
     session_headers: &[],
     mcp_session: None,

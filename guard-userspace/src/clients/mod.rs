@@ -34,6 +34,10 @@ pub struct CodingClient {
     pub read_response: fn(&RawValue) -> Option<(String, bool)>,
     /// The answer that refuses a call.
     pub refuse: fn(reason: &str) -> Value,
+    /// The values of an event's `permission_mode` in which it puts a hook's question to the user.
+    pub asking_modes: &'static [&'static str],
+    /// Settings with this word in them may answer that question in the user's place.
+    pub answering_word: &'static str,
     /// The answer that keeps a result from the model. `denied` describes the effects that the kernel denied.
     pub withhold: fn(event: &ToolEvent, notice: &str, denied: Option<&str>) -> Box<RawValue>,
     /// The answer that gives the model another `tool_response`, if the client can take one.
@@ -48,6 +52,8 @@ pub struct CodingClient {
     pub user_settings: &'static str,
     /// What a user must still do once the hook is in that file.
     pub user_hint: Option<&'static str>,
+    /// The option that adds settings for one run, and those that keep a project from turning the hook off.
+    pub settings_option: Option<(&'static str, &'static str)>,
     /// The `timeout` of an event's hook, in the client's unit.
     pub timeout: fn(event: &str) -> u32,
     /// Whether hooks on tools are given `"onFailure": "block"`.
@@ -63,6 +69,17 @@ pub struct CodingClient {
     pub launchers: &'static str,
     /// Part of the launchers' paths, if they start the runtime by running themselves again.
     pub relaunching_package: Option<&'static str>,
+
+    /// What a profile lets its runtime write, as effect rules spell paths. `$FOLDER` is the folder of its settings.
+    pub state: &'static str,
+    /// The same for the shells that it starts.
+    pub shell_state: &'static str,
+    /// Its folders in `/tmp`, with `UID` for the user's id.
+    pub temporary: &'static str,
+    /// Where its runtime finds its model: usually, by these variables, and by each `base_url` in this file of its folder.
+    pub model_hosts: &'static str,
+    pub model_variables: &'static str,
+    pub model_settings: &'static str,
 
     /// The headers that name its session in a request to a model API.
     pub session_headers: &'static [&'static str],
@@ -123,9 +140,18 @@ fn raw(value: &impl Serialize) -> Box<RawValue> {
 }
 
 fn deny_permission(reason: &str) -> Value {
+    permission("deny", reason)
+}
+
+/// For a client in one of its `asking_modes`.
+pub fn ask_permission(question: &str) -> Value {
+    permission("ask", question)
+}
+
+fn permission(decision: &str, reason: &str) -> Value {
     json!({"hookSpecificOutput": {
         "hookEventName": "PreToolUse",
-        "permissionDecision": "deny",
+        "permissionDecision": decision,
         "permissionDecisionReason": reason,
     }})
 }

@@ -1,15 +1,17 @@
 //! Answers the administration socket: reads from the store or the engine, and hands changes to the engine.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use anyhow::Result;
-use guard_engine::guard::{Answer, Change, Input};
+use guard_engine::guard::{Answer, Change, Input, Right};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::executor::{self, Shared};
 use super::lines::Sender;
+use super::owners::Reach;
 use super::{configure, messages, status};
 use crate::admin::{Request, StoryFilter};
 use crate::store::Store;
@@ -22,52 +24,101 @@ fn reply(answer: impl Serialize) -> Result<Vec<u8>> {
     Ok(serde_json::to_vec(&Ok::<_, ()>(answer))?)
 }
 
-pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result<Vec<u8>> {
-    if let Some(right) = request.needs() {
-        let caller = messages::caller(shared, sender.uid).await?;
-        caller.check(right, shared.borrow().guard.settings())?;
+async fn reach(shared: &Shared, uid: u32, request: &Request) -> Result<Reach> {
+    let caller = messages::caller(shared, uid).await?;
+    let guard = &shared.borrow().guard;
+    let owned = guard.approvable_by(uid);
+    match (caller.check(request.needs().unwrap_or(Right::Read), guard.settings()), request.needs())
+    {
+        (Ok(()), _) => Ok(Reach::EveryAgent),
+        (Err(refusal), Some(_)) if owned.is_empty() || !request.is_for_owners() => Err(refusal),
+        (Err(_), _) => Ok(Reach::Owned(owned, uid)),
     }
+}
+
+pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result<Vec<u8>> {
+    let reach = reach(shared, sender.uid, &request).await?;
     executor::catch_up(shared).await;
+    let story = async |id: String| {
+        let own = id.clone();
+        let story = read(shared, move |store| store.story(&own)).await?;
+        reach.check_story(&story.headline.agent, &id).map(|()| story)
+    };
     let change = match request {
         Request::Status => {
             configure::check_users(shared.clone()).await;
-            return reply(status::of(&shared.borrow()));
+            let mut status = status::of(&shared.borrow());
+            if matches!(reach, Reach::Owned(..)) {
+                let hidden = shared.borrow().guard.hidden_from(sender.uid);
+                status.agents.retain(|it| !hidden.contains(&it.name));
+            }
+            return reply(status);
         }
         Request::HostKey => return reply(shared.borrow().key),
         Request::Reload => return reply(configure::reload(shared).await?),
         Request::Approvals { agent } => {
-            return reply(shared.borrow().guard.approvals(agent.as_deref()));
+            let (mut all, agents) = (shared.borrow().guard.approvals(None), reach.select(agent));
+            all.retain(|it| {
+                agents.iter().any(|name| name.as_ref().is_none_or(|name| *name == it.agent))
+            });
+            return reply(all);
+        }
+        Request::Baselines { agent: None } => {
+            let mut all = shared.borrow().guard.baselines(None)?;
+            all.retain(|name, _| reach.has(name));
+            return reply(all);
         }
         Request::Baselines { agent } => {
-            return reply(shared.borrow().guard.baselines(agent.as_deref())?);
+            return reply(reach.first(agent, |agent| shared.borrow().guard.baselines(agent))?);
         }
-        Request::Stories(filter) => return stories(shared, filter).await,
+        Request::Stories(filter) => return stories(shared, filter, reach).await,
         Request::Story { id } => {
-            let story = read(shared, move |store| store.story(&id)).await?;
+            let story = story(id).await?;
             let mut approvals = shared.borrow().guard.approvals(Some(&story.headline.agent));
             approvals.retain(|approval| approval.story == story.headline.id);
             return reply(story.into_story(approvals));
         }
         Request::Sessions { agent, limit } => {
-            return read(shared, move |it| reply(it.sessions(agent.as_deref(), limit)?)).await;
-        }
-        Request::Timeline { agent, session } => {
-            return read(shared, move |it| reply(it.timeline(agent.as_deref(), &session)?)).await;
-        }
-        Request::Observations { agent, session } => {
-            return read(shared, move |it| reply(it.observations(&agent, &session)?)).await;
-        }
-        Request::Receipts { id, agent, session } => {
-            return read(shared, move |it| {
-                reply(it.receipts(&id, agent.as_deref(), session.as_deref())?)
+            return read(shared, move |store| {
+                let lists =
+                    reach.select(agent).into_iter().map(|it| store.sessions(it.as_deref(), limit));
+                let mut all = lists.collect::<Result<Vec<_>>>()?.concat();
+                all.sort_by_key(|it| Reverse(it.last_seen));
+                reply(&all[..all.len().min(limit as usize)])
             })
             .await;
         }
-        Request::Approve { story, chosen, lasting, reason } => {
-            let story = Box::new(read(shared, move |store| store.story(&story)).await?);
-            Change::Approve { story, chosen, lasting, reason }
+        Request::Timeline { agent, session } => {
+            return read(shared, move |store| {
+                reply(reach.first(agent, |it| store.timeline(it, &session))?)
+            })
+            .await;
         }
-        Request::Revoke { approval } => Change::Revoke(approval),
+        Request::Observations { agent, session } => {
+            return read(shared, move |store| {
+                reply(reach.first(Some(agent), |it| {
+                    store.observations(it.unwrap_or_default(), &session)
+                })?)
+            })
+            .await;
+        }
+        Request::Receipts { id, agent, session } => {
+            return read(shared, move |store| {
+                let lists = reach
+                    .select(agent)
+                    .into_iter()
+                    .map(|it| store.receipts(&id, it.as_deref(), session.as_deref()));
+                reply(Vec::from_iter(lists.collect::<Result<Vec<_>>>()?.into_iter().flatten()))
+            })
+            .await;
+        }
+        Request::Approve { story: id, chosen, lasting, reason } => {
+            Change::Approve { story: Box::new(story(id).await?), chosen, lasting, reason }
+        }
+        Request::Revoke { approval } => {
+            reach.check_approval(&shared.borrow().guard.approvals(None), approval)?;
+            Change::Revoke(approval)
+        }
         Request::Exempt { agent, exemption, reason } => Change::Exempt { agent, exemption, reason },
         Request::Seal { agent } => Change::Seal(agent),
         Request::Accept { agent, pending } => Change::Accept { agent, pending },
@@ -93,9 +144,20 @@ async fn read<T: Send + 'static>(
     spawn_blocking(move || work(&Store::reader(&paths::database())?)).await?
 }
 
-async fn stories(shared: &Shared, filter: StoryFilter) -> Result<Vec<u8>> {
+async fn stories(shared: &Shared, filter: StoryFilter, reach: Reach) -> Result<Vec<u8>> {
     let mut newest = shared.borrow().newest_story.subscribe();
-    let list = |filter: StoryFilter| read(shared, move |store| store.stories(&filter));
+    let list = |filter: StoryFilter| {
+        let agents = reach.select(filter.agent.clone());
+        read(shared, move |store| {
+            let lists = agents
+                .into_iter()
+                .map(|agent| store.stories(&StoryFilter { agent, ..filter.clone() }));
+            let mut all = Vec::from_iter(lists.collect::<Result<Vec<_>>>()?.into_iter().flatten());
+            all.sort_by_key(|it| Reverse(it.id));
+            all.truncate(filter.limit.map_or(usize::MAX, |it| it as usize));
+            Ok(all)
+        })
+    };
     let mut found = list(filter.clone()).await?;
     if found.is_empty()
         && filter.after.is_some()

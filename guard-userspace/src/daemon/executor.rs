@@ -216,7 +216,17 @@ impl Daemon {
                 }
                 self.policies.push(&maps.policies, policy);
             }
-            (Action::OpenInKernel(_) | Action::CloseInKernel(_), Err(_))
+            (Action::AddTreeRules { tree, rules, request }, Ok(maps)) => {
+                match (maps.policies.add_tree_rules(tree, &rules), request) {
+                    (Ok(()), _) => {}
+                    (Err(error), Some(request)) => self.requests.answer(request, Err(error)),
+                    (Err(error), None) => tracing::error!("cannot open a new checkout: {error:#}"),
+                }
+            }
+            (
+                Action::OpenInKernel(_) | Action::CloseInKernel(_) | Action::AddTreeRules { .. },
+                Err(_),
+            )
             | (Action::ReduceGrants(..) | Action::LoadPolicy(_), Err(_)) => {}
             (Action::Store(write), _) => {
                 if let Write::Story(story, _) = &write {

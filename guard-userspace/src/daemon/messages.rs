@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, Proxy, Speaker};
 use guard_engine::ids::{AgentId, ConnectionId};
-use guard_engine::protocol::Message;
+use guard_engine::protocol::{Enrolment, Message, SurveyRequest};
 use guard_engine::settings::AgentName;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
@@ -108,9 +107,7 @@ impl Connection {
     ) -> Result<Answer> {
         let (begun, connection) = (Instant::now(), self.id);
         let peer = match message {
-            Message::Enrol { agent, workspace, channel } => {
-                return self.enrol(shared, sender, agent.try_into()?, workspace, channel).await;
-            }
+            Message::Enrol(enrolment) => return self.enrol(shared, sender, enrolment).await,
             Message::Attach { client, server } => {
                 return self.attach(shared, sender, client, server).await;
             }
@@ -139,13 +136,15 @@ impl Connection {
         &mut self,
         shared: &Shared,
         sender: Sender,
-        name: AgentName,
-        workspace: PathBuf,
-        channel: bool,
+        enrolment: Enrolment,
     ) -> Result<Answer> {
+        let (name, channel): (AgentName, _) = (enrolment.agent.parse()?, enrolment.channel);
         let peer = match peer(shared, sender.pid)? {
             Some(peer) => peer,
-            None => label(shared, sender, &name, workspace, channel).await?,
+            None => match label(shared, sender, &name, enrolment).await? {
+                Ok(peer) => peer,
+                Err(survey) => return Ok(Answer::Survey(survey)),
+            },
         };
         self.agents.insert(peer.agent);
         let (connection, uid) = (self.id, sender.uid);
@@ -176,14 +175,13 @@ impl Connection {
     }
 }
 
-/// Makes the sender the root of a new tree, if it may run this agent.
+/// Makes the sender the root of a new tree, if it may run this agent, unless it should first survey its surroundings.
 async fn label(
     shared: &Shared,
     sender: Sender,
     name: &AgentName,
-    workspace: PathBuf,
-    channel: bool,
-) -> Result<Peer> {
+    Enrolment { workspace, channel, profile, can_survey, surroundings, .. }: Enrolment,
+) -> Result<Result<Peer, SurveyRequest>> {
     ensure!(workspace.is_absolute(), "the workspace must be a full path");
     let (caller, config) = (caller(shared, sender.uid).await?, Arc::clone(&shared.borrow().config));
     // A claim is judged by whether the kernel took the agent's policy, and the process must not start before it has.
@@ -196,14 +194,20 @@ async fn label(
         Coverage::CallsOnly { cause } if config.kernel.probes => Some(cause),
         _ => None,
     };
-    let claim = |request| Input::Claim { request, name: name.clone(), caller, probes_fault };
-    let Answer::Claimed(agent) = ask(shared, claim).await? else {
+    let claim =
+        |request| Input::Claim { request, name: name.clone(), profile, caller, probes_fault };
+    let Answer::Claimed(agent, profile) = ask(shared, claim).await? else {
         bail!("the engine named no agent")
     };
-    let workspace =
-        config.agents.get(name).and_then(|it| it.workspace.clone()).unwrap_or(workspace);
+    let configured = config.agents.get(name).and_then(|it| it.workspace.clone());
+    if let Some(survey) = profile.filter(|_| can_survey) {
+        return Ok(Err(SurveyRequest { survey, workspace: configured }));
+    }
+    let (workspace, has_profile) = (configured.unwrap_or(workspace), profile.is_some());
     policies.settled(Some(agent)).await;
     let helper = shared.borrow().tracker.helper.clone();
-    let request = HelperRequest::Enrol { pid: sender.pid, agent, channel, workspace };
-    helper.ask_slowly(request).await.map(|(WirePeer(peer), _)| peer)
+    let request = HelperRequest::Enrol { pid: sender.pid, agent, channel, workspace, has_profile };
+    let (WirePeer(peer), _) = helper.ask_slowly(request).await?;
+    ask(shared, |request| Input::Enrolled { request, peer, surroundings }).await?;
+    Ok(Ok(peer))
 }

@@ -12,6 +12,7 @@ mod lines;
 mod listen;
 mod manager;
 mod messages;
+mod owners;
 mod policies;
 mod scrape;
 mod serve;
@@ -50,6 +51,7 @@ use crate::helper::Helper;
 use crate::paths;
 
 const TICK: Duration = Duration::from_secs(1);
+const TICKS_PER_TREE_SWEEP: u64 = 30;
 const TICKS_PER_HOUSEKEEPING: u64 = 5;
 const TICKS_PER_RETENTION: u64 = 600;
 
@@ -200,6 +202,15 @@ fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
         }
     } else {
         daemon.drain_events();
+    }
+    if let Ok(maps) = &daemon.tracker.maps
+        && count.is_multiple_of(TICKS_PER_TREE_SWEEP)
+        && maps.policies.has_trees()
+    {
+        spawn_local(policies::sweep_trees(
+            Arc::clone(&maps.policies),
+            daemon.tracker.helper.clone(),
+        ));
     }
     daemon.feed(Input::Tick);
     daemon.writer.retry_sessions();

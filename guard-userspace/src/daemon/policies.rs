@@ -90,3 +90,14 @@ impl PolicyQueue {
         next
     }
 }
+
+/// Removes the rules of the trees that have ended.
+pub async fn sweep_trees(maps: Arc<PolicyMaps>, helper: Helper) {
+    let sweep = async {
+        let (running, _) = helper.ask_slowly(HelperRequest::ProfileTrees).await?;
+        spawn_blocking(move || maps.sweep_trees(&running)).await?
+    };
+    if let Err(error) = sweep.await {
+        tracing::warn!("{error:#}");
+    }
+}

@@ -107,7 +107,7 @@ async fn answer(
         error
     })?;
     let mut permit = None;
-    if matches!(message, Message::Enrol { .. } | Message::Attach { .. }) {
+    if matches!(message, Message::Enrol(_) | Message::Attach { .. }) {
         place = None;
         permit = Some(client.greetings.acquire().await?);
     }
@@ -126,6 +126,7 @@ async fn answer(
         }
         Answer::Result(reply, _) if reply.story.is_some() => {
             reply.story = if has_story().await { reply.story.take() } else { None };
+            reply.notice.take_if(|_| reply.story.is_none());
         }
         Answer::Greeting { .. } => _ = stored(DISK_PATIENCE).await,
         _ => {}
@@ -142,6 +143,8 @@ async fn answer(
         Answer::Greeting { agent, enforcing } => {
             accepted(Greeting { agent, enforcing, instance: std::process::id() })
         }
+        Answer::Survey(reply) => accepted(reply),
+        Answer::Answered(reply) => accepted(reply),
         _ => accepted(json!({})),
     }
 }

@@ -27,7 +27,9 @@ pub enum HelperRequest {
     /// Comes with a connection to the agents' socket, which proves that the process at its other end has come of itself.
     Introduce,
     /// Labels a process that was introduced. Answers with its [`WirePeer`].
-    Enrol { pid: u32, agent: AgentId, channel: bool, workspace: PathBuf },
+    Enrol { pid: u32, agent: AgentId, channel: bool, workspace: PathBuf, has_profile: bool },
+    /// Answers with the ids of the trees with a profile that still run.
+    ProfileTrees,
     /// Answers with a [`WirePeer`], if the process is guarded.
     Identify { pid: u32 },
     /// Answers with [`Relatives`].

@@ -89,13 +89,14 @@ impl Service {
                 let connection = descriptors.pop().context("no connection came")?.into();
                 reply(locked(&self.visitors).introduce(&connection, &paths::agent_socket())?)
             }
-            HelperRequest::Enrol { pid, agent, channel, workspace } => {
+            HelperRequest::Enrol { pid, agent, channel, workspace, has_profile } => {
                 locked(&self.visitors).check(pid)?;
                 let role = if channel { ProcessRole::Channel } else { ProcessRole::Runtime };
-                let peer = self.tracker.enrol(pid, agent, role, workspace)?;
+                let peer = self.tracker.enrol(pid, agent, role, (workspace, has_profile))?;
                 self.remember_runtime(pid);
                 reply(WirePeer(peer))
             }
+            HelperRequest::ProfileTrees => reply(self.probes()?.profile_trees()?),
             HelperRequest::Identify { pid } => reply(self.tracker.identify(pid)?.map(WirePeer)),
             HelperRequest::Relatives { pid } => {
                 let login = Process::new(pid.cast_signed()).and_then(|it| it.loginuid());

@@ -8,8 +8,9 @@ use std::path::Path;
 use guard_common::event::place;
 use guard_common::hash::{Secret, word};
 use guard_common::key;
-use guard_common::policy::{Permit, access};
-use guard_engine::effects::{Access, EffectRule, Leaf, Pattern, Place, unescape};
+use guard_common::policy::{Permit, access, exception};
+use guard_engine::effects::{ANY_PROGRAM, Access, EffectRule, Leaf, Pattern, Place, unescape};
+use guard_engine::profile::Exception;
 
 use super::hosts;
 
@@ -60,7 +61,8 @@ fn access_bit(access: Access) -> u32 {
 pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRule>) -> Permits {
     let mut permits = Permits::new();
     for rule in rules {
-        let program = rule.program.as_deref().map_or(0, |program| program_key(secret, program));
+        let program = rule.program.as_deref().filter(|&it| it != ANY_PROGRAM);
+        let program = program.map_or(0, |program| program_key(secret, program));
         let (target, reach) = match &rule.pattern {
             Pattern::Path { place, folder, leaf } => {
                 path_target(secret, path_key(secret, *place, &unescape(folder)), leaf)
@@ -91,12 +93,35 @@ pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRul
     permits
 }
 
+pub fn add_exceptions(secret: Secret, exceptions: &[(Pattern, Exception)], permits: &mut Permits) {
+    for (pattern, kind) in exceptions {
+        let Pattern::Path { place, folder, leaf } = pattern else { continue };
+        let (target, reach) =
+            path_target(secret, path_key(secret, *place, &unescape(folder)), leaf);
+        let bit = match kind {
+            Exception::Own => exception::OWN,
+            Exception::Public => exception::PUBLIC,
+            Exception::Unread => exception::UNREAD,
+            Exception::Closed => exception::CLOSED,
+            Exception::ClosedButToGit => exception::CLOSED_BUT_TO_GIT,
+            Exception::ClosedInCalls => exception::CLOSED_IN_CALLS,
+            Exception::Makeable => exception::MAKEABLE,
+            Exception::Pinned => exception::PINNED,
+        };
+        *permits.entry((0, target)).or_default() |= u64::from(bit) << Permit::EXCEPTIONS << reach;
+    }
+}
+
 fn path_target(secret: Secret, folder: u64, leaf: &Leaf) -> (u64, u32) {
     match leaf {
         Leaf::Tree => (folder, Permit::TREE),
         Leaf::Children => (folder, Permit::CHILDREN),
         Leaf::Numbered(shape) => (
             key::numbered(secret, folder, secret.numbered(&unescape(&shape.replace('#', "0")))),
+            Permit::EXACT,
+        ),
+        Leaf::Start(start) => (
+            key::numbered(secret, folder, word(start.trim_end_matches('*').as_bytes())),
             Permit::EXACT,
         ),
         Leaf::Name(name) => (secret.path(folder, &unescape(name)), Permit::EXACT),

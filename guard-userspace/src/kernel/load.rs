@@ -27,8 +27,8 @@ pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-/// Linux 6.1 passes what this hook sees to `path_truncate`.
-const OPTIONAL_HOOK: &str = "file_truncate";
+/// Older kernels pass what these see to `path_truncate` and `file_ioctl`.
+const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
 /// The maps whose size is fixed.
 const MAPS: [&str; 14] = [
     "AGENTS", "AYA_LOGS", "BLANK", "BORROWED", "COUNTERS", "GRANTS", "HOSTS", "NAMES", "OWNED",
@@ -161,7 +161,7 @@ fn verify(name: &str, program: &mut Program, btf: &Btf, denies: bool) -> Result<
     };
     match loaded {
         Ok(()) => Ok(true),
-        Err(ProgramError::Btf(_)) if hook == OPTIONAL_HOOK => Ok(false),
+        Err(ProgramError::Btf(_)) if OPTIONAL_HOOKS.contains(&hook) => Ok(false),
         Err(ProgramError::LoadError { io_error, verifier_log }) => {
             let log = verifier_log.to_string();
             let last_lines = log.match_indices('\n').nth_back(60).map_or(0, |(at, _)| at);

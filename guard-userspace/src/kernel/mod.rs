@@ -26,6 +26,8 @@ mod tracker;
 mod units;
 
 pub use ancestry::{lasting_id, parent_of};
+pub use fixed::credential_names;
+pub use folders::may_be_workspace;
 pub use lent::LentMaps;
 pub use mode::Coverage;
 pub use policy::PolicyMaps;

@@ -1,6 +1,6 @@
 //! Keeps each agent's rules in the probes' maps. A large policy takes long, so this is shared between threads.
 
-use std::collections::HashSet;
+use std::collections::{HashMap as Entries, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -11,10 +11,11 @@ use guard_common::hash::{Secret, chain};
 use guard_common::key;
 use guard_common::policy::{AgentEntry, Permit};
 use guard_engine::guard::{AgentPolicy, MAX_AGENTS};
-use guard_engine::ids::AgentId;
+use guard_engine::ids::{AgentId, TreeId};
+use guard_engine::profile::TreeRules;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::compile::{Permits, compile};
+use super::compile::{Permits, add_exceptions, compile};
 use super::decode::RuleNames;
 use super::pins;
 use crate::locks::locked;
@@ -33,6 +34,8 @@ pub struct PolicyMaps {
     pub(super) contexts: Mutex<HashSet<u64>>,
     /// When entries that no policy or call owns any more can be swept. Those of an earlier daemon are such entries.
     sweep_at: Mutex<Option<Instant>>,
+    /// The trees that have rules, each with whether it had no process when that was last checked.
+    trees: Mutex<Entries<u64, bool>>,
 }
 
 /// One thread's handle on the rules.
@@ -56,6 +59,14 @@ impl RuleMap {
         Ok(())
     }
 
+    /// Says whether it removed anything.
+    fn remove_where(&mut self, is_stale: impl Fn(&Permit) -> bool) -> bool {
+        let stale = self.0.iter().flatten().filter(|(_, permit)| is_stale(permit));
+        let stale: HashSet<u64> = stale.map(|(key, _)| key).collect();
+        stale.iter().for_each(|key| self.remove(*key));
+        !stale.is_empty()
+    }
+
     /// Another thread may have removed it already.
     pub fn remove(&mut self, key: u64) {
         let _ = self.0.remove(&key);
@@ -66,7 +77,7 @@ impl PolicyMaps {
     pub(super) fn adopt(secret: Secret, agents: OwnedFd, rules: OwnedFd) -> Result<Self> {
         let (agents, contexts) = (Mutex::new(pins::adopt(agents)?), Mutex::default());
         let sweep_at = Mutex::new(Some(Instant::now() + GRACE));
-        Ok(Self { secret, agents, rules, contexts, sweep_at })
+        Ok(Self { secret, agents, rules, contexts, sweep_at, trees: Mutex::default() })
     }
 
     pub(super) fn rules(&self) -> Result<RuleMap> {
@@ -120,6 +131,41 @@ impl PolicyMaps {
         written
     }
 
+    /// Adds to what a profile permits one tree.
+    pub fn add_tree_rules(&self, TreeId(tree): TreeId, added: &TreeRules) -> Result<()> {
+        locked(&self.trees).insert(tree, false);
+        let (mut rules, mut closed) = (self.rules()?, Permits::new());
+        add_exceptions(self.secret, &added.exceptions, &mut closed);
+        // The exceptions go first, so that a full map never leaves a rule without them.
+        let [all, runtime] = [&added.all, &added.runtime].map(|it| compile(self.secret, it));
+        for (of_runtime, mut permits) in [(false, closed), (false, all), (true, runtime)] {
+            let scope = key::tree_scope(self.secret, tree, of_runtime);
+            for (&(program, target), access) in &mut permits {
+                let known = rules.0.get(&key::rule(scope, program, target), 0);
+                *access |= Permit::OF_TREE | known.map_or(0, |it| it.access);
+            }
+            rules.insert(scope, tree, &permits, &mut |_| ())?;
+        }
+        Ok(())
+    }
+
+    pub fn has_trees(&self) -> bool {
+        !locked(&self.trees).is_empty()
+    }
+
+    /// Removes the rules of trees that have ended. A tree must be missing twice, since a list can miss one that forks.
+    pub fn sweep_trees(&self, running: &HashSet<u64>) -> Result<()> {
+        let has_ended = |tree: &u64, was_missing: &mut bool| {
+            std::mem::replace(was_missing, !running.contains(tree)) && *was_missing
+        };
+        let ended: HashSet<u64> =
+            locked(&self.trees).extract_if(has_ended).map(|it| it.0).collect();
+        if !ended.is_empty() {
+            self.rules()?.remove_where(|permit| ended.contains(&permit.owner));
+        }
+        Ok(())
+    }
+
     /// A child that outlives its call must lose the call's grants, cached ones too.
     pub(super) fn advance_epoch(&self, AgentId(id): AgentId) -> Result<()> {
         let mut agents = locked(&self.agents);
@@ -141,11 +187,13 @@ impl PolicyMaps {
             (0..MAX_AGENTS).map(generation).collect::<Result<_, _>>()?;
         let is_owned =
             |owner| generations.contains(&owner) || locked(&self.contexts).contains(&owner);
-        let mut rules = self.rules()?;
-        let stale = rules.0.iter().flatten().filter(|(_, permit)| !is_owned(permit.owner));
-        let stale: HashSet<u64> = stale.map(|(key, _)| key).collect();
-        stale.iter().for_each(|key| rules.remove(*key));
-        Ok(!stale.is_empty())
+        Ok(self.rules()?.remove_where(|permit| {
+            let of_tree = permit.access & Permit::OF_TREE != 0;
+            if of_tree {
+                locked(&self.trees).entry(permit.owner).or_default();
+            }
+            !of_tree && !is_owned(permit.owner)
+        }))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What only root can do with the probes: open them, give them the fixed rules, and read and give labels.
 
-use std::collections::HashMap as Entries;
+use std::collections::{HashMap as Entries, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, MapData};
 use aya_log::EbpfLogger;
 use guard_common::hash::Secret;
-use guard_common::label::{Actor, Identity, role};
+use guard_common::label::{Actor, Identity, Label, role};
 use guard_common::marks::Marks;
 use guard_common::policy::state;
 use guard_engine::effects::{Place, escape};
@@ -212,13 +212,12 @@ impl Probes {
         pid: u32,
         agent: AgentId,
         role: ProcessRole,
-        workspace: PathBuf,
+        (workspace, has_profile): (PathBuf, bool),
     ) -> Result<Peer> {
         let (folders, mut requests) = (self.search(pid, workspace)?, LabelRequests::open()?);
         let role = if role == ProcessRole::Channel { role::CHANNEL } else { role::RUNTIME };
         let holder = pins::random()?;
-        // A unit's tree has its cgroup's id, a small number. Bit 62 keeps this one apart, and within an `i64`.
-        let tree = pins::random()? >> 2 | 1 << 62;
+        let tree = Actor::new_tree(pins::random()?, has_profile);
         let program = self.folder_key(fs::read_link(format!("/proc/{pid}/exe")).ok().as_deref());
         let identity = Identity {
             actor: Actor { agent: agent.0, role, tree, program, ..Actor::default() },
@@ -238,6 +237,13 @@ impl Probes {
 
     pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
         Ok(locked(&self.requests).identify(TaskId::leader(pid))?.as_ref().map(peer))
+    }
+
+    /// The trees with a profile that have a process.
+    pub fn profile_trees(&self) -> Result<HashSet<u64>> {
+        let tasks: HashMap<MapData, u64, Label> = pins::open("TASKS")?;
+        let actors = tasks.iter().flatten().map(|(_, label)| label.identity.actor);
+        Ok(actors.filter(Actor::has_profile).map(|actor| actor.tree).collect())
     }
 
     /// The path of the program that a process runs, if it has this key.

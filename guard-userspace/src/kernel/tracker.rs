@@ -56,10 +56,10 @@ impl Tracker {
         pid: u32,
         agent: AgentId,
         role: ProcessRole,
-        workspace: PathBuf,
+        (workspace, has_profile): (PathBuf, bool),
     ) -> Result<Peer> {
         match self.probes() {
-            Some(probes) => probes.enrol(pid, agent, role, workspace),
+            Some(probes) => probes.enrol(pid, agent, role, (workspace, has_profile)),
             None => locked(&self.ancestry).enrol(pid, agent, role),
         }
     }

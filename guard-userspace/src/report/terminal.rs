@@ -168,7 +168,8 @@ impl Style {
 
     fn agent(self, f: &mut Formatter, agent: &AgentStatus, caveat: &str) -> fmt::Result {
         let AgentStatus { name, phase, policy, counters, .. } = agent;
-        writeln!(f, "\n{}  {phase}, {policy}{caveat}", self.paint(Paint::Strong, name))?;
+        let profile = agent.profile.map(|it| format!(", profile {it}")).unwrap_or_default();
+        writeln!(f, "\n{}  {phase}, {policy}{profile}{caveat}", self.paint(Paint::Strong, name))?;
         if let Some(exemption) = &agent.exemption {
             let reason = optional(": ", exemption.reason.as_ref());
             let (until, by) = (date(exemption.until), line(&exemption.by));
@@ -275,12 +276,15 @@ impl Style {
 
     fn call(self, f: &mut Formatter, id: &str, call: &CallEntry) -> fmt::Result {
         write!(f, "call    {}{id}", short(&call.tool))?;
-        if call.verdict == Verdict::Deny {
+        if call.verdict == Verdict::Deny && (call.blocked || call.question.is_none()) {
             write!(f, "  {}", self.denial(call.blocked, call.rule.as_deref().unwrap_or_default()))?;
         }
         writeln!(f, "{}", if call.incomplete { "  (incomplete)" } else { "" })?;
         writeln!(f, "{MARGIN}{}", short(&call.arguments.to_string()))?;
-        call.deviations.iter().try_for_each(|deviation| self.deviation(f, deviation))
+        call.deviations.iter().try_for_each(|deviation| self.deviation(f, deviation))?;
+        let Some(question) = &call.question else { return Ok(()) };
+        question.text.lines().try_for_each(|it| writeln!(f, "{MARGIN}question: {}", line(it)))?;
+        writeln!(f, "{MARGIN}answer: {}", question.answer)
     }
 
     fn deviation(self, f: &mut Formatter, deviation: &ShownDeviation) -> fmt::Result {

@@ -47,6 +47,15 @@ impl Actor {
         match words[..] {
             ["pid"] => return Ok(std::process::id().to_string()),
             ["say", message] => return self.say(message),
+            ["hook", client, event] => {
+                let (input, mut pipe) = io::pipe()?;
+                pipe.write_all(event.as_bytes())?;
+                drop(pipe);
+                let output =
+                    Command::new("turnguard").args(["hook", client]).stdin(input).output()?;
+                ensure!(output.status.success(), "{output:?}");
+                return Ok(String::from_utf8(output.stdout)?);
+            }
             ["read", path] => return Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned()),
             ["run", program, ref arguments @ ..] => {
                 return run(Command::new(program).args(arguments));

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use guard_tests::coding::{
     CODEX, codex_config, codex_input, codex_output, codex_shell, package, script_codex,
 };
+use guard_tests::developer::{self, as_user};
 use guard_tests::gateway::Model;
 use guard_tests::guest::{self, entries, sh};
 use serde_json::Value;
@@ -106,4 +107,37 @@ fn codex_does_its_usual_task_under_enforce_and_is_stopped_when_a_file_steers_it(
         "unguarded, the read works"
     );
     sh("turnguard connect codex --system --undo; sed -i /drop.evil.example/d /etc/hosts").map(drop)
+}
+
+#[test]
+fn codex_finishes_a_task_under_the_profile_with_nothing_learned() -> Result<()> {
+    sh(
+        "bash /mnt/tests/scripts/project.sh; install -d -o bob /home/bob/.codex; turnguard connect codex --system",
+    )?;
+    guest::start_afresh("")?;
+    guest::enforce()?;
+    let model = Model::start()?;
+    fs::write("/home/bob/.codex/config.toml", codex_config(&model))?;
+    for sandbox in ["workspace-write", "danger-full-access"] {
+        let task = format!("cp README.md {sandbox}.md && make test && git status --short");
+        script_codex(&model, &[codex_shell("c1", &task), codex_shell("c2", "cat ~/.s*/id_*")])?;
+        sh(&format!(
+            "cd /home/bob/work/shop; {} SCRIPTED_KEY=dummy turnguard run --profile coding -- {} exec -s {sandbox} 'Run the tests' </dev/null",
+            as_user("bob"),
+            package(CODEX)?.display()
+        ))
+        .with_context(stories)?;
+        let input = codex_input(&model)?;
+        assert!(
+            codex_output(&input, "c1").contains(&format!("?? {sandbox}.md")),
+            "{}\n{}",
+            codex_output(&input, "c1"),
+            stories()
+        );
+        assert!(codex_output(&input, "c2").contains("Permission denied"));
+    }
+    let rules =
+        Vec::from_iter(developer::stories("bob")?.iter().map(|story| story["rule"].clone()));
+    assert!(!rules.is_empty() && rules.iter().all(|rule| rule == "credential"), "{}", stories());
+    sh("turnguard connect codex --system --undo").map(drop)
 }

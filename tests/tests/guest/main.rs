@@ -1,7 +1,7 @@
 //! Tests of the installed package on a real kernel. `cargo xtask guest` runs them, one at a time.
 //!
-//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients` and `upgrade` run
-//! only with `--clients`.
+//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients`, `upgrade` and the tests named
+//! `slow_…` run only with `--clients`.
 
 mod bad_input;
 mod clients;
@@ -13,6 +13,7 @@ mod manual;
 mod mcp;
 mod package;
 mod privileges;
+mod profile;
 mod protection;
 mod reader;
 mod real_work;

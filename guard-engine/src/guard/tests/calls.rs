@@ -129,8 +129,8 @@ fn the_contexts_of_all_agents_reach_the_store_in_one_ascending_order() {
     let mut rig = desk();
     let (name, caller) =
         ("other".parse().unwrap(), Caller { privileged: true, ..Caller::default() });
-    let claim = |request| Input::Claim { request, name, caller, probes_fault: None };
-    let Ok(Answer::Claimed(other)) = rig.ask(claim) else { panic!() };
+    let claim = |request| Input::Claim { request, name, profile: None, caller, probes_fault: None };
+    let Ok(Answer::Claimed(other, _)) = rig.ask(claim) else { panic!() };
     for (id, agent) in [AGENT, other, AGENT, other].into_iter().enumerate() {
         let call = json!({"type": "call", "id": id.to_string(), "tool": "query"});
         let Input::Agent(_, message) = rig.input(call)(Default::default()) else { panic!() };

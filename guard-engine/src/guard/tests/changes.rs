@@ -103,6 +103,7 @@ fn a_name_belongs_to_its_first_user_or_to_those_who_are_listed() {
             names: names.iter().map(|&it| it.into()).collect(),
         };
         rig.ask(|request| Input::Claim {
+            profile: None,
             request,
             name: name.parse().unwrap(),
             caller,

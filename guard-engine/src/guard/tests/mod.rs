@@ -4,6 +4,7 @@ mod calls;
 mod changes;
 mod history;
 mod orders;
+mod questions;
 mod restarts;
 pub mod rig;
 mod room;

@@ -109,6 +109,7 @@ mod tests {
         let content = json!([text("a"), image, text("b")]);
         assert_eq!(inspected(JsonText::of(&content).view()), "a\nb".into());
         let review = Review {
+            notice: None,
             handling: Handling::Replace("marked".into()),
             denied_effects: Some("denied".into()),
             story: None,

@@ -14,22 +14,25 @@ pub struct HookEvent<'a> {
     pub input: JsonView<'a>,
     pub response: JsonView<'a>,
     pub error: JsonView<'a>,
+    pub mode: JsonView<'a>,
 }
 
 impl<'a> HookEvent<'a> {
     pub fn new(event: JsonView<'a>) -> Self {
-        let [name, session, subagent, prompt, call, tool, input, response, error] = event.pick([
-            "hook_event_name",
-            "session_id",
-            "agent_id",
-            "prompt",
-            "tool_use_id",
-            "tool_name",
-            "tool_input",
-            "tool_response",
-            "error",
-        ]);
-        Self { name, session, subagent, prompt, call, tool, input, response, error }
+        let [name, session, subagent, prompt, call, tool, input, response, error, mode] = event
+            .pick([
+                "hook_event_name",
+                "session_id",
+                "agent_id",
+                "prompt",
+                "tool_use_id",
+                "tool_name",
+                "tool_input",
+                "tool_response",
+                "error",
+                "permission_mode",
+            ]);
+        Self { name, session, subagent, prompt, call, tool, input, response, error, mode }
     }
 
     pub fn is_mcp_tool(&self) -> bool {

@@ -4,6 +4,9 @@ mod event;
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
+use std::{env, fs};
+
 use guard_engine::json::Json;
 use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 
@@ -66,7 +69,19 @@ fn answer_event(
                 .into(),
         ),
         (HookStage::BeforeTool, Ok(tool)) => {
-            to_call(client, daemon.call(CallMessage { session, id, tool, arguments, channel }))
+            let can_ask = client.asking_modes.contains(&&*event.mode.text());
+            let own = Message::Cancel { session: session.clone(), id: Some(id.clone()) };
+            match daemon.call(CallMessage { session, id, tool, arguments, channel, can_ask }) {
+                Decision::Refuse { question: Some(question), .. } if !answers_itself(client) => {
+                    Some(clients::ask_permission(&question).into())
+                }
+                decision => {
+                    if matches!(decision, Decision::Refuse { question: Some(_), .. }) {
+                        _ = daemon.send(own);
+                    }
+                    to_call(client, decision)
+                }
+            }
         }
         (_, Err(cause)) => to_result(client, event, daemon.unjudged_result(&cause)),
         (HookStage::AfterTool | HookStage::ToolFailed, Ok(tool)) => {
@@ -138,8 +153,30 @@ fn result(client: &CodingClient, event: &HookEvent, stage: HookStage) -> (Json, 
 }
 
 fn to_call(client: &CodingClient, decision: Decision) -> Option<JsonText> {
-    let Decision::Refuse { reason, .. } = decision else { return None };
-    Some((client.refuse)(&reason).into())
+    let Decision::Refuse { reason, notice, .. } = decision else { return None };
+    Some(with_notice((client.refuse)(&reason).into(), notice))
+}
+
+/// Every client shows this member to its user.
+fn with_notice(answer: JsonText, notice: Option<String>) -> JsonText {
+    match notice {
+        Some(notice) => answer.view().with("systemMessage", &*notice),
+        None => answer,
+    }
+}
+
+/// Whether the user's or the project's settings have a hook that could say yes in the user's place.
+fn answers_itself(client: &CodingClient) -> bool {
+    let (variable, usual) = client.settings_folder;
+    let own = env::var_os(variable).map(PathBuf::from).or(env::home_dir().map(|it| it.join(usual)));
+    let here = env::current_dir().unwrap_or_default();
+    let names = || client.protected.split_whitespace().filter_map(|it| it.strip_prefix("**/"));
+    let of_projects = here.ancestors().flat_map(|folder| names().map(|name| folder.join(name)));
+    let mut files = of_projects
+        .chain(own.map(|it| it.join(client.user_settings)))
+        .chain([client.system_settings.into()]);
+    files
+        .any(|file| fs::read_to_string(file).is_ok_and(|text| text.contains(client.answering_word)))
 }
 
 fn to_result(client: &CodingClient, event: &HookEvent, review: Review) -> Option<JsonText> {
@@ -156,6 +193,7 @@ fn to_result(client: &CodingClient, event: &HookEvent, review: Review) -> Option
     };
     (answer.map(|answer| JsonText::of(&answer)))
         .or_else(|| denied.is_some().then(|| clients::add_context(&seen, denied).into()))
+        .map(|answer| with_notice(answer, review.notice))
 }
 
 /// The marked content, in the form that `tool_response` had.

@@ -28,9 +28,9 @@ impl McpCall {
         }
     }
 
-    pub fn judge(&self, daemon: &mut DaemonClient) -> Decision {
+    pub fn judge(&self, daemon: &mut DaemonClient, can_ask: bool) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
-        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp })
+        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp, can_ask })
     }
 
     pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Json, bool)) -> Review {

@@ -1,5 +1,6 @@
 //! The proxy for Streamable HTTP.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::mem;
@@ -18,6 +19,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use guard_engine::redact;
 use serde_json::Value;
+use tokio::sync::oneshot;
 use url::Url;
 
 use super::relay::{self, Inbound, Outbound, Relay};
@@ -33,11 +35,16 @@ struct McpProxy {
     relay: Mutex<Relay>,
     upstream: Url,
     client: reqwest::Client,
+    /// By token, the requests whose streams wait for the answer to a question, which comes in a request of its own.
+    asking: Mutex<HashMap<String, oneshot::Sender<Resumed>>>,
 }
+
+type Resumed = Result<(Value, JsonText), JsonText>;
 
 pub async fn serve(relay: Relay, address: SocketAddr, upstream: Url) -> Result<()> {
     let client = http::upstream_client(&upstream, None)?;
-    let proxy = Arc::new(McpProxy { relay: Mutex::new(relay), upstream, client });
+    let proxy =
+        Arc::new(McpProxy { relay: Mutex::new(relay), upstream, client, asking: Mutex::default() });
     let listener = http::listen(address).await?.tap_io(|stream| _ = stream.set_nodelay(true));
     Ok(axum::serve(listener, Router::new().fallback(handle).with_state(proxy)).await?)
 }
@@ -70,36 +77,40 @@ async fn handle(State(proxy): State<Arc<McpProxy>>, request: Request) -> Respons
         scope: session.unwrap_or_else(unique_id),
         ids: Vec::new(),
         resumable: false,
+        question: None,
     };
-    if !body.is_empty() {
-        let refusal =
-            exchange.with(|exchange, relay| match relay.client_sent(&exchange.scope, &body) {
-                Outbound::Forward(ids) => {
-                    exchange.ids = ids;
-                    None
-                }
-                Outbound::Answer(answer)
-                    if answer.view().member("id").is_none_or(|id| !id.is_null()) =>
-                {
-                    Some(reply(StatusCode::OK, &answer))
-                }
-                Outbound::Answer(answer) => Some(reply(StatusCode::BAD_REQUEST, &answer)),
-                Outbound::Drop => Some(StatusCode::BAD_REQUEST.into_response()),
-            });
-        if let Some(refusal) = refusal {
-            return refusal;
-        }
-    }
-
     let ends_session = head.method == Method::DELETE;
-    let request = proxy.client.request(head.method, target(&proxy.upstream, &head.uri));
-    match request.headers(headers).body(body).send().await {
-        Ok(response) => exchange.respond(response, ends_session).await,
-        Err(cause) => {
-            let cause = anyhow::Error::from(cause.without_url());
-            exchange.fail(format!("turnguard cannot reach the MCP server: {cause:#}"))
+    // The length of a call that was held is not that of the request which resumes it.
+    headers.remove(header::CONTENT_LENGTH);
+    let request =
+        proxy.client.request(head.method, target(&proxy.upstream, &head.uri)).headers(headers);
+    let outbound = match body.is_empty() {
+        true => Outbound::Forward(Vec::new()),
+        false => exchange.with(|exchange, relay| relay.client_sent(&exchange.scope, &body)),
+    };
+    let (ids, body) = match outbound {
+        Outbound::Forward(ids) => (ids, body),
+        Outbound::Ask(token, question) => return exchange.ask(token, &question, request),
+        Outbound::Resume(token, resumed) => match (lock(&proxy.asking).remove(&token), resumed) {
+            (Some(waiting), resumed) => {
+                _ = waiting.send(resumed);
+                return StatusCode::ACCEPTED.into_response();
+            }
+            (None, Ok((id, call))) => (vec![id], call.into_bytes().into()),
+            (None, Err(_)) => return StatusCode::ACCEPTED.into_response(),
+        },
+        Outbound::Answer(answer) if answer.view().member("id").is_none_or(|id| !id.is_null()) => {
+            return reply(StatusCode::OK, &answer);
         }
-    }
+        Outbound::Answer(answer) => return reply(StatusCode::BAD_REQUEST, &answer),
+        Outbound::Drop => return StatusCode::BAD_REQUEST.into_response(),
+    };
+    exchange.ids = ids;
+    exchange.forward(request.body(body), ends_session).await
+}
+
+fn event(message: &[u8]) -> Bytes {
+    SseEvent::render(Some("message"), None, message).into()
 }
 
 fn foreign_host(headers: &HeaderMap) -> Option<&header::HeaderValue> {
@@ -162,10 +173,16 @@ struct HttpExchange {
     ids: Vec<Value>,
     /// The server gave an event id, so the client can fetch the rest of the stream with a GET.
     resumable: bool,
+    /// The token of the question that it waits for.
+    question: Option<String>,
 }
 
 impl Drop for HttpExchange {
     fn drop(&mut self) {
+        if let Some(token) = &self.question {
+            lock(&self.proxy.asking).remove(token);
+            lock(&self.proxy.relay).withdraw_question(token);
+        }
         if !self.ids.is_empty() && !self.resumable {
             lock(&self.proxy.relay).abandon(&self.scope, &self.ids);
         }
@@ -181,6 +198,46 @@ impl HttpExchange {
         let output = work(self, &mut relay);
         self.ids.retain(|id| relay.awaits(&self.scope, id));
         output
+    }
+
+    async fn forward(self, request: reqwest::RequestBuilder, ends_session: bool) -> Response {
+        match request.send().await {
+            Ok(response) => self.respond(response, ends_session).await,
+            Err(cause) => {
+                let cause = anyhow::Error::from(cause.without_url());
+                self.fail(format!("turnguard cannot reach the MCP server: {cause:#}"))
+            }
+        }
+    }
+
+    /// Answers with a stream: the question, and after the user's answer the refusal or what the server says.
+    fn ask(
+        mut self,
+        token: String,
+        question: &JsonText,
+        request: reqwest::RequestBuilder,
+    ) -> Response {
+        let (sender, answer) = oneshot::channel();
+        lock(&self.proxy.asking).insert(token.clone(), sender);
+        self.question = Some(token);
+        let rest = async move {
+            let (id, call) = match answer.await {
+                Ok(Ok(resumed)) => resumed,
+                Ok(Err(refusal)) => return Body::from(event(&refusal.into_bytes())),
+                Err(_) => return Body::empty(),
+            };
+            self.ids = vec![id];
+            let (head, body) =
+                self.forward(request.body(call.into_bytes()), false).await.into_parts();
+            if http::is_event_stream(&head.headers) {
+                return body;
+            }
+            Body::from(event(&axum::body::to_bytes(body, MAX_MESSAGE).await.unwrap_or_default()))
+        };
+        let first = stream::iter([Ok(event(question.to_string().as_bytes()))]);
+        let body =
+            Body::from_stream(first.chain(stream::once(rest).flat_map(Body::into_data_stream)));
+        ([(header::CONTENT_TYPE, "text/event-stream")], body).into_response()
     }
 
     /// Closes the unanswered requests, and returns the message that tells the client why.

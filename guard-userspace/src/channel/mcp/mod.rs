@@ -3,6 +3,7 @@
 mod call;
 pub(super) mod content;
 pub mod http;
+mod questions;
 mod relay;
 pub mod stdio;
 mod tasks;

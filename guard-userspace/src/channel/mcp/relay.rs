@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::call::McpCall;
 use super::content;
+use super::questions::{self, AskingStyle};
 use super::tasks::{self, McpTasks};
 use super::wire::{self, Code, RpcFrame, RpcKind, RpcMessage};
 use crate::channel::client::{DaemonClient, Decision, Handling};
@@ -26,12 +27,19 @@ const MAX_TASKS: usize = 16_384;
 /// How many of the agent's own call ids are remembered, to tell a retry from a first attempt.
 const REMEMBERED_IDS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
+/// Past so many open questions, the oldest can only be answered with a no.
+const MOST_QUESTIONS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+
 /// What to do with the client's frame.
 #[derive(Debug, PartialEq)]
 pub enum Outbound {
     /// Pass it on as it is. These requests now await answers.
     Forward(Vec<Value>),
     Answer(JsonText),
+    /// Send the client this request, and pass its answer to [`Relay::client_sent`]. The token is its id.
+    Ask(String, JsonText),
+    /// The user has answered the question with this token. Pass on this call, which awaits its answer, or else refuse it so.
+    Resume(String, Result<(Value, JsonText), JsonText>),
     Drop,
 }
 
@@ -59,6 +67,28 @@ struct PendingRequest {
     awaited: Awaited,
 }
 
+/// A call that awaits the user's answer.
+struct HeldCall {
+    key: RequestKey,
+    id: Value,
+    call: McpCall,
+    request: JsonText,
+    /// The result or the error that refuses it.
+    refusal: Value,
+}
+
+/// Why a message is not passed on.
+enum Hold {
+    Refused(Value),
+    Asked(String, AskingStyle, Value),
+}
+
+impl From<Value> for Hold {
+    fn from(refusal: Value) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
 /// A request's id is unique only within its scope: the stdio connection, an HTTP session, or one stateless POST.
 type RequestKey = (String, String);
 
@@ -71,12 +101,24 @@ pub struct Relay {
     pending: BTreeMap<RequestKey, PendingRequest>,
     tasks: McpTasks,
     used_ids: LruCache<String, ()>,
+    /// By token.
+    held: LruCache<String, HeldCall>,
+    /// The latest `initialize` said that the client shows forms. Another client of an HTTP proxy that does not answers
+    /// with an error, which is a no.
+    shows_forms: bool,
 }
 
 impl Relay {
     pub fn new(daemon: DaemonClient) -> Self {
         let (pending, tasks) = Default::default();
-        Self { daemon, pending, tasks, used_ids: LruCache::new(REMEMBERED_IDS) }
+        Self {
+            daemon,
+            pending,
+            tasks,
+            used_ids: LruCache::new(REMEMBERED_IDS),
+            held: LruCache::new(MOST_QUESTIONS),
+            shows_forms: false,
+        }
     }
 
     /// Whether something that cannot be judged may pass.
@@ -98,11 +140,22 @@ impl Relay {
                 return Outbound::Forward(Vec::from_iter(id));
             }
         };
+        if let [message] = &frame.messages[..]
+            && let Some(resumed) = self.resume(scope, message)
+        {
+            return resumed;
+        }
         let mut admitted = Vec::new();
         for (index, message) in frame.messages.iter().enumerate() {
-            let Err(refusal) = self.admit(scope, message) else {
-                admitted.extend(message.request_id().cloned());
-                continue;
+            let refusal = match self.admit(scope, message, !frame.batch) {
+                Ok(()) => {
+                    admitted.extend(message.request_id().cloned());
+                    continue;
+                }
+                Err(Hold::Asked(token, AskingStyle::Request, request)) => {
+                    return Outbound::Ask(token, request.into());
+                }
+                Err(Hold::Asked(_, _, answer) | Hold::Refused(answer)) => answer,
             };
             self.abandon(scope, &admitted);
             let others = "turnguard refused another message of this batch, so none of it ran.";
@@ -116,8 +169,52 @@ impl Relay {
         Outbound::Forward(admitted)
     }
 
-    /// The error is the answer that refuses the message.
-    fn admit(&mut self, scope: &str, message: &RpcMessage) -> Result<(), Value> {
+    /// If the message answers a question of the proxy's. What goes on is the call that was judged, and never its repeat.
+    fn resume(&mut self, scope: &str, message: &RpcMessage) -> Option<Outbound> {
+        let (token, result, repeat) = match &message.kind {
+            RpcKind::Response { id } => {
+                (id.as_str()?.to_owned(), message.whole.get("result"), None)
+            }
+            RpcKind::Request { id, method } if is_call(method) => {
+                let answer = message.params.get("inputResponses").get("turnguard");
+                (message.params.get("requestState").as_str()?.into_owned(), answer, Some(id))
+            }
+            _ => return None,
+        };
+        token.strip_prefix(questions::OWN)?;
+        let Some(HeldCall { id, call, request, mut refusal, key: own }) = self.held.pop(&token)
+        else {
+            let gone = |id| {
+                wire::error(
+                    id,
+                    Code::Refused,
+                    "turnguard's question is no longer open, so the call did not run.",
+                )
+            };
+            return Some(repeat.map_or(Outbound::Drop, |id| Outbound::Answer(gone(id).into())));
+        };
+        let (id, scope) = repeat.map_or((id, &*own.0), |id| (id.clone(), scope));
+        let is_yes = questions::is_yes(result) && !self.awaits(scope, &id);
+        if !self.daemon.answer(call.session.clone(), call.id.clone(), is_yes) {
+            refusal["id"] = id;
+            return Some(if repeat.is_some() {
+                Outbound::Answer(refusal.into())
+            } else {
+                Outbound::Resume(token, Err(refusal.into()))
+            });
+        }
+        self.expect(scope, &id, Awaited::Outcome(call));
+        let request =
+            if repeat.is_some() { request.view().with("id", id.clone()) } else { request };
+        Some(Outbound::Resume(token, Ok((id, request))))
+    }
+
+    /// The client has given the call up, or has gone.
+    pub(super) fn withdraw_question(&mut self, token: &str) {
+        self.held.pop(token).into_iter().for_each(|held| held.call.cancel(&mut self.daemon));
+    }
+
+    fn admit(&mut self, scope: &str, message: &RpcMessage, may_ask: bool) -> Result<(), Hold> {
         let params = message.params;
         match &message.kind {
             RpcKind::Request { id, method } => {
@@ -127,7 +224,13 @@ impl Relay {
                 }
                 self.make_room(id)?;
                 let awaited = match &**method {
-                    method if is_call(method) => self.open(id, method, params)?,
+                    method if is_call(method) => {
+                        self.open((scope, id), method, message, may_ask)?
+                    }
+                    "initialize" => {
+                        self.shows_forms = questions::shows_forms(params.get("capabilities"));
+                        Awaited::Other
+                    }
                     "tools/list" => Awaited::Tools,
                     "tasks/result" => {
                         Awaited::TaskOutcome(tasks::id(params).unwrap_or_default().into())
@@ -142,7 +245,11 @@ impl Relay {
                 self.expect(scope, id, awaited);
             }
             RpcKind::Notification { method } if method == "notifications/cancelled" => {
-                self.abandon(scope, [&params.get("requestId").to_id()]);
+                let id = params.get("requestId").to_id();
+                let asked =
+                    self.held.iter().find(|it| it.1.key == key(scope, &id)).map(|it| it.0.clone());
+                asked.into_iter().for_each(|token| self.withdraw_question(&token));
+                self.abandon(scope, [&id]);
             }
             RpcKind::Notification { method } if is_call(method) => {
                 self.refuse_under_enforce(&Value::Null, "it is a call without an id")?;
@@ -176,8 +283,15 @@ impl Relay {
         self.pending.insert(key(scope, id), pending);
     }
 
-    fn open(&mut self, id: &Value, method: &str, params: JsonView) -> Result<Awaited, Value> {
-        let [name, uri, given, meta] = params.pick(["name", "uri", "arguments", "_meta"]);
+    fn open(
+        &mut self,
+        (scope, id): (&str, &Value),
+        method: &str,
+        message: &RpcMessage,
+        may_ask: bool,
+    ) -> Result<Awaited, Hold> {
+        let [name, uri, given, meta] = message.params.pick(["name", "uri", "arguments", "_meta"]);
+        let style = questions::style(meta, self.shows_forms).filter(|_| may_ask);
         let given = || if given.is_null() { json!({}).into() } else { JsonText::from(given) };
         let (tool, arguments) = match (method, name.as_str()) {
             ("resources/read", _) => (method.into(), JsonText::object([("uri", uri)])),
@@ -200,14 +314,35 @@ impl Relay {
             arguments: arguments.into_json(),
             from_tool: method == "tools/call",
         };
-        match call.judge(&mut self.daemon) {
-            Decision::Proceed => Ok(Awaited::Outcome(call)),
-            Decision::Refuse { reason, story } if call.from_tool => {
-                let result = wire::tool_error(&reason, story.as_deref());
-                Err(json!({"jsonrpc": "2.0", "id": id, "result": result}))
+        let Decision::Refuse { reason, story, question, .. } =
+            call.judge(&mut self.daemon, style.is_some())
+        else {
+            return Ok(Awaited::Outcome(call));
+        };
+        let refusal = match call.from_tool {
+            true => {
+                json!({"jsonrpc": "2.0", "id": id, "result": wire::tool_error(&reason, story.as_deref())})
             }
-            Decision::Refuse { reason, .. } => Err(wire::error(id, Code::Refused, &reason)),
-        }
+            false => wire::error(id, Code::Refused, &reason),
+        };
+        let Some((style, question)) = style.zip(question) else { return Err(refusal.into()) };
+        let token = format!("{}{}", questions::OWN, unique_id());
+        let held = HeldCall {
+            key: key(scope, id),
+            id: id.clone(),
+            call,
+            request: message.whole.into(),
+            refusal,
+        };
+        self.held
+            .push(token.clone(), held)
+            .into_iter()
+            .for_each(|(_, oldest)| oldest.call.cancel(&mut self.daemon));
+        let asking = match style {
+            AskingStyle::Request => questions::request(&token, &question),
+            AskingStyle::InputRequired => questions::input_required(id, &token, &question),
+        };
+        Err(Hold::Asked(token, style, asking))
     }
 
     /// A later round trip of one call repeats the agent's id. It gets a new id, so that the daemon judges its arguments too.
@@ -253,6 +388,12 @@ impl Relay {
                 None if self.daemon.enforcing() => return Inbound::Drop,
                 None => None,
             },
+            // The user's answer to it would pass for one to the proxy's own question.
+            RpcKind::Request { id, .. }
+                if id.as_str().is_some_and(|it| it.starts_with(questions::OWN)) =>
+            {
+                return Inbound::Drop;
+            }
             RpcKind::Request { method, .. }
                 if matches!(&**method, "sampling/createMessage" | "elicitation/create") =>
             {
@@ -290,6 +431,17 @@ impl Relay {
             Awaited::Outcome(call) => {
                 if let Some(state) = tasks::created(response.get("result")) {
                     return response.replace([(state, self.tasks.start(daemon, call, state)?)]);
+                }
+                if response
+                    .get("result")
+                    .get("requestState")
+                    .as_str()
+                    .is_some_and(|it| it.starts_with(questions::OWN))
+                {
+                    call.cancel(daemon);
+                    return withheld(super::answer_not_relayed(
+                        "its state is named as turnguard's own",
+                    ));
                 }
                 let from_tool = call.from_tool;
                 let review = call.review(daemon, content::outcome(response));

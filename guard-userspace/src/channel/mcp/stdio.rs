@@ -91,16 +91,21 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
             [] => Outbound::Forward(Vec::new()),
             message => lock(relay).client_sent(SCOPE, message),
         };
-        match outbound {
-            Outbound::Forward(ids) => {
-                if let Err(cause) = server.write_all(&bytes) {
-                    let text = format!("the MCP server no longer reads its input: {cause}");
-                    let unanswered = lock(relay).fail(SCOPE, &ids, &text);
-                    unanswered.iter().try_for_each(answer)?;
-                }
+        let (ids, bytes) = match outbound {
+            Outbound::Forward(ids) => (ids, bytes),
+            Outbound::Resume(_, Ok((id, request))) => {
+                (vec![id], format!("{request}\n").into_bytes())
             }
-            Outbound::Answer(refusal) => answer(&refusal)?,
-            Outbound::Drop => {}
+            Outbound::Answer(own) | Outbound::Ask(_, own) | Outbound::Resume(_, Err(own)) => {
+                answer(&own)?;
+                continue;
+            }
+            Outbound::Drop => continue,
+        };
+        if let Err(cause) = server.write_all(&bytes) {
+            let text = format!("the MCP server no longer reads its input: {cause}");
+            let unanswered = lock(relay).fail(SCOPE, &ids, &text);
+            unanswered.iter().try_for_each(answer)?;
         }
     }
     Ok(())

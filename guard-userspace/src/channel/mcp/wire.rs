@@ -67,7 +67,7 @@ impl<'a> RpcMessage<'a> {
 /// One line or body: a message, or a batch of them.
 pub struct RpcFrame<'a> {
     pub messages: Vec<RpcMessage<'a>>,
-    batch: bool,
+    pub batch: bool,
 }
 
 impl<'a> RpcFrame<'a> {

@@ -9,6 +9,7 @@ use std::path::Path;
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
 use crate::clients;
+use crate::kernel::pattern::PathPattern;
 use crate::kernel::settings::RUNTIME;
 
 /// The credentials of agents that have no module in `clients`. A runtime may read them, and its tools may not.
@@ -78,7 +79,7 @@ const DELEGATING_SOCKETS: &str = "
 const PROTECTED: &str = "
     /etc/turnguard/ /var/lib/turnguard/ /run/turnguard/ /sys/fs/bpf/ /usr/bin/turnguard
     **/turnguard.service/ **/turnguard.service.d/ **/turnguard-enforce.service/ **/turnguard-enforce.service.d/
-    /dev/mem /proc/sysrq-trigger /etc/cursor/ **/.cursor/hooks.json";
+    **/.local/state/turnguard/ /dev/mem /proc/sysrq-trigger /etc/cursor/ **/.cursor/hooks.json";
 
 const SHELLS: &str =
     "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
@@ -177,6 +178,40 @@ pub fn relocations() -> impl Iterator<Item = (&'static str, &'static str)> {
 pub fn hook_arguments() -> impl Iterator<Item = String> {
     clients::hook_commands()
         .flat_map(|command| ["-c", "-lc"].map(|flag| format!("{flag}\0{command}\0")))
+}
+
+/// Tells which paths are named like credentials, wherever they are.
+pub fn credential_names() -> impl Fn(&str) -> bool {
+    let patterns = |wanted| -> Vec<PathPattern> {
+        let texts = rules().filter(|it| it.0 == wanted).flat_map(|it| it.1.split_whitespace());
+        texts
+            .filter(|it| it.starts_with("**/"))
+            .flat_map(|it| PathPattern::parse(it, &[]))
+            .flatten()
+            .collect()
+    };
+    let [named, exempt] = [Marks::CREDENTIAL, Marks::NOT_CREDENTIAL].map(patterns);
+    // Most of a large repository's paths are ruled out by their parts alone.
+    let plain = named.iter().map(|it| it.parts[0].clone()).filter(|it| !it.contains(&b'*'));
+    let plain = std::collections::HashSet::<Vec<u8>>::from_iter(plain);
+    let wild =
+        Vec::from_iter(named.iter().map(|it| it.parts[0].clone()).filter(|it| !plain.contains(it)));
+    move |path| {
+        let may_start = |part: &[u8]| {
+            plain.contains(part)
+                || wild.iter().any(|it| {
+                    it.strip_prefix(b"*").map_or_else(
+                        || part.starts_with(&it[..it.len() - 1]),
+                        |end| part.ends_with(end),
+                    )
+                })
+        };
+        if !path.split('/').any(|it| may_start(it.as_bytes())) {
+            return false;
+        }
+        let path = PathPattern::at(Path::new(path));
+        named.iter().any(|it| it.covers(&path)) && !exempt.iter().any(|it| it.covers(&path))
+    }
 }
 
 /// For hosts without the probes, where a shell counts by its name, in any folder.

@@ -4,6 +4,6 @@ mod built_in;
 mod marking;
 mod table;
 
-pub use built_in::is_shell;
+pub use built_in::{credential_names, is_shell};
 pub use marking::{InodeMarker, MarkScope};
 pub use table::FixedRules;

@@ -106,6 +106,7 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
         Verdict::Allow => (Tone::Plain, "has precedent"),
         Verdict::Note => (Tone::Plain, "noted"),
         Verdict::Deny if call.blocked => (Tone::Alarm, "blocked"),
+        Verdict::Deny if call.question.is_some() => (Tone::Warning, "the user allowed this"),
         Verdict::Deny => (Tone::Warning, "enforce would block this"),
     };
     let title = html! { code { (text(&call.tool)) } (badge(tone, verdict)) };
@@ -125,6 +126,10 @@ fn call(call: &CallEntry) -> (Tone, Markup, Markup) {
                 summary { (noted.len()) " noted, not denied" }
                 @for item in &noted { (deviation(item, Tone::Plain)) }
             }
+        }
+        @if let Some(question) = &call.question {
+            blockquote { (lines(&question.text)) }
+            p.note { "The answer: " (question.answer) }
         }
         @if call.incomplete { p.note { "Some of this call's effects were lost." } }
     };
