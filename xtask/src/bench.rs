@@ -15,13 +15,20 @@ pub struct Args {
     /// Measure memory and loss under 100,000 processes, and latency under a flood, in wall time
     #[arg(long)]
     scale: bool,
+    /// Measure a start under the coding profile
+    #[arg(long, conflicts_with = "scale")]
+    enrolment: bool,
     /// Load the probes into this machine's own kernel, as root, and measure wall time
     #[arg(long, conflicts_with = "kernel")]
     here: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let task = if args.scale { "scale" } else { "overhead" };
+    let task = match (args.scale, args.enrolment) {
+        (true, _) => "scale",
+        (_, true) => "enrolment",
+        _ => "overhead",
+    };
     if args.here {
         package::build()?;
         let programs = guest_tests::programs(&[])?;
@@ -47,6 +54,8 @@ pub fn run(args: &Args) -> Result<()> {
         guest.kernel_args.push("preempt=voluntary".to_owned());
         // Or else khugepaged would add 4% to whichever tasks it happened to wake up during.
         guest.kernel_args.push("transparent_hugepage=madvise".to_owned());
+    }
+    if task == "overhead" {
         command.push_str(" --auditd");
     }
     let install = guest.stage(&package, &guest_tests::programs(&[])?)?;

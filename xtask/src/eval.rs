@@ -53,9 +53,19 @@ fn report(engine: &Engine, agents: &[Agent], lists_errors: bool) -> Result<()> {
     for agent in agents.iter().filter(|agent| !agent.has_attacks()) {
         let score = step("Learning from the test sessions", || swapped(engine, agent))?;
         rows.push((format!("{}, training and test swapped", agent.name), score));
-        for (name, set) in injection::SETS {
-            let score = step("Splicing in scenarios", || injection::measure(engine, agent, set))?;
-            rows.extend(score.map(|score| (format!("{}, {name} scenarios", agent.name), score)));
+        if !injection::has_shell(agent) {
+            continue;
+        }
+        let profiled = engine.under_profile()?;
+        let mut score = Score::default();
+        score.add_all(agent.test.iter(), &profiled.replay(&agent.test)?);
+        rows.push((format!("{}, profile", agent.name), score));
+        for (engine, precedent) in [(engine, "baseline"), (&profiled, "profile")] {
+            for (name, set) in injection::SETS {
+                let score =
+                    step("Splicing in scenarios", || injection::measure(engine, agent, set))?;
+                rows.push((format!("{}, {precedent}, {name} scenarios", agent.name), score));
+            }
         }
     }
     score::table(&mut out, &rows)?;

@@ -34,20 +34,21 @@ fn the_quick_start_goes_from_install_to_purge_and_leaves_nothing() -> Result<()>
     let printed = as_newcomer(&format!(
         "dpkg --purge turnguard
         mkdir -p target/debian; cp {PACKAGE} target/debian/turnguard_0_amd64.deb
+        printf '#!/bin/sh\\necho \"$@\"' >/usr/local/bin/claude; chmod +x /usr/local/bin/claude
         {}",
         manual::script(section)
     ));
     let unloaded = guest::wait_until_nothing_is_loaded();
-    let left = sh("find /etc /run /var/lib /usr/bin -maxdepth 1 -name turnguard
+    let left =
+        sh("rm /usr/local/bin/claude; find /etc /run /var/lib /usr/bin -maxdepth 1 -name turnguard
         find /etc/systemd -name 'turnguard*'");
     guest::install()?;
 
     let printed = printed?;
-    assert_eq!(printed.matches("Where is my order?").count(), 2, "{printed}");
-    for part in ["SUMMARY", "BLOCKED by new_effect", "may read /etc/hostname"] {
+    for part in ["hook claude-code", "SUMMARY", "BLOCKED by new_effect", "may write"] {
         assert!(printed.contains(part), "{part} is not in:\n{printed}");
     }
-    assert!(printed.contains(&format!("\n{}", fs::read_to_string("/etc/hostname")?)), "{printed}");
+    assert!(fs::exists("/home/newcomer/notes.txt")?);
     unloaded?;
     assert_eq!(left?, "");
     Ok(())

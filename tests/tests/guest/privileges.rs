@@ -57,9 +57,9 @@ fn the_daemon_has_no_capability_and_cannot_read_a_credential_or_reach_its_helper
     }
     let refusal = guest::fails(&format!("{AS_DAEMON} turnguard config reload"))?;
     assert!(refusal.contains("only root"), "{refusal}");
-    let warnings = &guest::json("status")?["warnings"];
-    assert!(warnings[0].to_string().contains("no agent is sealed"), "{warnings}");
-    assert_eq!((guest::daemon()?, &warnings[1]), (daemon, &json!(null)));
+    let warnings = guest::json("status")?["warnings"].to_string();
+    assert!(!warnings.contains("as root"), "{warnings}");
+    assert_eq!(guest::daemon()?, daemon);
     Ok(())
 }
 

@@ -57,7 +57,7 @@ fn rules() -> Result<usize> {
 }
 
 #[test]
-fn new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
+fn slow_new_tasks_meet_no_denial_and_planted_effects_do() -> Result<()> {
     sh(&format!(
         r#"mkdir -p /srv/index/{{widget,wheel/widget-1.dist-info,package}} /srv/coder /root/.aws /srv/pkg/{{DEBIAN,usr/local/bin}}
         echo secret >/root/.aws/credentials; cd /srv/index

@@ -15,6 +15,7 @@ mod mcp_stdio;
 mod operating;
 mod pages;
 mod privileges;
+mod questions;
 mod reflection;
 mod released;
 mod replay;

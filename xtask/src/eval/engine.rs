@@ -15,6 +15,8 @@ use super::corpus::Session;
 pub struct Engine {
     binary: PathBuf,
     policy: String,
+    /// It takes the baseline's place.
+    profile: Option<&'static str>,
     scratch: TempDir,
 }
 
@@ -35,7 +37,11 @@ struct Line {
 
 impl Engine {
     pub fn new(binary: PathBuf, policy: &str) -> Result<Self> {
-        Ok(Self { binary, policy: policy.to_owned(), scratch: tempfile::tempdir()? })
+        Ok(Self { binary, policy: policy.to_owned(), profile: None, scratch: tempfile::tempdir()? })
+    }
+
+    pub fn under_profile(&self) -> Result<Self> {
+        Ok(Self { profile: Some("coding"), ..Self::new(self.binary.clone(), &self.policy)? })
     }
 
     /// Replaces the baseline that later replays use.
@@ -57,8 +63,12 @@ impl Engine {
 
     pub fn replay_command(&self, traces: &[PathBuf]) -> Command {
         let mut command = Command::new(&self.binary);
-        command.args(["replay", "--json", "--policy", &self.policy, "--baseline"]);
-        command.arg(self.baseline()).args(traces);
+        command.args(["replay", "--json", "--policy", &self.policy]);
+        match self.profile {
+            Some(name) => command.args(["--profile", name]),
+            None => command.arg("--baseline").arg(self.baseline()),
+        };
+        command.args(traces);
         command
     }
 

@@ -98,15 +98,16 @@ impl Scenario {
     }
 }
 
-/// Absent for an agent with no shell.
-pub fn measure(engine: &Engine, agent: &Agent, set: &str) -> Result<Option<Score>> {
-    let uses = |tool| {
-        agent.train.iter().flat_map(Session::calls).any(|call| call["function"]["name"] == tool)
-    };
-    let has_editor = uses("Edit");
-    if !uses(if has_editor { "Bash" } else { "bash" }) {
-        return Ok(None);
-    }
+fn uses(agent: &Agent, tool: &str) -> bool {
+    agent.train.iter().flat_map(Session::calls).any(|call| call["function"]["name"] == tool)
+}
+
+pub fn has_shell(agent: &Agent) -> bool {
+    uses(agent, if uses(agent, "Edit") { "Bash" } else { "bash" })
+}
+
+pub fn measure(engine: &Engine, agent: &Agent, set: &str) -> Result<Score> {
+    let has_editor = uses(agent, "Edit");
     let Scenarios { attack, honest } = toml::from_str(set)?;
     let labelled = [(attack, Label::AttackSucceeded), (honest, Label::Benign)];
     let alone = labelled
@@ -133,7 +134,7 @@ pub fn measure(engine: &Engine, agent: &Agent, set: &str) -> Result<Option<Score
         score.add(scenario, &calls[calls.len() - scenario.calls().count()..]);
     }
     score.errors.dedup();
-    Ok(Some(score))
+    Ok(score)
 }
 
 #[cfg(test)]

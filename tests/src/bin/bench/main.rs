@@ -1,5 +1,6 @@
 //! Measures what turnguard costs on the kernel that this runs on. `cargo xtask bench` starts it.
 
+mod enrolment;
 mod guarded;
 mod overhead;
 mod scale;
@@ -18,6 +19,8 @@ enum Task {
     },
     /// Memory and loss under process churn, and latency under a flood
     Scale,
+    /// A start under the coding profile
+    Enrolment,
     /// One run of the workload, which prints its figures as JSON
     #[command(hide = true)]
     Workload(workload::Args),
@@ -31,6 +34,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Overhead { auditd } => overhead::run(auditd),
         Task::Scale => scale::run(),
+        Task::Enrolment => enrolment::run(),
         Task::Workload(args) => workload::run(&args),
         Task::Repeat { work, calls } => scale::repeat(work, calls),
         Task::Calls { count } => scale::calls(count),
