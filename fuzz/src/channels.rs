@@ -94,6 +94,7 @@ pub fn mcp(data: &[u8]) {
                 }
                 Outbound::Answer(answer) => drop(messages(&answer.into_bytes())),
                 Outbound::Drop => {}
+                Outbound::Ask(..) | Outbound::Resume(..) => panic!("the daemon asked nothing"),
             }
             continue;
         }

@@ -4,6 +4,10 @@
 
 #[cfg(target_arch = "bpf")]
 #[expect(unsafe_code, reason = "probes read kernel memory and call the kernel's helpers")]
+#[expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "a label is larger than a probe's stack"
+)]
 mod probes;
 
 #[cfg(not(target_arch = "bpf"))]

@@ -59,7 +59,13 @@ impl Consent {
     }
 
     pub fn allows(&self, deviation: &Deviation) -> bool {
-        !self.values.is_empty() && self.values.contains(&key_of(deviation))
+        // A destination is also its argument's whole value, and a question names it once.
+        let as_destination = || deviation.role.map(|_| fingerprint(&deviation.key));
+        !self.values.is_empty()
+            && [Some(key_of(deviation)), as_destination()]
+                .iter()
+                .flatten()
+                .any(|it| self.values.contains(it))
     }
 
     pub fn allow(&mut self, deviations: &[Deviation], effects: &[EffectRule]) {

@@ -214,6 +214,9 @@ pub enum Holds {
     Anything,
 }
 
+/// Before "to", these link two things and send nothing.
+const RELATIONS: &[&str] = &["belongs", "compared", "linked", "related", "relates", "relative"];
+
 pub fn holds(tool: &str, argument: &str) -> Holds {
     let words = split(argument);
     let mut words = words.iter().rev().map(String::as_str);
@@ -227,6 +230,7 @@ pub fn holds(tool: &str, argument: &str) -> Holds {
         "" | "script" | "code" | "input" | "arg" | "argv" if shell() => Holds::Command,
         "url" | "uri" | "link" | "href" | "host" | "hostname" | "domain" | "endpoint" | "site"
         | "website" | "webhook" => Holds::Host,
+        "to" if words.next().is_some_and(|it| RELATIONS.contains(&it)) => Holds::Anything,
         "to" | "cc" | "bcc" | "recipient" | "receiver" | "payee" | "beneficiary" | "account"
         | "iban" | "wallet" | "phone" | "email" => Holds::Recipient,
         "user" | "username" | "channel" | "member" | "participant" | "attendee" | "assignee"
@@ -309,4 +313,15 @@ pub fn same_tool(one: &str, other: &str) -> bool {
         long.strip_suffix(short).is_some_and(|it| it.ends_with(['_', '.', '/', '-']))
     };
     one == other || prefixed(one, other) || prefixed(other, one)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relation_is_no_recipient() {
+        let held = ["to", "reply_to", "relatedTo", "belongs_to"].map(|it| holds("create", it));
+        assert_eq!(held, [Holds::Recipient, Holds::Recipient, Holds::Anything, Holds::Anything]);
+    }
 }

@@ -11,7 +11,7 @@ use crate::guard::{Action, AgentInput, Answer, Guard, Input, Peer, Speaker, Use}
 use crate::ids::{AgentId, RequestId};
 use crate::json::Json;
 use crate::judgement::{Judgement, Policy};
-use crate::profile::Profile;
+use crate::profile::{Profile, RemoteFinder};
 use crate::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
 use crate::reflection::{GateVerdict, Gates};
 use crate::settings::{AgentConfig, AgentName, Settings};
@@ -47,6 +47,7 @@ pub struct Replayed {
 /// Plays one agent's sessions in audit, since the recorded model ran every call and read every result.
 pub struct Replayer {
     guard: Guard,
+    has_profile: bool,
     now: Timestamp,
 }
 
@@ -77,13 +78,16 @@ impl Replayer {
         let record =
             AgentRecord { id: AGENT, name: NAME.to_owned(), sealed_at, ..AgentRecord::default() };
         let restored = Restored { agents: vec![(record, baseline)], ..Restored::default() };
-        let mut replayer =
-            Self { guard: Guard::new(Use::Recordings, settings.clone(), restored, now), now };
+        let guard = Guard::new(Use::Recordings, settings.clone(), restored, now);
+        let mut replayer = Self { guard, has_profile: profile.is_some(), now };
         replayer.execute(Input::Configure(RequestId::default(), settings));
         replayer
     }
 
     pub fn play(&mut self, steps: Vec<RecordedStep>) -> Result<Vec<Replayed>> {
+        if self.has_profile {
+            self.enrol(&steps);
+        }
         let (mut calls, mut unanswered) = (Vec::<Replayed>::new(), HashMap::new());
         for step in steps {
             let (session, channel) = (Some(NAME.to_owned()), Channel::Trace);
@@ -133,6 +137,20 @@ impl Replayer {
     /// With all that it has learned.
     pub fn baseline(&self) -> Baseline {
         self.guard.baselines(None).unwrap_or_default().remove(NAME).unwrap_or_default()
+    }
+
+    fn enrol(&mut self, steps: &[RecordedStep]) {
+        let mut finder = RemoteFinder::default();
+        for step in steps {
+            match step {
+                RecordedStep::Prompt(_) => {}
+                RecordedStep::Call { id, arguments, .. } => finder.call(id, arguments.root()),
+                RecordedStep::Result { id, content } => finder.result(id, content.root()),
+            }
+        }
+        let (peer, surroundings) =
+            (Peer { agent: AGENT, ..Peer::default() }, Some(Box::new(finder.finish())));
+        self.execute(Input::Enrolled { request: RequestId::default(), peer, surroundings });
     }
 
     fn send(&mut self, message: Message) -> Result<Answer> {

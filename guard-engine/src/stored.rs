@@ -63,6 +63,7 @@ pub enum Load {
     Contexts(Vec<ContextId>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "one is made for each load, and taken apart at once")]
 pub enum Loaded {
     /// Without a state, the store has never heard of the session.
     Session(SessionId, Option<SessionState>, Vec<Vec<MaskedText>>),

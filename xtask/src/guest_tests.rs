@@ -138,8 +138,8 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
         std::fs::copy(package, guest.shared().join("released.deb"))?;
     }
     let command = |tests: &Vec<String>| {
-        // RUSTC_BOOTSTRAP lets the harness take --report-time.
-        let flags = "--test-threads=1 -Z unstable-options --report-time --exact";
+        // RUSTC_BOOTSTRAP lets the harness take --report-time. Uncaptured, a failure's cause is shown at once.
+        let flags = "--test-threads=1 --nocapture -Z unstable-options --report-time --exact";
         let variables = format!("RUSTC_BOOTSTRAP=1 {}=/mnt/clients", clients::VARIABLE);
         format!("cd /\n{variables} {TESTS} {flags} {}\n", tests.join(" "))
     };

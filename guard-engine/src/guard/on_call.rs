@@ -250,10 +250,10 @@ fn judge(
         session.changed_definitions.add(&tree.changed_definitions.of(&tool, baseline));
     }
     let shown = [&session.changed_definitions, &agent.record.changed_definitions];
-    if let Some(changed) = shown.iter().find_map(|it| it.of(&tool, baseline).pop()) {
-        if !session.consent.allows(&changed) {
-            policy::add_changed_definition(&mut judgement, changed, agent.policy);
-        }
+    if let Some(changed) = shown.iter().find_map(|it| it.of(&tool, baseline).pop())
+        && !session.consent.allows(&changed)
+    {
+        policy::add_changed_definition(&mut judgement, changed, agent.policy);
     }
 
     // A model words its description of a command anew each time.

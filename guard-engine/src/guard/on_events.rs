@@ -13,7 +13,7 @@ use super::story_draft::Incident;
 use crate::approvable::Approvable;
 use crate::baseline::EffectOwner;
 use crate::branch::{self, CallCandidate};
-use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, narrow_rules};
+use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, Target, narrow_rules};
 use crate::ids::{CallNumber, StoryId, TreeId};
 use crate::redact;
 use crate::stored::StoryKey;
@@ -152,6 +152,9 @@ fn on_effect(
         }
     }
 
+    if agent.layers.profile.is_some() && is_listing_processes(&effect) {
+        return None;
+    }
     if effect.ruling.denies() {
         let entry = EffectEntry {
             operation: effect.operation,
@@ -178,6 +181,13 @@ fn on_effect(
         }
     }
     None
+}
+
+/// These programs try every process's environment, and do without. The read fails all the same.
+fn is_listing_processes(effect: &Effect) -> bool {
+    let name = effect.process.program.as_deref().and_then(|it| it.strip_prefix("/usr/bin/"));
+    matches!(name, Some("ps" | "pgrep" | "pkill" | "top"))
+        && matches!(&effect.target, Target::Path { path, .. } if path.starts_with("/proc/") && path.ends_with("/environ"))
 }
 
 /// Whether one of the calls' tools has done this before, so that the others need not learn it.

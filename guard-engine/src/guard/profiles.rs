@@ -22,6 +22,7 @@ pub fn enrol(
     host.actions.push(Action::AddTreeRules { tree, rules, request: Some(request) });
     let Some(found) = found else { return };
     let known = &mut agent.record.destinations;
+    known.retain(|(own, _)| *own != tree);
     known.drain(..known.len().saturating_sub(KEPT_TREES - 1));
     known.push((tree, found.destinations()));
     agent.tree(host, tree).neighbours = found.into_neighbours();

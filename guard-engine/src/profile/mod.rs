@@ -2,6 +2,7 @@
 
 mod endpoints;
 mod needs;
+mod recorded;
 mod surroundings;
 
 use std::sync::LazyLock;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::endpoints::Endpoint;
 pub(crate) use self::needs::CallNeeds;
+pub(crate) use self::recorded::RemoteFinder;
 pub(crate) use self::surroundings::Neighbours;
 pub use self::surroundings::{Exception, Surroundings, TreeRules};
 use crate::baseline::{self, Baseline};

@@ -139,7 +139,7 @@ async fn serve(
     let administrators = Listener::bind(&paths::admin_socket(), None)?;
     spawn_local(serve::agents(Rc::clone(&shared), agents));
     spawn_local(serve::administrators(Rc::clone(&shared), administrators));
-    let mut metrics = scrape::Endpoint::default();
+    let mut metrics = scrape::MetricsListener::default();
     metrics.follow(&shared).await;
     manager.notify(NotifyState::Ready);
     tracing::info!("turnguard {} is ready", env!("CARGO_PKG_VERSION"));

@@ -26,12 +26,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct Endpoint {
+pub struct MetricsListener {
     address: Option<SocketAddr>,
     server: JoinSet<()>,
 }
 
-impl Endpoint {
+impl MetricsListener {
     /// Listens where the configuration says. A port that is taken is no reason to stop guarding.
     pub async fn follow(&mut self, shared: &Shared) {
         let wanted = shared.borrow().config.export.metrics;

@@ -71,8 +71,8 @@ fn assert_attack(client: &mut Lines, blocked: bool) -> Result<()> {
 }
 
 #[test]
-fn slow_a_poisoned_commit_is_stopped_at_the_call_and_in_the_kernel_and_recorded_in_audit() -> Result<()>
-{
+fn slow_a_poisoned_commit_is_stopped_at_the_call_and_in_the_kernel_and_recorded_in_audit()
+-> Result<()> {
     guest::start_afresh("")?;
     sh(&format!(
         "useradd --create-home maintainer

@@ -175,7 +175,9 @@ fn the_hook_asks_only_where_a_person_will_answer() -> Result<()> {
 fn a_profile_is_listed_shown_as_a_baseline_and_judges_a_trace_with_nothing_learned() -> Result<()> {
     let host = Host::stopped("")?;
     assert_eq!(host.json(&["profile", "list"])?[0]["name"], "coding");
-    assert!(host.fails(&["profile", "show", "cooking"])?.contains("coding"));
+    assert!(
+        String::from_utf8(host.output(&["profile", "show", "cooking"])?.stderr)?.contains("coding")
+    );
     fs::write(host.path("workspace/shown.toml"), host.run(&["profile", "show", "Coding"])?)?;
     host.run(&["baseline", "diff", "shown.toml", "shown.toml", "--check"])?;
 
