@@ -33,7 +33,7 @@ fn the_quick_start_goes_from_install_to_purge_and_leaves_nothing() -> Result<()>
     let section = from_there.split("\n## ").next().unwrap_or_default();
     let printed = as_newcomer(&format!(
         "dpkg --purge turnguard
-        mkdir -p target/debian; cp {PACKAGE} target/debian/turnguard_0_amd64.deb
+        install -d -o newcomer project; mkdir -p target/debian; cp {PACKAGE} target/debian/turnguard_0_amd64.deb
         printf '#!/bin/sh\\necho \"$@\"' >/usr/local/bin/claude; chmod +x /usr/local/bin/claude
         {}",
         manual::script(section)
