@@ -215,7 +215,7 @@ pub enum Holds {
 }
 
 /// Before "to", these link two things and send nothing.
-const RELATIONS: &[&str] = &["belongs", "compared", "linked", "related", "relates", "relative"];
+const RELATIONS: &[&str] = &["belong", "compared", "linked", "relate", "related", "relative"];
 
 pub fn holds(tool: &str, argument: &str) -> Holds {
     let words = split(argument);

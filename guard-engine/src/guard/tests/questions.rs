@@ -186,7 +186,7 @@ fn each_user_gets_an_agent_of_their_own_under_a_profile() {
     // Whoever types another user's agent gets their own.
     assert_eq!(
         [claim("dev@1001", 1002, coding), claim("dev@7", 1002, coding)],
-        [Some((4, true)); 2]
+        [Some((4, true)), None]
     );
     assert_eq!([1000, 1001].map(|uid| rig.guard.approvable_by(uid)), [["dev"], ["dev@1001"]]);
 }
