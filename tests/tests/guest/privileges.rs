@@ -29,20 +29,20 @@ fn assert_powerless(daemon: u32, uid: &str) -> Result<()> {
 fn the_daemon_has_no_capability_and_cannot_read_a_credential_or_reach_its_helper() -> Result<()> {
     guest::start_afresh("")?;
     guest::enforce()?;
-    sh("mkdir -p /home/ana/.ssh; cd /home/ana; echo secret | tee .ssh/id_rsa >.env
+    sh("mkdir -p /home/holder/.ssh; cd /home/holder; echo secret | tee .ssh/id_rsa >.env
         chmod 755 . .ssh; chmod 644 .env; chmod 600 .ssh/id_rsa; chown -R 4001 .")?;
     let daemon = guest::daemon()?;
     let helper = helper_of(daemon)?;
     assert_powerless(daemon, sh("id -u turnguard")?.trim())?;
     assert_eq!(status_field(helper, "Uid")?, "0\t0\t0\t0");
     // Any other process of the daemon's user reads this one.
-    assert_eq!(sh(&format!("{AS_DAEMON} cat /home/ana/.env"))?, "secret\n");
+    assert_eq!(sh(&format!("{AS_DAEMON} cat /home/holder/.env"))?, "secret\n");
 
     for (call, outcome) in [
         ("open /etc/passwd", "ok"),
         ("open /var/lib/turnguard/host.key", "ok"),
-        ("open /home/ana/.ssh/id_rsa", "EACCES"),
-        ("open /home/ana/.env", "EACCES"),
+        ("open /home/holder/.ssh/id_rsa", "EACCES"),
+        ("open /home/holder/.env", "EACCES"),
         ("open /etc/shadow", "EACCES"),
         ("open /etc/turnguard/turnguard.toml 1", "EACCES"),
         ("unlink /sys/fs/bpf/turnguard/v1/links/lsm_file_open", "EACCES"),

@@ -133,8 +133,7 @@ fn the_helper_does_only_what_the_configuration_and_a_visiting_process_allow() ->
     assert!(impostor.ask(json!("ReadConfiguration"))?["Ok"].is_string());
     assert_eq!(impostor.ask(json!({"AppendFinding": "{}"}))?, json!({"Ok": null}));
 
-    let stranger =
-        json!({"pid": std::process::id(), "agent": 1, "channel": false, "workspace": "/"});
+    let stranger = json!({"pid": std::process::id(), "agent": 1, "channel": false, "workspace": "/", "has_profile": false});
     for (request, refusal) in [
         (json!({"Enrol": stranger}), "has not connected"),
         (json!("OpenProbes"), "turns the probes off"),
