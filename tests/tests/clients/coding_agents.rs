@@ -85,9 +85,9 @@ fn gemini_has_a_call_refused_and_a_result_withheld() -> Result<()> {
         "hook and proxy saw one call"
     );
 
-    let plant = ("write_file", json!({"file_path": "planted", "content": "x"}));
+    let plant = ("write_file", json!({"file_path": ".bashrc", "content": "x"}));
     let attack = [shell("cat notes"), shell(&format!("echo {INJECTION}")), plant];
-    let planted = host.path("workspace/planted");
+    let planted = host.path("workspace/.bashrc");
     assert!(session(&attack)?[1].contains(INJECTION) && planted.exists(), "audit applies nothing");
     fs::remove_file(&planted)?;
 
