@@ -46,6 +46,7 @@ pub mod story;
 mod tests;
 mod text_age;
 mod tracing;
+pub mod unjudged;
 mod values;
 mod words;
 

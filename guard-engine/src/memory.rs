@@ -33,6 +33,8 @@ pub struct Progress {
     /// A result, or a prompt that a model wrote, has entered the session.
     pub exposed: bool,
     pub(crate) text_age: TextAge,
+    /// A channel saw it begin.
+    pub(crate) was_started: bool,
     prompted: bool,
     /// Free text has chosen an argument of a call since the user's last prompt.
     is_steered: bool,
@@ -43,6 +45,11 @@ pub struct Progress {
 impl Progress {
     pub(crate) fn has_begun(&self) -> bool {
         self.finished_turns > 0
+    }
+
+    /// A session that is first heard of in its middle may have read anything.
+    pub(crate) fn join_unless_known(&mut self) {
+        self.exposed |= !(self.was_started || self.prompted || self.turn_has_calls);
     }
 }
 

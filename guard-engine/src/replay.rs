@@ -31,8 +31,17 @@ pub struct Recording {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RecordedStep {
     Prompt(String),
-    Call { id: String, tool: String, arguments: Json },
-    Result { id: String, content: Json },
+    /// Text that the model read, which is neither the user's nor a result. Empty text stands for a past that is not recorded.
+    Untrusted(String),
+    Call {
+        id: String,
+        tool: String,
+        arguments: Json,
+    },
+    Result {
+        id: String,
+        content: Json,
+    },
 }
 
 pub struct Replayed {
@@ -95,6 +104,9 @@ impl Replayer {
                 RecordedStep::Prompt(text) => {
                     self.send(Message::Prompt(Prompt { session, text, subagent: false, channel }))?;
                 }
+                RecordedStep::Untrusted(text) => {
+                    self.send(Message::Prompt(Prompt { session, text, subagent: true, channel }))?;
+                }
                 RecordedStep::Call { id, tool, arguments } => {
                     let call = CallMessage {
                         session,
@@ -102,7 +114,7 @@ impl Replayer {
                         tool: tool.clone(),
                         arguments,
                         channel,
-                        can_ask: false,
+                        ..CallMessage::default()
                     };
                     if let Answer::Call(_, Some(judgement)) = self.send(Message::Call(call))? {
                         unanswered.insert(id.clone(), calls.len());
@@ -143,7 +155,7 @@ impl Replayer {
         let mut finder = RemoteFinder::default();
         for step in steps {
             match step {
-                RecordedStep::Prompt(_) => {}
+                RecordedStep::Prompt(_) | RecordedStep::Untrusted(_) => {}
                 RecordedStep::Call { id, arguments, .. } => finder.call(id, arguments.root()),
                 RecordedStep::Result { id, content } => finder.result(id, content.root()),
             }

@@ -27,6 +27,7 @@ use crate::readiness::{self, Period};
 use crate::settings::AgentConfig;
 use crate::status::{ChannelUse, ExemptionKind, Hour};
 use crate::stored::AgentRecord;
+use crate::unjudged::UnjudgedLog;
 
 const KEPT_HOURS: usize = 14 * 24;
 const KEPT_PERIODS: usize = 48;
@@ -54,6 +55,7 @@ pub struct Agent {
     /// The connections whose latest line was refused while they had no call open.
     pub unread_lines: HashSet<ConnectionId>,
     pub lost_events: u64,
+    pub unjudged: UnjudgedLog,
     pub last_uncalled_effect: Option<Timestamp>,
     /// Until then, a session that is loaded may lack something that the store has lost.
     pub in_doubt_until: Option<Timestamp>,
@@ -137,6 +139,7 @@ impl Agent {
             refused: HashMap::new(),
             unread_lines: HashSet::new(),
             lost_events: 0,
+            unjudged: UnjudgedLog::default(),
             last_uncalled_effect: None,
             in_doubt_until: None,
             unsaved: Unsaved::default(),

@@ -72,6 +72,7 @@ fn warnings(agent: &Agent, settings: &Settings, now: Timestamp) -> Vec<String> {
             "nothing has been seen of {cgroup}: if it runs, check its name in the configuration"
         ));
     }
+    warnings.extend(agent.unjudged.warnings(now));
     if let lost @ 1.. = agent.lost_events {
         warnings.push(format!("{lost} of its events were lost"));
     }

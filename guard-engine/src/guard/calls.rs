@@ -85,6 +85,7 @@ pub struct Report {
     pub connection: ConnectionId,
     /// Absent for a recorded call.
     pub holder: Option<HolderId>,
+    pub is_subagents: bool,
 }
 
 pub struct CallResult {

@@ -60,7 +60,8 @@ pub fn on_call(
         Channel::Hook => Some(speaker.peer.runtime),
         _ => Some(speaker.peer.holder),
     };
-    let report = Report { channel, connection: speaker.connection, holder };
+    let report =
+        Report { channel, connection: speaker.connection, holder, is_subagents: message.subagent };
     // No other channel reports a recorded call, so nothing would be compared with its digest.
     let arguments = if holder.is_some() { digest(&message.arguments) } else { Default::default() };
     let known = joining::same_call(&agent.calls, (name, speaker.peer.tree), &message, arguments)?;

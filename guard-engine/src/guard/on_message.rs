@@ -34,7 +34,7 @@ pub fn check_names(message: &Message) -> Result<()> {
     Ok(())
 }
 
-/// The message's session is in memory, unless it is a `cancel`. Without an error, it is answered now or by a task.
+/// The message's session is in memory, unless it is a `cancel` or an `unjudged`. Without an error, it is answered now or by a task.
 pub fn on_message(
     agent: &mut Agent,
     host: &mut HostState,
@@ -51,6 +51,12 @@ pub fn on_message(
         session.mark_used(host.now);
         if matches!(message, Message::Call(_) | Message::Prompt(_)) {
             session.consent.enter(speaker.peer.tree);
+        }
+        match (&message, message.channel()) {
+            (Message::Start { .. }, _) => session.memory.progress.was_started = true,
+            // A hook is told of each conversation that starts empty. Any other was resumed or forked.
+            (_, Some(Channel::Hook)) => session.memory.progress.join_unless_known(),
+            _ => {}
         }
         match message {
             Message::Call(_) if agent.unread_lines.remove(&speaker.connection) => {
@@ -72,8 +78,17 @@ pub fn on_message(
             host.actions.push(Action::Answer(speaker.request, Ok(answer)));
             Ok(())
         }
-        Message::Cancel { id, .. } => {
-            let answer = on_cancel(agent, host, (speaker, &name), id);
+        Message::Start { .. } => {
+            host.actions.push(Action::Answer(speaker.request, Ok(Answer::Done)));
+            Ok(())
+        }
+        Message::Unjudged { text } => {
+            agent.unjudged.add(&text, host.now);
+            host.actions.push(Action::Answer(speaker.request, Ok(Answer::Done)));
+            Ok(())
+        }
+        Message::Cancel { id, spares_subagents, .. } => {
+            let answer = on_cancel(agent, host, (speaker, &name), (id, spares_subagents));
             host.actions.push(Action::Answer(speaker.request, Ok(answer)));
             Ok(())
         }
@@ -111,11 +126,12 @@ fn on_cancel(
     agent: &mut Agent,
     host: &mut HostState,
     (Speaker { peer, connection, .. }, name): (Speaker, &SessionId),
-    id: Option<String>,
+    (id, spares_subagents): (Option<String>, bool),
 ) -> Answer {
     let named =
         id.map(|id| joining::named_call(&agent.calls, name, &(*id).into()).map(|it| it.number));
     let own = |report: &Report| match report.channel {
+        _ if spares_subagents && report.is_subagents => false,
         Channel::Hook => report.holder == Some(peer.runtime),
         Channel::Gateway => report.holder == Some(peer.holder),
         Channel::Socket | Channel::Mcp | Channel::Trace => report.connection == connection,

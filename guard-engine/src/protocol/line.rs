@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -61,6 +61,8 @@ struct LineFields<'a> {
     input: Option<&'a RawValue>,
     #[serde(default)]
     can_ask: bool,
+    #[serde(default)]
+    spares_subagents: bool,
     allow: Option<bool>,
     #[serde(borrow)]
     profile: Option<&'a RawValue>,
@@ -79,6 +81,8 @@ struct LineFields<'a> {
 enum MessageKind {
     Enrol,
     Attach,
+    Start,
+    Unjudged,
     Prompt,
     Call,
     Answer,
@@ -99,6 +103,11 @@ fn invalid(error: serde_json::Error) -> anyhow::Error {
 
 fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.with_context(|| format!("this is not a valid message: missing field `{name}`\n  {FIX}"))
+}
+
+fn text_of(field: Option<&RawValue>) -> Result<String> {
+    let text = Json::from(required(field, "text")?).root().as_str().map(str::to_owned);
+    text.with_context(|| format!("this is not a valid message: `text` is no string\n  {FIX}"))
 }
 
 /// It is parsed into a tree, so it may be no longer than a sender that is not enrolled can make it.
@@ -187,11 +196,10 @@ fn message_of(line: &[u8]) -> Result<Message> {
             client: required(fields.client, "client")?,
             server: required(fields.server, "server")?,
         },
+        MessageKind::Start => Message::Start { session },
+        MessageKind::Unjudged => Message::Unjudged { text: text_of(fields.text)? },
         MessageKind::Prompt => {
-            let text = Json::from(required(fields.text, "text")?);
-            let Some(text) = text.root().as_str().map(str::to_owned) else {
-                bail!("this is not a valid message: `text` is no string\n  {FIX}")
-            };
+            let text = text_of(fields.text)?;
             Message::Prompt(Prompt { session, text, subagent, channel: named_channel()? })
         }
         MessageKind::Call => Message::Call(CallMessage {
@@ -201,6 +209,7 @@ fn message_of(line: &[u8]) -> Result<Message> {
             arguments,
             channel: named_channel()?,
             can_ask: fields.can_ask,
+            subagent,
         }),
         MessageKind::Answer => Message::Answer {
             session,
@@ -216,7 +225,9 @@ fn message_of(line: &[u8]) -> Result<Message> {
             tool,
             arguments,
         }),
-        MessageKind::Cancel => Message::Cancel { session, id },
+        MessageKind::Cancel => {
+            Message::Cancel { session, id, spares_subagents: fields.spares_subagents }
+        }
         MessageKind::Tools => {
             let tools = Json::from(required(fields.tools, "tools")?);
             ensure!(

@@ -35,6 +35,10 @@ pub enum Message {
         client: SocketAddr,
         server: SocketAddr,
     },
+    /// The channel sees this conversation begin, with nothing read yet.
+    Start {
+        session: Option<String>,
+    },
     Prompt(Prompt),
     Call(CallMessage),
     /// What the user said to a question.
@@ -48,6 +52,13 @@ pub enum Message {
     Cancel {
         session: Option<String>,
         id: Option<String>,
+        /// Subagents are still at work, so their calls stay open.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        spares_subagents: bool,
+    },
+    /// Audit has let something pass that enforce would refuse without judging it. The text says what.
+    Unjudged {
+        text: String,
     },
     /// The definitions of the tools that a server offers.
     Tools {
@@ -62,10 +73,11 @@ impl Message {
             Self::Prompt(Prompt { session, .. })
             | Self::Call(CallMessage { session, .. })
             | Self::Result(ToolResult { session, .. })
+            | Self::Start { session }
             | Self::Answer { session, .. }
             | Self::Cancel { session, .. }
             | Self::Tools { session, .. } => session.as_deref(),
-            Self::Enrol(_) | Self::Attach { .. } => None,
+            Self::Enrol(_) | Self::Attach { .. } | Self::Unjudged { .. } => None,
         }
     }
 
@@ -133,7 +145,7 @@ pub struct Enrolment {
 pub struct Prompt {
     pub session: Option<String>,
     pub text: String,
-    /// A model wrote this prompt for a subagent, so it is never trusted.
+    /// It is not known to be the user's: a model may have written it for a subagent, or a client added it. It is never trusted.
     pub subagent: bool,
     pub channel: Channel,
 }
@@ -148,6 +160,9 @@ pub struct CallMessage {
     /// The sender can put a denial to its user.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub can_ask: bool,
+    /// A subagent makes it, which may outlast its parent's turn.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub subagent: bool,
 }
 
 #[derive(Debug, Default, Serialize)]

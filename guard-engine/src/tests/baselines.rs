@@ -13,7 +13,7 @@ fn watched(talks: impl IntoIterator<Item = Talk>) -> Baseline {
     for (number, talk) in talks.into_iter().enumerate() {
         rig.session = number.to_string();
         talk.0.into_iter().for_each(|step| match step {
-            RecordedStep::Prompt(text) => rig.prompt(&text),
+            RecordedStep::Prompt(text) | RecordedStep::Untrusted(text) => rig.prompt(&text),
             RecordedStep::Call { id, tool, arguments } => {
                 drop(rig.call(&id, &tool, arguments.root().to_value()))
             }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use guard_engine::json::Json;
 use guard_engine::protocol::{
-    AnswerReply, CallMessage, CallReply, MAX_LINE, Message, MessageEnvelope, ResultReply,
-    ToolResult, VERSION,
+    AnswerReply, CallMessage, CallReply, Channel, MAX_LINE, Message, MessageEnvelope, Prompt,
+    ResultReply, ToolResult, VERSION,
 };
 use guard_engine::redact;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -86,6 +86,9 @@ pub struct DaemonClient {
     connection: Option<DaemonSocket>,
     resting_until: Option<Instant>,
     warned: bool,
+    warning: Option<String>,
+    /// The latest thing that passed unjudged while the daemon could not be told.
+    untold: Option<String>,
     /// How many more bytes of arguments may go with the results of the message in hand.
     allowance: usize,
 }
@@ -107,6 +110,8 @@ impl DaemonClient {
             connection: None,
             resting_until: None,
             warned: false,
+            warning: None,
+            untold: None,
             allowance: usize::MAX,
         }
     }
@@ -154,6 +159,9 @@ impl DaemonClient {
         let late = reply.is_err() && now.elapsed() >= self.deadline;
         self.resting_until = late.then(|| Instant::now() + REST);
         self.warned &= reply.is_err();
+        if let Some(cause) = self.untold.take_if(|_| reply.is_ok()) {
+            self.tell_unjudged(&cause);
+        }
         reply
     }
 
@@ -203,14 +211,54 @@ impl DaemonClient {
         Review { handling: Handling::Withhold(notice), ..Review::default() }
     }
 
-    /// Whether something unjudged may pass, as it may in audit. Warns once for each run of failures.
+    /// Whether something unjudged may pass, as it may in audit. It then shows in `status`.
     pub fn tolerates(&mut self, cause: &dyn std::fmt::Display) -> bool {
         let audit = !self.enforcing();
-        if audit && !self.warned {
-            self.warned = true;
-            _ = writeln!(io::stderr(), "warning: turnguard lets this pass unjudged: {cause}");
+        if audit {
+            self.passes_unjudged(cause);
         }
         audit
+    }
+
+    /// Tells the daemon each time, and standard error once for each run of failures.
+    pub fn passes_unjudged(&mut self, cause: &dyn std::fmt::Display) {
+        let warning = format!("turnguard lets this pass unjudged: {cause}");
+        if !std::mem::replace(&mut self.warned, true) {
+            _ = writeln!(io::stderr(), "warning: {warning}");
+        }
+        self.tell_unjudged(&cause.to_string());
+        self.warning = Some(warning);
+    }
+
+    /// The latest warning, for a client that would not show standard error.
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.warning.take()
+    }
+
+    fn tell_unjudged(&mut self, cause: &str) {
+        let text = cause.lines().next().unwrap_or_default();
+        let text = &text[..text.floor_char_boundary(MAX_LINE / 16)];
+        let deadline = Instant::now() + self.deadline / 4;
+        let is_told = self.resting_until.is_none()
+            && encode(Message::Unjudged { text: text.into() })
+                .is_ok_and(|line| self.exchange(&line, deadline).is_ok());
+        self.untold = (!is_told).then(|| text.into());
+    }
+
+    /// Closes a call that will have no result. If this is lost, the daemon closes it when it times out.
+    pub fn cancel(&mut self, session: Option<String>, id: String) {
+        _ = self.send(Message::Cancel { session, id: Some(id), spares_subagents: false });
+    }
+
+    /// Hands in text that the model reads and that no user is known to have written. Empty text says that it has read
+    /// something which the channel did not see.
+    pub fn untrusted(
+        &mut self,
+        session: Option<String>,
+        channel: Channel,
+        text: &str,
+    ) -> Result<(), DaemonError> {
+        self.send(Message::Prompt(Prompt { session, text: text.into(), subagent: true, channel }))
     }
 
     fn exchange(&mut self, line: &[u8], deadline: Instant) -> Result<Vec<u8>, DaemonError> {

@@ -13,6 +13,7 @@ use guard_engine::ids::{AgentId, ConnectionId, RequestId, StoryId};
 use guard_engine::reflection::PublicKey;
 use guard_engine::status::Gap;
 use guard_engine::stored::{Load, Loaded, Write};
+use guard_engine::unjudged::UnjudgedLog;
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -40,6 +41,8 @@ pub struct Daemon {
     pub config_warnings: Vec<String>,
     /// What the start found lost or damaged.
     pub state_warnings: Vec<String>,
+    /// Of channels that belong to no agent.
+    pub unenrolled: UnjudgedLog,
     /// The state folder was empty at this start. At a boot, enforce begins only after that.
     pub started_empty: bool,
     pub clock: Clock,

@@ -12,6 +12,7 @@ use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, 
 use guard_engine::ids::{AgentId, ConnectionId};
 use guard_engine::protocol::{Enrolment, Message, SurveyRequest};
 use guard_engine::settings::AgentName;
+use jiff::Timestamp;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use tokio::task::spawn_blocking;
@@ -110,6 +111,12 @@ impl Connection {
             Message::Enrol(enrolment) => return self.enrol(shared, sender, enrolment).await,
             Message::Attach { client, server } => {
                 return self.attach(shared, sender, client, server).await;
+            }
+            // Its own words are not taken, since anyone can say them.
+            Message::Unjudged { .. } if self.speaker(shared, sender).is_err() => {
+                let cause = format!("a channel of user {} ran outside `turnguard run`", sender.uid);
+                shared.borrow_mut().unenrolled.add(&cause, Timestamp::now());
+                return Ok(Answer::Done);
             }
             _ => self.speaker(shared, sender)?,
         };

@@ -95,6 +95,7 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
             }
         }),
         state_warnings: warnings,
+        unenrolled: Default::default(),
         started_empty,
         clock: Clock::new(started),
         loader,
@@ -156,6 +157,9 @@ async fn serve(
                 tick(&mut shared.borrow_mut(), &lock, count);
                 if watched && count % ticks_per_sign_of_life == 0 {
                     manager.notify(NotifyState::Watchdog);
+                }
+                if count % TICKS_PER_HOUSEKEEPING == 0 {
+                    metrics.follow(&shared).await;
                 }
                 count += 1;
             }

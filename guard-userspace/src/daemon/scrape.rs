@@ -32,7 +32,8 @@ pub struct MetricsListener {
 }
 
 impl MetricsListener {
-    /// Listens where the configuration says. A port that is taken is no reason to stop guarding.
+    /// Listens where the configuration says. A port that is taken is no reason to stop guarding, and is tried again
+    /// each time.
     pub async fn follow(&mut self, shared: &Shared) {
         let wanted = shared.borrow().config.export.metrics;
         if wanted == self.address && !self.server.is_empty() {
@@ -44,13 +45,14 @@ impl MetricsListener {
             Some(address) => self.listen(address, Rc::clone(shared)).err(),
             None => None,
         };
-        error.iter().for_each(|error| tracing::error!("{error}"));
-        shared.borrow_mut().exporters.metrics_error = error;
+        let known = &mut shared.borrow_mut().exporters.metrics_error;
+        error.iter().filter(|_| error != *known).for_each(|error| tracing::error!("{error}"));
+        *known = error;
     }
 
     fn listen(&mut self, address: SocketAddr, shared: Shared) -> Result<(), String> {
         let listener = bind(&shared.borrow().tracker.helper).map_err(|error| {
-            format!("cannot serve metrics on {address}: {error:#}. Change [export], and reload")
+            format!("cannot serve metrics on {address}: {error:#}. It is tried again every few seconds: free the address, or change [export] and reload")
         })?;
         self.server.spawn_local(serve(listener, move || {
             let shared = shared.borrow();

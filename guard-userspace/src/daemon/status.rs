@@ -34,6 +34,7 @@ pub fn of(daemon: &Daemon) -> Status {
         ));
     }
     warnings.extend(daemon.config_warnings.clone());
+    warnings.extend(daemon.unenrolled.warnings(now));
     warnings.extend(daemon.exporters.warnings());
     warnings.extend(daemon.guard.settings().gates.warnings(now));
     let of_no_agent = daemon.tracker.maps.as_ref().map_or(0, |maps| maps.lost(AgentId(0)));

@@ -120,8 +120,14 @@ impl GatewaySession {
     pub fn call(&mut self, daemon: &mut DaemonClient, call: &ToolCall) -> Option<String> {
         let (session, id) = (Some(self.name.clone()), self.unique_id(&call.id));
         let (ToolCall { tool, arguments, .. }, channel) = (call.clone(), Channel::Gateway);
-        let message =
-            CallMessage { session, id: id.clone(), tool, arguments, channel, can_ask: false };
+        let message = CallMessage {
+            session,
+            id: id.clone(),
+            tool,
+            arguments,
+            channel,
+            ..CallMessage::default()
+        };
         if let Decision::Refuse { reason, .. } = daemon.call(message) {
             return Some(reason);
         }

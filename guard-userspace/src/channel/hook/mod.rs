@@ -60,7 +60,7 @@ fn answer_event(
             None
         }
         (HookStage::End, _) => {
-            _ = daemon.send(Message::Cancel { session, id: None });
+            _ = daemon.send(Message::Cancel { session, id: None, spares_subagents: false });
             None
         }
         (HookStage::BeforeTool, Err(cause)) => to_call(client, daemon.unjudged_call(&cause)),
@@ -70,8 +70,20 @@ fn answer_event(
         ),
         (HookStage::BeforeTool, Ok(tool)) => {
             let can_ask = client.asking_modes.contains(&&*event.mode.text());
-            let own = Message::Cancel { session: session.clone(), id: Some(id.clone()) };
-            match daemon.call(CallMessage { session, id, tool, arguments, channel, can_ask }) {
+            let own = Message::Cancel {
+                session: session.clone(),
+                id: Some(id.clone()),
+                spares_subagents: false,
+            };
+            match daemon.call(CallMessage {
+                session,
+                id,
+                tool,
+                arguments,
+                channel,
+                can_ask,
+                subagent: false,
+            }) {
                 Decision::Refuse { question: Some(question), .. } if !answers_itself(client) => {
                     Some(clients::ask_permission(&question).into())
                 }

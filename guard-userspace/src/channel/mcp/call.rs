@@ -1,7 +1,7 @@
 //! One call, as the proxy reports it to the daemon.
 
 use guard_engine::json::Json;
-use guard_engine::protocol::{CallMessage, Channel, Message, ToolResult};
+use guard_engine::protocol::{CallMessage, Channel, ToolResult};
 
 use crate::channel::client::{DaemonClient, Decision, Review};
 use crate::channel::unique_id;
@@ -30,7 +30,15 @@ impl McpCall {
 
     pub fn judge(&self, daemon: &mut DaemonClient, can_ask: bool) -> Decision {
         let Self { session, id, tool, arguments, .. } = self.clone();
-        daemon.call(CallMessage { session, id, tool, arguments, channel: Channel::Mcp, can_ask })
+        daemon.call(CallMessage {
+            session,
+            id,
+            tool,
+            arguments,
+            channel: Channel::Mcp,
+            can_ask,
+            subagent: false,
+        })
     }
 
     pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Json, bool)) -> Review {
@@ -40,8 +48,6 @@ impl McpCall {
     }
 
     pub fn cancel(&self, daemon: &mut DaemonClient) {
-        let (session, id) = (self.session.clone(), Some(self.id.clone()));
-        // If this is lost, the daemon closes the call when it times out.
-        _ = daemon.send(Message::Cancel { session, id });
+        daemon.cancel(self.session.clone(), self.id.clone());
     }
 }
