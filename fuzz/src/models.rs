@@ -1,16 +1,16 @@
-//! The gateway's readers of the three model APIs.
+//! The gateway's readers of the model APIs.
 
-use serde_json::Value;
 use turnguard::channel::gateway::Fault;
 use turnguard::channel::gateway::api::{
-    Api, Chat, HistoryItem, Judge, Messages, Responses, ToolCall,
+    Api, Chat, Gemini, HistoryItem, Judge, Messages, Responses, ToolCall,
 };
 use turnguard::channel::gateway::filter::StreamFilter;
-use turnguard::channel::json;
+use turnguard::channel::gateway::frame::Framing;
+use turnguard::channel::json::{self, JsonText};
 
 use crate::pieces;
 
-const APIS: [&dyn Api; 3] = [&Chat, &Messages, &Responses];
+const APIS: [&dyn Api; 4] = [&Chat, &Gemini, &Messages, &Responses];
 
 /// What an enforcing judge does with a call that holds `K_DENY`.
 #[derive(Clone, Copy)]
@@ -31,9 +31,17 @@ impl Judge for Ruling {
         }
     }
 
-    fn stored_as(&mut self, _: &str) {}
+    fn reason(&self, _: &ToolCall) -> String {
+        "refused".into()
+    }
 
-    fn owe(&mut self, _: Value) {}
+    fn is_enforcing(&self) -> bool {
+        !matches!(self, Self::Allow)
+    }
+
+    fn is_parsed(&self) -> bool {
+        false
+    }
 
     fn tolerate(&self, fault: Fault) -> Result<(), Fault> {
         Err(fault)
@@ -44,7 +52,7 @@ impl Judge for Ruling {
 pub fn model_stream(data: &[u8]) {
     for api in APIS {
         let filter = |ruling: Ruling, mut chunks: &mut dyn Iterator<Item = &[u8]>| {
-            let mut filter = StreamFilter::new(api.events(), ruling);
+            let mut filter = StreamFilter::new(api, Framing::ServerSent, ruling);
             let pushed = (&mut chunks).try_for_each(|chunk| filter.push(chunk));
             let is_whole = pushed.and_then(|()| filter.finish()).is_ok() && !filter.has_failed();
             (filter.output, is_whole)
@@ -61,6 +69,11 @@ pub fn model_stream(data: &[u8]) {
             |text: &[u8]| Vec::from_iter(text.iter().copied().filter(|byte| *byte != b'\n'));
         assert_eq!((lines(&filtered), is_whole), (lines(&in_pieces.0), in_pieces.1));
         whole(Ruling::Panic, &filtered);
+
+        if let Some(reply) = Framing::ServerSent.frames(data).and_then(|it| api.assemble(&it)) {
+            follow_up(api, &reply);
+        }
+        _ = StreamFilter::new(api, Framing::Amazon, Ruling::Refuse).push(data);
     }
 }
 
@@ -82,10 +95,23 @@ pub fn model_message(data: &[u8]) {
         let left = results(request).filter(|it| it.holder.get(it.member) == "withheld");
         assert_eq!(left.count(), results(message).count());
 
+        follow_up(api, &message.into());
         assert!(!matches!(api.judge_whole(message, &mut Ruling::Allow), Ok(Some(_))));
         let Ok(reply) = api.judge_whole(message, &mut Ruling::Refuse) else { continue };
         let reply = reply.as_ref().map_or(message, |reply| reply.view());
         let reply = json::read(reply.source().as_bytes()).expect("the reply stays valid");
         api.judge_whole(reply, &mut Ruling::Panic).expect("it has no more calls than before");
+    }
+}
+
+/// Whatever is made of a reply to go on after a refusal is valid JSON.
+fn follow_up(api: &dyn Api, reply: &JsonText) {
+    let reply = reply.view();
+    let made =
+        [api.follow_up(reply, reply, &Ruling::Refuse), api.mend(reply, Some("id"), vec![0.into()])];
+    for text in
+        made.into_iter().flatten().chain([api.merge(reply, reply), api.refusal_reply(reply, "")])
+    {
+        json::read(&text.into_bytes()).expect("it is valid");
     }
 }

@@ -41,6 +41,8 @@ impl Calls {
     pub const INHERITED: u32 = 1 << 3;
     /// One of them runs a git command that changes its repository's settings or checks files out.
     pub const RUNS_GIT: u32 = 1 << 4;
+    /// One of them writes a file that the model chose, perhaps from inside the runtime.
+    pub const EDITS: u32 = 1 << 5;
 }
 
 /// All that judging and recording an effect needs to know of a process.

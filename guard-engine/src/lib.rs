@@ -37,6 +37,7 @@ pub mod readiness;
 pub mod redact;
 pub mod reflection;
 pub mod replay;
+mod scheduled;
 pub mod settings;
 mod shell;
 pub mod status;

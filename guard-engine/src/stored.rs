@@ -22,6 +22,7 @@ use crate::profile::Profile;
 use crate::protocol::Channel;
 use crate::provenance::{Mask, MaskedText, UnsavedText};
 use crate::readiness::Period;
+use crate::scheduled::ScheduledPrompts;
 use crate::status::{ChannelUse, Counters, Exemption, Hour};
 use crate::story::{Approval, Entry, Headline, Story};
 
@@ -141,6 +142,10 @@ pub struct AgentRecord {
     /// The registries and remotes of its latest trees under a profile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub destinations: Vec<(TreeId, BTreeSet<String>)>,
+    #[serde(skip_serializing_if = "ScheduledPrompts::is_empty")]
+    pub scheduled: ScheduledPrompts,
+    /// Its hooks report each session's start. Those of the first release were not registered for that.
+    pub reports_starts: bool,
 }
 
 /// How the baseline in force falls short of the one that was sealed.

@@ -4,10 +4,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{self as unix, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{self as unix, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{
@@ -162,6 +162,17 @@ impl ResolvedPath {
         }
         Err(Errno::LOOP.into())
     }
+}
+
+/// The start of a file that someone else may have made, so that neither a pipe nor a device can hold the reader.
+pub fn read_start(path: &Path, most_bytes: u64) -> io::Result<String> {
+    if !fs::metadata(path)?.is_file() {
+        return Err(ErrorKind::InvalidInput.into());
+    }
+    let (file, mut bytes) =
+        (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, Vec::new());
+    file.take(most_bytes).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 #[cfg(test)]

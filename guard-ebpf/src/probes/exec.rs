@@ -125,9 +125,12 @@ fn next_role(label: &mut Label, argument_count: u32) -> u32 {
         return role::HOOK_SHELL;
     }
     let actor = &label.identity.actor;
+    let restarts = label.identity.marks.flags & next.flags & Marks::RESTARTS_ITSELF != 0;
     match (actor.calls.context, next.flags & Marks::LAUNCHER != 0) {
         (0, true) => role::LAUNCHER,
-        (0, false) if actor.role == role::LAUNCHER || actor.flags & Actor::FORKED == 0 => {
+        (0, false)
+            if restarts || actor.role == role::LAUNCHER || actor.flags & Actor::FORKED == 0 =>
+        {
             role::RUNTIME
         }
         _ => role::TOOL,

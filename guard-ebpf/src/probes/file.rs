@@ -10,16 +10,18 @@ use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    ProbeArgs, current_task, current_value, file_type, member, offset, type_of, typed_member,
+    ProbeArgs, current_task, current_value, file_type, member, offset, opaque, type_of,
+    typed_member,
 };
 use super::maps::with_blank_label;
 use super::subject::{self, PolicySnapshot};
 use super::walk::{MAX_STEPS, device_of, exemptions, inode_key, state};
-use super::{ProbeVerdict, fingerprint, fixed, path, profile, report};
+use super::{ProbeVerdict, client, fingerprint, fixed, path, profile, report};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
 const FMODE_EXEC: u32 = 0x20;
+const FMODE_CREATED: u32 = 0x10_0000;
 const O_TRUNC: u32 = 0o1000;
 const O_TMPFILE: u32 = 0o20_000_000;
 /// A rename within one folder can free a file only from a pattern as short as `.local/share/opencode/auth.json`.
@@ -93,6 +95,12 @@ fn aim_at_file(label: &mut Label, file: u64, manner: u32) {
     // The exec hook judges a program against the baseline. Here it and its loader meet only the fixed rules.
     if manner & FMODE_EXEC != 0 {
         label.scratch.state |= state::HIDDEN;
+    }
+    if typed_member::<u32>(file, Field::FileMode) & FMODE_CREATED != 0
+        && client::is_mount_point(inode)
+        && client::is_in_sandbox(&label.identity)
+    {
+        label.scratch.state |= state::NEW_MOUNT_POINT;
     }
 }
 
@@ -180,31 +188,42 @@ fn aim_at_entry(label: &mut Label, operation: u8, dentry: u64, kind: u16) {
     path::aim(label, operation, if is_noted { label.pending_mount } else { 0 }, dentry, kind);
 }
 
+/// `describe` gives the file's type, and whether it is a mount point.
 #[inline(always)]
-fn judge_entry(operation: u8, dentry: u64, kind: impl FnOnce() -> u16) -> ProbeVerdict {
+fn judge_entry(operation: u8, dentry: u64, describe: impl FnOnce() -> (u16, bool)) -> ProbeVerdict {
     let Some(label) = subject::current() else { return ProbeVerdict::Allow };
-    aim_at_entry(label, operation, dentry, kind());
+    let (kind, is_mount_point) = describe();
+    let bit = opaque(u64::from(is_mount_point)) as u32 * state::MOUNT_POINT;
+    aim_at_entry(label, operation, dentry, kind);
+    label.scratch.state |= bit;
     path::judge(label, &PolicySnapshot::of(&label.identity.actor))
 }
 
 #[inline(always)]
 pub fn create(args: ProbeArgs) -> ProbeVerdict {
-    judge_entry(operation::CREATE, args.get(1), || file_type::REGULAR)
+    judge_entry(operation::CREATE, args.get(1), || {
+        let is_in_sandbox =
+            subject::label_of(current_task()).is_some_and(|it| client::is_in_sandbox(&it.identity));
+        (file_type::REGULAR, is_in_sandbox && client::is_mount_point_mode(args.get(2) as u16))
+    })
 }
 
 #[inline(always)]
 pub fn make_folder(args: ProbeArgs) -> ProbeVerdict {
-    judge_entry(operation::MKDIR, args.get(1), || file_type::FOLDER)
+    judge_entry(operation::MKDIR, args.get(1), || (file_type::FOLDER, false))
 }
 
 #[inline(always)]
 pub fn make_symlink(args: ProbeArgs) -> ProbeVerdict {
-    judge_entry(operation::CREATE, args.get(1), || file_type::SYMLINK)
+    judge_entry(operation::CREATE, args.get(1), || (file_type::SYMLINK, false))
 }
 
 #[inline(always)]
 pub fn remove(args: ProbeArgs) -> ProbeVerdict {
-    judge_entry(operation::UNLINK, args.get(1), || type_of(member(args.get(1), Field::DentryInode)))
+    judge_entry(operation::UNLINK, args.get(1), || {
+        let inode = member(args.get(1), Field::DentryInode);
+        (type_of(inode), client::is_mount_point(inode))
+    })
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! Every program, and the function that serves it.
 
 mod baseline;
+mod client;
 mod dns;
 mod exec;
 mod file;
@@ -31,11 +32,14 @@ use kernel::{ProbeArgs, opaque};
 pub enum ProbeVerdict {
     Allow,
     Deny,
+    /// Only an open is refused this way.
+    Exists,
 }
 
 const EPERM: i32 = 1;
 const EAGAIN: i32 = 11;
 const EACCES: i32 = 13;
+const EEXIST: i32 = 17;
 
 /// Gives each hook an LSM program, and an fentry twin that only records, for kernels where BPF LSM is inactive.
 macro_rules! hooks {
@@ -50,6 +54,9 @@ macro_rules! hooks {
                     ProbeVerdict::Allow => 0,
                     // Kept a branch: the verifier must see that the result is a valid errno.
                     ProbeVerdict::Deny => opaque(-i64::from($errno) as u64) as i32,
+                    ProbeVerdict::Exists => {
+                        opaque(-i64::from(if $errno == 0 { 0 } else { EEXIST }) as u64) as i32
+                    }
                 }
             }
 
@@ -123,7 +130,7 @@ fn sched_process_exec(context: BtfTracePointContext) -> i32 {
 fn packet_out(context: SkBuffContext) -> i32 {
     match packet::leaving(context.as_ptr().cast()) {
         ProbeVerdict::Allow => opaque(1) as i32,
-        ProbeVerdict::Deny => 0,
+        ProbeVerdict::Deny | ProbeVerdict::Exists => 0,
     }
 }
 

@@ -14,7 +14,7 @@ use super::kernel::{
 };
 use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketInfo, count_loss, entry, socket_note};
 use super::subject::{self, PolicySnapshot};
-use super::{ProbeVerdict, baseline, dns, fixed, path, protect, report, route, walk};
+use super::{ProbeVerdict, baseline, client, dns, fixed, path, protect, report, route, walk};
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -331,6 +331,9 @@ fn gather_names(label: &mut Label, address: u64) -> u32 {
 #[inline(always)]
 pub fn connect_unix(args: ProbeArgs) -> ProbeVerdict {
     let Some(label) = subject::current() else { return ProbeVerdict::Allow };
+    if client::reaches_itself(&label.identity, args.get(1)) {
+        return ProbeVerdict::Allow;
+    }
     reach_unix(label, operation::CONNECT, args.get(1))
 }
 

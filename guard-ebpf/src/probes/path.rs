@@ -14,7 +14,7 @@ use super::kernel::{
 use super::maps::{OWNED, entry};
 use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS, state};
-use super::{ProbeVerdict, baseline, fixed, profile, report};
+use super::{ProbeVerdict, baseline, client, fixed, profile, report};
 
 const PROC_MAGIC: u64 = 0x9fa0;
 /// How many components stand before the part that `$SELF` and `$PROCESS` rules name: `proc` and the pid.
@@ -57,7 +57,11 @@ pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
         profile::apply(label);
         profile::recognise_own(label, whole_path);
     }
+    client::excuse(label);
     label.scratch.record.ruling = rule(label, policy);
+    if client::only_needs_the_file(label) {
+        return if policy.is_enforcing() { ProbeVerdict::Exists } else { ProbeVerdict::Allow };
+    }
 
     let scratch = &mut label.scratch;
     let is_routine = scratch.record.ruling < ruling::NO_PRECEDENT;

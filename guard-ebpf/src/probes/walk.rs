@@ -33,12 +33,16 @@ pub mod state {
     pub const HIDDEN: u32 = 1 << 2;
     pub const FOLDER: u32 = 1 << 3;
     pub const IN_PROC: u32 = 1 << 4;
-    /// Match the starts of folders' names too, as in `tmux-1000`.
+    /// Match the starts of folders' names too, as in `tmux-1000`, and their first eight bytes.
     pub const FOLDER_STEMS: u32 = 1 << 5;
     /// The verdict was a recorded allow that depends on nothing but the path and the policy.
     pub const CACHEABLE: u32 = 1 << 6;
     /// The verdict is known, so the walk looks for no marks.
     pub const NAMES_ONLY: u32 = 1 << 7;
+    /// The file is, or is about to be, empty and read-only, and is only being made or removed.
+    pub const MOUNT_POINT: u32 = 1 << 8;
+    /// A sandbox opens such a file as it makes it.
+    pub const NEW_MOUNT_POINT: u32 = 1 << 9;
     pub const OWN_MARKS: u32 = 16;
 }
 
@@ -240,6 +244,9 @@ fn take_name(scratch: &mut Scratch, name: u64, length: u64) {
                 (word_at(scratch, start as u64), last_word(scratch, start as u64, length as u64));
             take_marks(scratch, key::stem(secret(), stem(first)), depth);
             take_marks(scratch, key::extension(secret(), extension(last)), depth);
+            if current_value(&scratch.state) & state::FOLDER_STEMS != 0 {
+                take_marks(scratch, key::stem(secret(), first), depth);
+            }
         }
     }
 

@@ -82,6 +82,8 @@ pub struct OpenCalls {
     pub overlapping: bool,
     /// What a profile closes to all but git is open.
     pub runs_git: bool,
+    /// One of them writes a file that the model chose.
+    pub edits: bool,
     /// The call that fails if the kernel refuses.
     pub opening: Option<(RequestId, CallNumber)>,
 }

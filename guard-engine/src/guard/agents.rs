@@ -68,7 +68,12 @@ impl Agents {
         );
         let ids = Vec::from_iter((last + 1..).map(AgentId).take(new.len()));
         for (&id, name) in ids.iter().zip(new) {
-            let record = AgentRecord { id, name: name.to_string(), ..AgentRecord::default() };
+            let record = AgentRecord {
+                id,
+                name: name.to_string(),
+                reports_starts: true,
+                ..AgentRecord::default()
+            };
             self.0
                 .entry(id)
                 .or_insert(Agent::new(record, Layers::default()))

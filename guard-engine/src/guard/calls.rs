@@ -225,6 +225,10 @@ impl CallTable {
         self.get(*self.by_id.get(&(session.clone(), id.clone()))?)
     }
 
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Call> {
+        self.calls.values().map(Box::as_ref)
+    }
+
     /// Oldest first.
     pub fn open(&self) -> impl Iterator<Item = &Call> {
         self.open.iter().filter_map(|&number| self.get(number))

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use super::action::{Action, OpenCalls};
 use super::calls::{Call, CallTable, KEPT_FOR};
 use super::host::HostState;
+use crate::capability::Capability;
 use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ContextId, HolderId, RequestId};
 use crate::stored::{ContextCall, StoredContext};
@@ -81,6 +82,7 @@ impl Contexts {
         if !grants.is_empty() {
             self.granted.insert(context, grants.len());
         }
+        let edits = tools.iter().any(|tool| Capability::of_name(tool) == Capability::Edit);
         let (tools, overlapping) = (tools.into_iter().collect(), calls.len() > 1);
         let shared = calls.iter().any(|call| call.channel.is_shared());
         let runs_git = table.open_on(holder).filter_map(Call::open).any(|it| it.runs_git);
@@ -93,6 +95,7 @@ impl Contexts {
             shared,
             overlapping,
             runs_git,
+            edits,
             opening,
         };
         let stored = StoredContext { id: context, calls };

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::calls::{Call, CallTable, ValueDigest, digest};
 use crate::ids::{CallId, SessionId, TreeId};
 use crate::names::same_tool;
-use crate::protocol::{CallMessage, Channel, ToolResult};
+use crate::protocol::{CallMessage, Channel, ResultReply, ToolResult};
 
 /// The call that this one is, if another channel has it open or the gateway sends it again.
 pub fn same_call<'a>(
@@ -69,4 +69,19 @@ pub fn answered_call<'a>(
     };
     let relayed = |call: &&Call| call.result().is_some_and(|it| it.channel != Channel::Hook);
     calls.open().find(alike).or_else(|| calls.recent().rfind(alike).filter(relayed))
+}
+
+/// What a gateway was told of this result in a session that it has forgotten. It must rewrite the history as it did then,
+/// since providers bind a model's reasoning to the history before it.
+pub fn earlier_reply(
+    calls: &CallTable,
+    result: &ToolResult,
+    content: ValueDigest,
+) -> Option<ResultReply> {
+    let is_same = |call: &&Call| {
+        call.result().is_some_and(|it| it.content == Some(content))
+            && result.tool.as_ref().is_some_and(|tool| same_tool(&call.tool, tool))
+            && call.ids.iter().any(|(id, _)| **id == *result.id)
+    };
+    Some(calls.all().rfind(is_same)?.result()?.reply.clone())
 }

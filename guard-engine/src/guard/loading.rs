@@ -29,7 +29,10 @@ pub fn session_of(
 
 pub fn missing(agent: &mut Agent, host: &HostState, input: &AgentInput) -> Option<Load> {
     match input {
-        AgentInput::Message(_, Message::Cancel { .. } | Message::Unjudged { .. }) => None,
+        AgentInput::Message(
+            _,
+            Message::Cancel { .. } | Message::Schedule { .. } | Message::Unjudged { .. },
+        ) => None,
         AgentInput::Message(speaker, message) => {
             let session = session_of(agent, host, speaker.peer.tree, message);
             (!agent.sessions.contains(&session))

@@ -34,7 +34,7 @@ pub fn check_names(message: &Message) -> Result<()> {
     Ok(())
 }
 
-/// The message's session is in memory, unless it is a `cancel` or an `unjudged`. Without an error, it is answered now or by a task.
+/// The message's session is in memory, unless it needs none. Without an error, it is answered now or by a task.
 pub fn on_message(
     agent: &mut Agent,
     host: &mut HostState,
@@ -55,7 +55,9 @@ pub fn on_message(
         match (&message, message.channel()) {
             (Message::Start { .. }, _) => session.memory.progress.was_started = true,
             // A hook is told of each conversation that starts empty. Any other was resumed or forked.
-            (_, Some(Channel::Hook)) => session.memory.progress.join_unless_known(),
+            (_, Some(Channel::Hook)) if agent.record.reports_starts => {
+                session.memory.progress.join_unless_known()
+            }
             _ => {}
         }
         match message {
@@ -79,21 +81,25 @@ pub fn on_message(
             Ok(())
         }
         Message::Start { .. } => {
-            host.actions.push(Action::Answer(speaker.request, Ok(Answer::Done)));
-            Ok(())
+            (agent.record.reports_starts, agent.unsaved.record) = (true, true);
+            done(host, speaker)
+        }
+        Message::Schedule { text } => {
+            agent.record.scheduled.add(&text);
+            agent.unsaved.record = true;
+            done(host, speaker)
         }
         Message::Unjudged { text } => {
             agent.unjudged.add(&text, host.now);
-            host.actions.push(Action::Answer(speaker.request, Ok(Answer::Done)));
-            Ok(())
+            done(host, speaker)
         }
         Message::Cancel { id, spares_subagents, .. } => {
-            let answer = on_cancel(agent, host, (speaker, &name), (id, spares_subagents));
-            host.actions.push(Action::Answer(speaker.request, Ok(answer)));
-            Ok(())
+            on_cancel(agent, host, (speaker, &name), (id, spares_subagents));
+            done(host, speaker)
         }
         Message::Result(result) => on_result(agent, host, (speaker, &name), result),
-        Message::Prompt(prompt) => {
+        Message::Prompt(mut prompt) => {
+            prompt.subagent |= agent.record.scheduled.holds(&prompt.text);
             if !prompt.subagent && agent.attendance.asks {
                 questions::pass_over(agent, host, speaker.peer.runtime, true);
             }
@@ -121,13 +127,18 @@ pub fn on_message(
     }
 }
 
+fn done(host: &mut HostState, speaker: Speaker) -> Result<()> {
+    host.actions.push(Action::Answer(speaker.request, Ok(Answer::Done)));
+    Ok(())
+}
+
 /// Without an id, closes every call of the session that the speaker's own channel opened.
 fn on_cancel(
     agent: &mut Agent,
     host: &mut HostState,
     (Speaker { peer, connection, .. }, name): (Speaker, &SessionId),
     (id, spares_subagents): (Option<String>, bool),
-) -> Answer {
+) {
     let named =
         id.map(|id| joining::named_call(&agent.calls, name, &(*id).into()).map(|it| it.number));
     let own = |report: &Report| match report.channel {
@@ -143,5 +154,4 @@ fn on_cancel(
                 && call.reports().iter().chain(call.question().map(|it| &it.report)).any(own)
         }
     });
-    Answer::Done
 }

@@ -54,6 +54,9 @@ pub fn on_result(
     let (sent_id, channel) = (CallId::from(&*result.id), result.channel);
     let content = (channel == Channel::Gateway).then(|| digest(&result.content));
     let known = joining::answered_call(&agent.calls, name, &result);
+    let earlier = content
+        .filter(|_| known.is_none())
+        .and_then(|it| joining::earlier_reply(&agent.calls, &result, it));
     let mut answer_again = |reply| {
         host.actions.push(Action::Answer(speaker.request, Ok(Answer::Result(reply, None))));
         Ok(())
@@ -118,7 +121,8 @@ pub fn on_result(
     agent.sessions.peek_mut(name).into_iter().for_each(|it| it.awaits_result = awaits_result);
 
     let bytes = result.content.root().size() + result.arguments.root().size();
-    let (is_learning, is_enforced) = (agent.is_learning(host.now), agent.is_enforced(host));
+    let (is_learning, is_enforced) =
+        (agent.is_learning(host.now), agent.is_enforced(host) && !result.was_read);
     let call = agent.calls.get_mut(number).context("the call is gone")?;
     let id = call.ids.first().context("the call is gone")?.0.clone();
     let inspection = ResultInspection {
@@ -140,7 +144,10 @@ pub fn on_result(
         (speaker.request, name, is_long),
         move |session, baseline| inspection.run(session, baseline, &Budget::for_message(bytes)),
         move |agent, host, inspected| {
-            let (reply, decision) = admit(agent, host, (number, &own), inspected);
+            let (mut reply, decision) = admit(agent, host, (number, &own), inspected);
+            if let Some(earlier) = earlier.filter(|it| it.withheld == reply.withheld) {
+                (reply.content, reply.denied_effects) = (earlier.content, earlier.denied_effects);
+            }
             // Only the gateway asks again, so only it needs the content kept.
             let kept = ResultReply {
                 content: content.and_then(|_| reply.content.clone()),

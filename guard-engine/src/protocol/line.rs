@@ -63,6 +63,8 @@ struct LineFields<'a> {
     can_ask: bool,
     #[serde(default)]
     spares_subagents: bool,
+    #[serde(default)]
+    was_read: bool,
     allow: Option<bool>,
     #[serde(borrow)]
     profile: Option<&'a RawValue>,
@@ -82,6 +84,7 @@ enum MessageKind {
     Enrol,
     Attach,
     Start,
+    Schedule,
     Unjudged,
     Prompt,
     Call,
@@ -197,6 +200,7 @@ fn message_of(line: &[u8]) -> Result<Message> {
             server: required(fields.server, "server")?,
         },
         MessageKind::Start => Message::Start { session },
+        MessageKind::Schedule => Message::Schedule { text: text_of(fields.text)? },
         MessageKind::Unjudged => Message::Unjudged { text: text_of(fields.text)? },
         MessageKind::Prompt => {
             let text = text_of(fields.text)?;
@@ -224,6 +228,7 @@ fn message_of(line: &[u8]) -> Result<Message> {
             channel: named_channel()?,
             tool,
             arguments,
+            was_read: fields.was_read,
         }),
         MessageKind::Cancel => {
             Message::Cancel { session, id, spares_subagents: fields.spares_subagents }

@@ -40,6 +40,10 @@ pub enum Message {
         session: Option<String>,
     },
     Prompt(Prompt),
+    /// The model has scheduled this prompt, so it is not the user's when it comes.
+    Schedule {
+        text: String,
+    },
     Call(CallMessage),
     /// What the user said to a question.
     Answer {
@@ -77,7 +81,10 @@ impl Message {
             | Self::Answer { session, .. }
             | Self::Cancel { session, .. }
             | Self::Tools { session, .. } => session.as_deref(),
-            Self::Enrol(_) | Self::Attach { .. } | Self::Unjudged { .. } => None,
+            Self::Enrol(_)
+            | Self::Attach { .. }
+            | Self::Schedule { .. }
+            | Self::Unjudged { .. } => None,
         }
     }
 
@@ -175,6 +182,9 @@ pub struct ToolResult {
     /// With the tool and its arguments, a result is inspected even if `id` names no call that the daemon knows.
     pub tool: Option<String>,
     pub arguments: Json,
+    /// The model has read it already, as it has the result of a provider's own tool, so nothing can be withheld.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_read: bool,
 }
 
 /// The answer to `enrol` and `attach`.

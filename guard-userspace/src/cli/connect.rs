@@ -1,5 +1,6 @@
 //! `turnguard connect`: puts the hook or the proxy into an agent's configuration.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Write};
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
@@ -9,11 +10,12 @@ use guard_engine::redact;
 use guard_engine::settings::AgentName;
 use similar::TextDiff;
 
-use crate::channel::connect::hooks;
 use crate::channel::connect::servers::{self, ServerEdit};
+use crate::channel::connect::{hooks, in_force};
+use crate::clients::settings::HookScope;
 use crate::clients::{self, CodingClient, INSTALLED};
-use crate::files;
 use crate::report::inert;
+use crate::{files, kernel};
 
 #[derive(clap::Args)]
 pub struct ConnectArgs {
@@ -66,13 +68,29 @@ fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
     }
     let command = hook_command(client)?;
     update(args, &path, &settings, |text| hooks::add(text, client, &command))?;
-    if let (Some(hint), false) = (client.user_hint, args.system) {
-        eprintln!("next: {hint}");
-    }
+    warn_unless_in_force(args, client, &command);
     let program = client.program;
     let agent = args.agent.as_deref().unwrap_or(program);
     eprintln!("next: start it with `turnguard run --agent {agent} -- {program}`");
     Ok(())
+}
+
+/// The hook of all users depends on each one's settings too.
+fn warn_unless_in_force(args: &ConnectArgs, client: &CodingClient, command: &str) {
+    let scope = if args.system { HookScope::System } else { HookScope::User };
+    let others = if args.system { kernel::homes() } else { Vec::new() };
+    let others =
+        others.iter().map(|home| in_force::files(home.join(client.settings_folder.1), None));
+    let users = others.chain([in_force::own_files(client)]);
+    let causes = users.filter_map(|files| (client.hook_obstacle)(&files, scope));
+    for cause in BTreeSet::from_iter(causes.chain(in_force::missing_program(command))) {
+        eprintln!("warning: the hook is not in force: {}", inert_lines(&cause));
+    }
+}
+
+/// A cause names files, whose names a user chooses.
+pub(super) fn inert_lines(cause: &str) -> String {
+    Vec::from_iter(cause.lines().map(inert::line)).join("\n")
 }
 
 pub(super) fn hook_command(client: &CodingClient) -> Result<String> {
@@ -80,13 +98,9 @@ pub(super) fn hook_command(client: &CodingClient) -> Result<String> {
     Ok(if env::current_exe()? == Path::new(INSTALLED) { installed } else { by_path })
 }
 
-pub(super) fn user_settings(client: &CodingClient) -> Result<PathBuf> {
-    let (variable, usual) = client.settings_folder;
-    let folder = match env::var_os(variable) {
-        Some(moved) if !moved.is_empty() => PathBuf::from(moved),
-        _ => env::home_dir().context("there is no home folder\n  fix: set HOME")?.join(usual),
-    };
-    Ok(folder.join(client.user_settings))
+fn user_settings(client: &CodingClient) -> Result<PathBuf> {
+    let home = env::home_dir().context("there is no home folder\n  fix: set HOME")?;
+    Ok(client.folder_of_this_user(&home).join(client.user_settings))
 }
 
 fn connect_servers(args: &ConnectArgs, path: &Path) -> Result<()> {

@@ -9,10 +9,12 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use guard_engine::redact;
 
+use super::connect;
 use crate::admin::{self, EffectCoverage, Request, Status};
+use crate::channel::connect::in_force::{self, HookState};
 use crate::config::Config;
-use crate::kernel::{Coverage, load, mode};
-use crate::paths;
+use crate::kernel::{self, Coverage, load, mode};
+use crate::{clients, paths};
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
 const CGROUP2_MAGIC: i64 = 0x6367_7270;
@@ -22,7 +24,7 @@ type Check = fn() -> Result<String>;
 
 /// Without one of these, enforce does not hold.
 const REQUIRED: [(&str, Check); 9] = [
-    ("kernel", kernel),
+    ("kernel", kernel_release),
     ("BTF", btf),
     ("filesystems", filesystems),
     ("pid namespace", || load::require_host_pids().map(|()| "the host's".to_owned())),
@@ -32,7 +34,8 @@ const REQUIRED: [(&str, Check); 9] = [
     ("canary", canary),
     ("mode", mode),
 ];
-const ADVISED: [(&str, Check); 2] = [("host names", host_names), ("environment", environment)];
+const ADVISED: [(&str, Check); 3] =
+    [("host names", host_names), ("hooks", hooks), ("environment", environment)];
 
 pub fn run() -> Result<ExitCode> {
     ensure!(
@@ -52,7 +55,7 @@ pub fn run() -> Result<ExitCode> {
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn kernel() -> Result<String> {
+fn kernel_release() -> Result<String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
@@ -136,6 +139,36 @@ fn host_names() -> Result<String> {
         "lookups may go through nscd, so hosts are learned by address\n  fix: set `enable-cache hosts no` in /etc/nscd.conf"
     );
     Ok("lookups are seen".to_owned())
+}
+
+/// For every home, and for the settings that this shell would start a client with.
+fn hooks() -> Result<String> {
+    let (mut working, mut causes) = (BTreeSet::new(), BTreeSet::new());
+    let homes = kernel::homes();
+    for client in clients::ALL {
+        let of_users =
+            homes.iter().map(|it| in_force::files(it.join(client.settings_folder.1), None));
+        for files in of_users.chain([in_force::own_files(client)]) {
+            let cause = match in_force::state(client, &files) {
+                HookState::Absent => continue,
+                HookState::InForce(command) => in_force::missing_program(&command),
+                HookState::Idle(cause) => Some(cause),
+            };
+            match cause {
+                Some(cause) => causes.insert(format!(
+                    "{}: not in force: {}",
+                    client.name,
+                    connect::inert_lines(&cause)
+                )),
+                None => working.insert(client.name),
+            };
+        }
+    }
+    ensure!(causes.is_empty(), "{}", Vec::from_iter(causes).join("\n  "));
+    Ok(match Vec::from_iter(working).join(", ") {
+        names if names.is_empty() => "no coding client is connected".to_owned(),
+        names => format!("in force wherever they are connected: {names}"),
+    })
 }
 
 /// Looks at the running agents, and at the shell from which the next may be started.

@@ -27,6 +27,9 @@ pub struct GatewayArgs {
     /// Give up on an upstream that has been silent this long
     #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
+    /// When every call of a reply is denied, tell the model and ask it again, up to this often
+    #[arg(long, value_name = "COUNT", default_value_t = 3)]
+    retries: u8,
 }
 
 pub fn run(args: GatewayArgs) -> Result<()> {
@@ -35,5 +38,5 @@ pub fn run(args: GatewayArgs) -> Result<()> {
     let upstream = Upstream::new(args.upstream, key.as_deref(), timeout)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(MAX_THREADS).enable_all().build()?;
-    runtime.block_on(gateway::serve(args.listen, upstream))
+    runtime.block_on(gateway::serve(args.listen, upstream, args.retries))
 }

@@ -1,10 +1,10 @@
 //! `turnguard run`: enrols this process and then becomes the command, so stdio, signals and exit code are its own.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use guard_engine::profile::Profile;
@@ -15,6 +15,9 @@ use serde::de::IgnoredAny;
 use super::connect;
 use crate::channel::client::{DaemonClient, DaemonError};
 use crate::channel::connect::hooks;
+use crate::channel::connect::in_force::{self, HookState};
+use crate::clients::CodingClient;
+use crate::clients::settings::HookScope;
 use crate::config::AgentName;
 use crate::{clients, survey, users};
 
@@ -49,11 +52,16 @@ pub fn run(args: RunArgs) -> Result<()> {
         ..Enrolment::default()
     };
     let (mut daemon, mut command) = (DaemonClient::default(), Command::new(program));
+    let client = known_client(program);
+    if let Some(client) = client {
+        command.args((client.own_process_options)(&in_force::own_files(client).folder, arguments));
+    }
     let mut reply =
         daemon.request(Message::Enrol(Enrolment { can_survey: true, ..enrolment.clone() }));
     if let Ok(EnrolReply::Survey(SurveyRequest { workspace, .. })) = reply {
         let found = Box::new(survey::survey(workspace)?);
-        command.args(hook_arguments(program, arguments)?);
+        command
+            .args(client.map(|it| hook_arguments(it, arguments)).transpose()?.unwrap_or_default());
         let workspace = found.workspace.clone().unwrap_or(enrolment.workspace);
         reply = daemon.request(Message::Enrol(Enrolment {
             workspace,
@@ -89,31 +97,35 @@ fn default_name(program: &OsStr) -> String {
     if name.is_empty() { "agent".to_owned() } else { name }
 }
 
-/// What gives a known client the hook for this run alone, if its settings lack it. Where nothing can, the user is told.
-fn hook_arguments(program: &OsStr, given: &[OsString]) -> Result<Vec<String>> {
-    let name = Path::new(program).file_stem().unwrap_or_default();
-    let Some(client) = clients::ALL.iter().find(|it| name == it.program) else {
-        return Ok(Vec::new());
-    };
-    let files = [client.system_settings.into(), connect::user_settings(client)?];
-    let texts = Vec::from_iter(files.iter().flat_map(fs::read_to_string));
-    let connected = client
-        .hook_commands()
-        .into_iter()
-        .find(|command| texts.iter().any(|it| it.contains(&format!("\"{command}\""))));
-    match client.settings_option.filter(|(option, _)| {
+fn known_client(program: &OsStr) -> Option<&'static CodingClient> {
+    let name = Path::new(program).file_stem()?;
+    clients::ALL.iter().copied().find(|it| name == it.program)
+}
+
+/// What gives a client the hook for this run alone. Where no hook will be in force, the user is told.
+fn hook_arguments(client: &CodingClient, given: &[OsString]) -> Result<Vec<String>> {
+    let files = in_force::own_files(client);
+    let state = in_force::state(client, &files);
+    let is_free = |(option, _): &(&str, &str)| {
         !given.iter().any(|it| it.as_encoded_bytes().starts_with(option.as_bytes()))
-    }) {
+    };
+    let option = client.settings_option.filter(is_free);
+    let obstacle = option.and_then(|_| (client.hook_obstacle)(&files, HookScope::Run));
+    let cause = match (option, obstacle, state) {
         // The client runs a command once, however many of its settings list it.
-        Some((option, start)) => {
-            let command = connected.map_or_else(|| connect::hook_command(client), Ok)?;
+        (Some((option, start)), None, _) => {
+            let listed = in_force::listed_command(client, &files);
+            let command = listed.map_or_else(|| connect::hook_command(client), Ok)?;
             return Ok(vec![option.to_owned(), hooks::add(start, client, &command)?]);
         }
-        None if connected.is_some() => {}
-        None => survey::warn(format!(
-            "{0} has no hook, so only its effects are judged, and it is told of no story\n  fix: run `sudo turnguard connect {0} --system`",
-            client.name
-        )),
-    }
+        (_, _, HookState::InForce(_)) => return Ok(Vec::new()),
+        (_, _, HookState::Idle(cause)) | (_, Some(cause), _) => cause,
+        _ => format!("it has none\n  fix: run `sudo turnguard connect {} --system`", client.name),
+    };
+    survey::warn(format!(
+        "{} has no hook in force, so its calls may go unjudged, and it is told of no story: {}",
+        client.name,
+        connect::inert_lines(&cause)
+    ));
     Ok(Vec::new())
 }

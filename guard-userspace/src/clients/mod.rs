@@ -5,12 +5,18 @@
 mod claude_code;
 mod codex;
 mod gemini;
+pub mod settings;
 
 use std::borrow::Cow;
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
+
+use self::settings::{HookScope, SettingsFiles};
 
 pub const ALL: &[&CodingClient] = &[&claude_code::CLIENT, &codex::CLIENT, &gemini::CLIENT];
 
@@ -28,10 +34,22 @@ pub struct CodingClient {
 
     /// The events that the hook is registered for.
     pub events: &'static [(&'static str, HookStage)],
-    /// Starts the text that the client appends to a prompt, which the user did not write.
-    pub prompt_appendix: Option<&'static str>,
+    /// Each starts text that the client puts into a prompt, and that the user did not write.
+    pub not_typed: &'static [&'static str],
+    /// Whether a prompt as a whole is a message of the client's own, of a kind that `not_typed` may not know yet.
+    pub is_own_message: fn(prompt: &str) -> bool,
+    /// Starts a message that only describes the machine, and that its hooks never see.
+    pub preamble: Option<&'static str>,
+    /// It reads the files that a prompt names with `@`, and tells no hook.
+    pub reads_named_files: bool,
+    /// The tools whose `prompt` comes back later as if the user had typed it.
+    pub scheduling_tools: &'static [&'static str],
+    /// The tool whose response holds the user's own `answers`.
+    pub asking_tool: Option<&'static str>,
+    /// By tool, the members of a `tool_response` that the model is not given.
+    pub unread_members: &'static [(&'static str, &'static str)],
     /// Reads a `tool_response` in a form of the client's own: its text, and whether it is a failure.
-    pub read_response: fn(&RawValue) -> Option<(String, bool)>,
+    pub read_response: fn(tool: &str, &RawValue) -> Option<(String, bool)>,
     /// The answer that refuses a call.
     pub refuse: fn(reason: &str) -> Value,
     /// The values of an event's `permission_mode` in which it puts a hook's question to the user.
@@ -50,10 +68,12 @@ pub struct CodingClient {
     pub settings_folder: (&'static str, &'static str),
     /// The file in that folder that holds the user's hooks.
     pub user_settings: &'static str,
-    /// What a user must still do once the hook is in that file.
-    pub user_hint: Option<&'static str>,
+    /// Why the client would not run a hook that stands in these settings, with the fix.
+    pub hook_obstacle: fn(&SettingsFiles, HookScope) -> Option<String>,
     /// The option that adds settings for one run, and those that keep a project from turning the hook off.
     pub settings_option: Option<(&'static str, &'static str)>,
+    /// The options that keep its work out of a background server that it shares, given the folder of its settings.
+    pub own_process_options: fn(folder: &Path, given: &[OsString]) -> &'static [&'static str],
     /// The `timeout` of an event's hook, in the client's unit.
     pub timeout: fn(event: &str) -> u32,
     /// Whether hooks on tools are given `"onFailure": "block"`.
@@ -65,12 +85,20 @@ pub struct CodingClient {
     pub protected: &'static str,
     /// Those of `protected` that its runtime may change all the same.
     pub runtime_writes: &'static str,
+    /// One of `protected` in a project, which its runtime changes when the user says not to ask again.
+    pub remembers_answers_in: &'static str,
+    /// Its runtime, if that starts background sessions by running itself again.
+    pub restarting_programs: &'static str,
+    /// Where its background servers and other sessions take work. The first eight bytes of a folder's name count.
+    pub server_sockets: &'static str,
+    pub server_folder: Option<&'static str>,
     /// Scripts that start the runtime as their child.
     pub launchers: &'static str,
     /// Part of the launchers' paths, if they start the runtime by running themselves again.
     pub relaunching_package: Option<&'static str>,
 
-    /// What a profile lets its runtime write, as effect rules spell paths. `$FOLDER` is the folder of its settings.
+    /// What a profile lets its runtime write, as effect rules spell paths. `$FOLDER` is the folder of its settings, and
+    /// `UID` the user's id.
     pub state: &'static str,
     /// The same for the shells that it starts.
     pub shell_state: &'static str,
@@ -83,6 +111,8 @@ pub struct CodingClient {
 
     /// The headers that name its session in a request to a model API.
     pub session_headers: &'static [&'static str],
+    /// The headers that only a subagent's request has.
+    pub subagent_headers: &'static [&'static str],
     /// The keys that lead through an MCP call's `_meta`, to the ids that its hook events give the session and the call.
     pub mcp_session: Option<&'static [&'static str]>,
     pub mcp_call: Option<&'static [&'static str]>,
@@ -98,6 +128,7 @@ pub struct ToolEvent<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookStage {
+    Start,
     Prompt,
     BeforeTool,
     AfterTool,
@@ -112,6 +143,19 @@ impl CodingClient {
         self.events.iter().find(|(name, _)| *name == event).map(|(_, stage)| *stage)
     }
 
+    /// The folder of its settings, which this process's environment may move.
+    pub fn folder_of_this_user(&self, home: &Path) -> PathBuf {
+        let (variable, usual) = self.settings_folder;
+        env::var_os(variable)
+            .filter(|it| !it.is_empty())
+            .map_or_else(|| home.join(usual), Into::into)
+    }
+
+    /// What the user typed, and the rest.
+    pub fn typed_part<'a>(&self, prompt: &'a str) -> (&'a str, &'a str) {
+        if (self.is_own_message)(prompt) { ("", prompt) } else { typed_part(prompt) }
+    }
+
     /// The only shell commands that the probes take for this hook: by search path, and as installed.
     pub fn hook_commands(&self) -> [String; 2] {
         ["turnguard", INSTALLED].map(|program| format!("{program} hook {}", self.name))
@@ -120,6 +164,12 @@ impl CodingClient {
 
 pub fn named(name: &str) -> Option<&'static CodingClient> {
     ALL.iter().copied().find(|client| client.name == name)
+}
+
+/// The same where the client is not known. An outsider can close a client's envelope, so all after its start is the rest.
+pub fn typed_part(prompt: &str) -> (&str, &str) {
+    let starts = ALL.iter().flat_map(|client| client.not_typed).filter_map(|it| prompt.find(it));
+    prompt.split_at(starts.min().unwrap_or(prompt.len()))
 }
 
 pub fn hook_commands() -> impl Iterator<Item = String> {

@@ -44,6 +44,7 @@ impl CallMaps {
         tools.sort_unstable();
         let flags = (u32::from(open.shared) * Calls::SHARED)
             | (u32::from(open.overlapping) * Calls::OVERLAPPING)
+            | (u32::from(open.edits) * Calls::EDITS)
             | (u32::from(open.runs_git) * Calls::RUNS_GIT)
             | (u32::from(!open.grants.is_empty()) * Calls::HAS_GRANTS);
         let (context, holder, count) = (open.context.0, open.holder.0, tools.len() as u32);

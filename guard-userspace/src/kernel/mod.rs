@@ -27,7 +27,7 @@ mod units;
 
 pub use ancestry::{lasting_id, parent_of};
 pub use fixed::credential_names;
-pub use folders::may_be_workspace;
+pub use folders::{homes, may_be_workspace};
 pub use lent::LentMaps;
 pub use mode::Coverage;
 pub use policy::PolicyMaps;

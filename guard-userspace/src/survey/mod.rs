@@ -111,7 +111,7 @@ pub fn survey(configured: Option<PathBuf>) -> Result<Surroundings> {
         secrets::add_env_files(&workspace, &mut found);
         found.neighbours = neighbours(&workspace);
     }
-    clients::ALL.iter().for_each(|client| add_client(client, &home, &mut found));
+    clients::ALL.iter().for_each(|client| add_client(client, (&home, uid), &mut found));
     memory.save();
     Ok(found)
 }
@@ -155,7 +155,7 @@ fn caches(home: &Path, homes: &[PathBuf], uid: u32) -> Vec<PathBuf> {
         .collect()
 }
 
-fn add_client(client: &CodingClient, home: &Path, found: &mut Surroundings) {
+fn add_client(client: &CodingClient, (home, uid): (&Path, u32), found: &mut Surroundings) {
     let settings = client.protected.split_whitespace().filter_map(|it| it.strip_prefix("**/"));
     found.settings.extend(settings.map(str::to_owned));
     let (variable, usual) = client.settings_folder;
@@ -164,9 +164,9 @@ fn add_client(client: &CodingClient, home: &Path, found: &mut Surroundings) {
     let named = guard_engine::effects::escape(folder.as_os_str().as_encoded_bytes());
     let named = if moved.is_some() { named } else { format!("$HOME/{usual}") };
     let rules = |paths: &str| {
-        let paths = Vec::from_iter(
-            paths.split_whitespace().map(|it| it.replace("$FOLDER", named.trim_end_matches('/'))),
-        );
+        let paths = Vec::from_iter(paths.split_whitespace().map(|it| {
+            it.replace("UID", &uid.to_string()).replace("$FOLDER", named.trim_end_matches('/'))
+        }));
         let texts = paths
             .iter()
             .flat_map(|path| ["write", "delete"].map(|access| format!("{access} {path}")));

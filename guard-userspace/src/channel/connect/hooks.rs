@@ -12,9 +12,8 @@ pub fn add(settings: &str, client: &CodingClient, command: &str) -> Result<Strin
         for &(event, stage) in client.events {
             let groups = hooks.array_value_or_create(event);
             let groups = groups.with_context(|| format!("`hooks.{event}` is not a list"))?;
-            let covers_every_tool = |group: &CstObject| {
-                matches!(text_of(group, "matcher").as_deref(), None | Some("" | "*" | ".*"))
-            };
+            let covers_every_tool =
+                |group: &CstObject| is_wide(text_of(group, "matcher").as_deref());
             if objects(&groups)
                 .any(|group| covers_every_tool(&group) && !own_handlers(&group, client).is_empty())
             {
@@ -50,14 +49,20 @@ pub fn remove(settings: &str, client: &CodingClient) -> Result<String> {
     })
 }
 
-/// A group without a matcher applies to every tool.
+/// Whether a group with this matcher applies to every tool.
+pub(super) fn is_wide(matcher: Option<&str>) -> bool {
+    matches!(matcher, None | Some("" | "*" | ".*"))
+}
+
 fn group(client: &CodingClient, command: &str, event: &str, stage: HookStage) -> CstInputValue {
     let mut handler = vec![
         ("type".into(), "command".into()),
         ("command".into(), command.into()),
         ("timeout".into(), (client.timeout)(event).into()),
     ];
-    if client.blocks_on_failure && !matches!(stage, HookStage::Prompt | HookStage::End) {
+    if client.blocks_on_failure
+        && !matches!(stage, HookStage::Start | HookStage::Prompt | HookStage::End)
+    {
         handler.push(("onFailure".into(), "block".into()));
     }
     let handlers = CstInputValue::Array(vec![CstInputValue::Object(handler)]);

@@ -1,6 +1,7 @@
 //! Edits to agents' configuration that put a channel in, or take it out. Comments, order and layout stay.
 
 pub mod hooks;
+pub mod in_force;
 pub mod servers;
 
 use anyhow::{Context, Result};

@@ -8,7 +8,6 @@ use serde_json::json;
 
 use super::limits::{MAX_BODY, MAX_CALLS};
 use crate::channel::client;
-use crate::channel::sse::SseEvent;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
@@ -30,8 +29,14 @@ pub enum Fault {
     WebSocket,
     #[error("a background response cannot be judged\n  fix: leave `background` out")]
     Background,
-    #[error("this endpoint cannot be judged\n  fix: use Chat Completions, Responses or Messages")]
+    #[error(
+        "this endpoint cannot be judged\n  fix: use Chat Completions, Responses, Messages or generateContent"
+    )]
     UnknownRoute,
+    #[error(
+        "a call whose arguments come in parts cannot be judged\n  fix: leave `streamFunctionCallArguments` out"
+    )]
+    PartialArguments,
     #[error("the upstream failed: {0}\n  fix: check that --upstream names a live model API")]
     Upstream(String),
     #[error(
@@ -59,7 +64,10 @@ impl Fault {
     /// Clients retry 5xx, so only a failure that may be temporary gets one.
     fn status(&self) -> StatusCode {
         match self {
-            Self::NotEnrolled(_) | Self::UnknownRoute | Self::Background => StatusCode::FORBIDDEN,
+            Self::NotEnrolled(_)
+            | Self::UnknownRoute
+            | Self::Background
+            | Self::PartialArguments => StatusCode::FORBIDDEN,
             Self::Daemon(_) => StatusCode::SERVICE_UNAVAILABLE,
             Self::RequestTooLarge | Self::TooManyEntries => StatusCode::PAYLOAD_TOO_LARGE,
             Self::RequestCut | Self::UnreadableRequest(_) => StatusCode::BAD_REQUEST,
@@ -74,20 +82,12 @@ impl Fault {
         }
     }
 
-    /// Tells the operator, and gives the client's copy: an error as all three APIs write one.
-    fn report(&self) -> String {
+    /// Tells the operator, and gives the client's copy: an error as every API writes one.
+    pub(super) fn report(&self) -> String {
         _ = writeln!(io::stderr(), "error: {self}");
         let (code, message) = ("turnguard_error", format!("turnguard gateway: {self}"));
         let error = json!({"type": code, "code": code, "message": message});
         json!({"type": "error", "code": code, "message": message, "error": error}).to_string()
-    }
-
-    pub fn warn(&self) {
-        _ = writeln!(io::stderr(), "warning: audit lets this pass, and enforce would not: {self}");
-    }
-
-    pub fn into_event(self) -> Vec<u8> {
-        SseEvent::render(Some("error"), None, self.report().as_bytes())
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::mem;
 
-use super::api::{Frame, FrameRole, Judge, ReplyStream};
+use super::api::{Api, FrameRole, Judge, ReplyStream};
 use super::fault::Fault;
-use super::limits::{self, MAX_BODY};
-use crate::channel::sse::{Splitter, SseEvent};
+use super::frame::{Frame, FrameSplitter, Framing};
+use super::limits::{self, MAX_BODY, MAX_FOLLOWED_UP};
+use crate::channel::sse::SseEvent;
 
 #[derive(Clone, Copy, PartialEq)]
 enum FilterState {
@@ -18,8 +19,12 @@ enum FilterState {
 
 pub struct StreamFilter<J> {
     judge: J,
+    api: &'static dyn Api,
     events: Box<dyn ReplyStream>,
-    splitter: Splitter,
+    framing: Framing,
+    splitter: FrameSplitter,
+    /// The upstream's bytes so far, while the reply may still be followed up.
+    received: Option<Vec<u8>>,
     state: FilterState,
     held: Vec<Frame>,
     held_bytes: usize,
@@ -28,11 +33,14 @@ pub struct StreamFilter<J> {
 }
 
 impl<J: Judge> StreamFilter<J> {
-    pub fn new(events: Box<dyn ReplyStream>, judge: J) -> Self {
+    pub fn new(api: &'static dyn Api, framing: Framing, judge: J) -> Self {
         Self {
-            events,
+            api,
+            events: api.events(),
+            framing,
+            splitter: FrameSplitter::new(framing),
+            received: judge.is_enforcing().then(Vec::new),
             judge,
-            splitter: Splitter::new(MAX_BODY),
             state: FilterState::Judging,
             held: Vec::new(),
             held_bytes: 0,
@@ -49,11 +57,11 @@ impl<J: Judge> StreamFilter<J> {
     }
 
     pub fn keep_alive(&mut self) {
-        self.output.extend(self.events.keep_alive());
+        self.events.keep_alive().write(self.framing, &mut self.output);
     }
 
     pub fn push(&mut self, mut chunk: &[u8]) -> Result<(), Fault> {
-        while let Some(event) = self.splitter.take(&mut chunk).map_err(|_| Fault::ReplyTooLarge)? {
+        while let Some(event) = self.splitter.take(&mut chunk)? {
             self.event(event)?;
         }
         Ok(())
@@ -63,7 +71,7 @@ impl<J: Judge> StreamFilter<J> {
         if self.state == FilterState::Judging {
             self.judge.tolerate(Fault::UnreadableReply(cause))?;
             self.state = FilterState::Passing;
-            self.held.drain(..).for_each(|frame| frame.write(&mut self.output));
+            self.held.drain(..).for_each(|frame| frame.write(self.framing, &mut self.output));
         }
         self.output.extend(event.raw);
         Ok(())
@@ -75,13 +83,16 @@ impl<J: Judge> StreamFilter<J> {
             (FilterState::Failed, _) => return Ok(()),
             (_, unread) => return self.pass_unread(event, unread.err().unwrap_or_default()),
         };
+        self.received.take_if(|it| it.len() + event.raw.len() > MAX_FOLLOWED_UP);
+        self.received.iter_mut().for_each(|received| received.extend(&event.raw));
         if frame.is_error() {
             self.state = FilterState::Failed;
-            frame.write(&mut self.output);
+            frame.write(self.framing, &mut self.output);
             return Ok(());
         }
         match self.events.role(&frame) {
             FrameRole::Boundary => self.release()?,
+            FrameRole::End => return self.end(Some(frame)),
             FrameRole::Late => {
                 return self.pass_unread(event, "a call goes on after its end".into());
             }
@@ -101,15 +112,33 @@ impl<J: Judge> StreamFilter<J> {
         self.send(frame)
     }
 
-    fn release(&mut self) -> Result<(), Fault> {
+    fn judge_held(&mut self) -> Result<Vec<Frame>, Fault> {
         self.held_bytes = 0;
-        let frames = self.events.judge_held(mem::take(&mut self.held), &mut self.judge)?;
-        frames.into_iter().try_for_each(|frame| self.send(frame))
+        self.events.judge_held(mem::take(&mut self.held), &mut self.judge)
+    }
+
+    fn release(&mut self) -> Result<(), Fault> {
+        self.judge_held()?.into_iter().try_for_each(|frame| self.send(frame))
+    }
+
+    /// Sends what is held and the closing frame, with what the model says after a refusal between them.
+    fn end(&mut self, closing: Option<Frame>) -> Result<(), Fault> {
+        let mut last = self.judge_held()?;
+        last.extend(closing);
+        last.iter_mut().try_for_each(|frame| self.events.amend(frame, &mut self.judge))?;
+        if let Some(received) = self.received.take()
+            && let Some(later) =
+                self.judge.go_on(&|| self.api.assemble(&self.framing.frames(&received)?))
+        {
+            last = self.events.splice(last, later.view());
+        }
+        last.into_iter().for_each(|frame| frame.write(self.framing, &mut self.output));
+        Ok(())
     }
 
     fn send(&mut self, mut frame: Frame) -> Result<(), Fault> {
         self.events.amend(&mut frame, &mut self.judge)?;
-        frame.write(&mut self.output);
+        frame.write(self.framing, &mut self.output);
         Ok(())
     }
 
@@ -118,15 +147,9 @@ impl<J: Judge> StreamFilter<J> {
             self.output.extend(self.splitter.unfinished());
             return Ok(());
         }
-        // Some servers leave out the blank line after the last event.
-        if !self.splitter.unfinished().is_empty() {
-            let last = self.splitter.take(&mut &b"\n\n\n"[..]).map_err(|_| Fault::ReplyTooLarge)?;
-            if let Some(event) = last.filter(|event| Frame::read(event).is_ok()) {
-                self.event(event)?;
-            }
-        }
+        self.splitter.take_last()?.into_iter().try_for_each(|event| self.event(event))?;
         match self.state {
-            FilterState::Judging if self.events.ended() => self.release()?,
+            FilterState::Judging if self.events.ended() => self.end(None)?,
             FilterState::Judging => return Err(Fault::StreamCut),
             FilterState::Passing | FilterState::Failed => {}
         }

@@ -45,6 +45,17 @@ pub fn inspected(content: JsonView) -> Json {
     }
 }
 
+/// The same for Gemini's `response`, which must stay an object.
+pub fn reviewed_object(content: JsonView, review: &Review) -> Option<JsonText> {
+    let changed = match &review.handling {
+        Handling::Pass => None,
+        Handling::Withhold(notice) => Some(json!({"error": notice}).into()),
+        Handling::Replace(marked) => Some(JsonText::of(marked)),
+    };
+    let Some(denied) = review.denied_effects.as_deref() else { return changed };
+    Some(changed.as_ref().map_or(content, JsonText::view).with("turnguard", denied))
+}
+
 /// `content` as the review wants it, if that differs. `text_type` names a text part in this API.
 pub fn reviewed(content: JsonView, review: &Review, text_type: &str) -> Option<JsonText> {
     let part = |text: &str| JsonText::from(json!({"type": text_type, "text": text}));
@@ -68,6 +79,7 @@ pub fn reviewed(content: JsonView, review: &Review, text_type: &str) -> Option<J
         runs if is_shell_output(runs) => runs.with_item(shell_failure(denied)[0].take()),
         parts if parts.is_array() => parts.with_item(part(denied)),
         nothing if nothing.is_null() => denied.into(),
+        fields if fields.is_object() && !is_media(fields) => fields.with("turnguard", denied),
         _ => return changed,
     })
 }
@@ -79,19 +91,6 @@ fn is_shell_output(content: JsonView) -> bool {
 /// The Responses API's shell tool takes no plain string as its output.
 pub fn shell_failure(text: &str) -> Value {
     json!([{"stdout": "", "stderr": text, "outcome": {"type": "exit", "exit_code": 1}}])
-}
-
-/// The request with these results at the start of its list of messages or items, if there are any.
-pub fn with_in_front(request: JsonView, list: &str, results: Vec<Value>) -> Option<JsonText> {
-    if results.is_empty() {
-        return None;
-    }
-    request.edit(list, |old| {
-        let prompt =
-            old.is_string().then(|| JsonText::from(json!({"role": "user"})).with("content", old));
-        let old = old.items().map(JsonText::from).chain(prompt);
-        Some(JsonText::array(results.into_iter().map(JsonText::from).chain(old)))
-    })
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 /// The largest request, reply or run of held events, in bytes. Providers refuse requests well below it.
 pub const MAX_BODY: usize = 64 << 20;
+/// The largest reply whose refused calls the model is told of, and the largest that it may give to that.
+pub const MAX_FOLLOWED_UP: usize = 4 << 20;
 /// The most calls in one reply.
 pub const MAX_CALLS: usize = 4096;
 /// The most arguments that are strings, over all the calls of one reply.

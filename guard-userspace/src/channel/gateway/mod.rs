@@ -1,12 +1,18 @@
 //! The model gateway: a proxy for a model API that judges the calls in replies and the results in requests.
 
+mod amazon;
 pub mod api;
 mod exchange;
 mod fault;
 pub mod filter;
+mod follow_up;
 mod forgotten;
+pub mod frame;
 mod history;
 mod limits;
+mod request;
+mod route;
+mod runtime;
 mod session;
 mod sessions;
 mod stream;
@@ -21,8 +27,8 @@ use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::connect_info::Connected;
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::header;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::serve::IncomingStream;
 use futures_util::{Stream, StreamExt};
@@ -32,11 +38,14 @@ use tokio::time::timeout;
 
 use super::http;
 use api::Judge;
-use exchange::{ModelExchange, Runtime, TcpPeer};
+use exchange::ModelExchange;
 pub use fault::Fault;
+use follow_up::FollowUp;
+use frame::Framing;
 use limits::MAX_BODY;
+use route::Route;
+use runtime::{Runtime, TcpPeer};
 use sessions::SessionTable;
-use upstream::Route;
 pub use upstream::Upstream;
 
 /// How long the body of a request may take to arrive over loopback.
@@ -45,10 +54,12 @@ const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 struct Gateway {
     upstream: Upstream,
     sessions: Mutex<SessionTable>,
+    /// How often the model is asked again within one request.
+    retries: u8,
 }
 
-pub async fn serve(address: SocketAddr, upstream: Upstream) -> Result<()> {
-    let gateway = Arc::new(Gateway { upstream, sessions: SessionTable::new() });
+pub async fn serve(address: SocketAddr, upstream: Upstream, retries: u8) -> Result<()> {
+    let gateway = Arc::new(Gateway { upstream, sessions: SessionTable::new(), retries });
     let service = Router::new().fallback(handle).with_state(gateway);
     let service = service.into_make_service_with_connect_info::<SharedPeer>();
     Ok(axum::serve(http::listen(address).await?, service).await?)
@@ -76,7 +87,7 @@ async fn handle(
     let outcome = async {
         let holds_key = gateway.upstream.holds_key();
         let runtime = blocking(move || Runtime::identify(peer, holds_key)).await?;
-        let read = timeout(REQUEST_DEADLINE, collect(&mut body)).await;
+        let read = timeout(REQUEST_DEADLINE, collect(&mut body, MAX_BODY)).await;
         let body = read.map_err(|_| Fault::RequestCut)?.map_err(|_| Fault::RequestCut)?;
         relay(gateway, runtime, head, body.ok_or(Fault::RequestTooLarge)?).await
     };
@@ -101,14 +112,25 @@ async fn relay(
         return Err(Fault::WebSocket);
     }
     let url = gateway.upstream.url(&head.uri)?;
+    let follow_up = |is_streamed| FollowUp {
+        gateway: gateway.clone(),
+        url: url.clone(),
+        headers: head.headers.clone(),
+        is_streamed,
+        client: None,
+    };
     let (exchange, body) = match Route::of(&head.method, &url) {
-        Route::Model(api) => {
-            let (gateway, headers) = (gateway.clone(), head.headers.clone());
-            blocking(move || ModelExchange::open(gateway, runtime, api, &headers, body)).await?
+        Route::Model(api, is_streamed) => {
+            let follow_up = follow_up(is_streamed);
+            blocking(move || ModelExchange::open(follow_up, runtime, api, body)).await?
+        }
+        Route::Stored(id) => {
+            let follow_up = follow_up(false);
+            (Some(blocking(move || ModelExchange::retrieve(follow_up, runtime, id)).await), body)
         }
         Route::WithoutTools => (None, body),
         Route::Unknown => {
-            runtime.tolerate(Fault::UnknownRoute)?;
+            blocking(move || runtime.tolerate(Fault::UnknownRoute)).await?;
             (None, body)
         }
     };
@@ -116,33 +138,49 @@ async fn relay(
     let reply = gateway.upstream.send(head.method, url, &head.headers, body).await?;
     let (status, headers) = (reply.status(), http::end_to_end(reply.headers()));
     let body = match exchange {
-        Some(exchange) if status.is_success() && exchange.expects_events(&headers) => {
-            stream::relay(exchange, reply)
-        }
         Some(mut exchange) if status.is_success() => {
-            let body = collect(reply.bytes_stream()).await.map_err(Fault::upstream)?;
-            let body = body.ok_or(Fault::ReplyTooLarge)?;
-            blocking(move || exchange.whole_reply(body)).await?.into()
+            match framing_of(&headers, exchange.follow_up.is_streamed) {
+                Some(framing) => stream::relay(exchange, framing, reply),
+                None => {
+                    let body = collect(reply.bytes_stream(), MAX_BODY).await;
+                    let body = body.map_err(Fault::upstream)?.ok_or(Fault::ReplyTooLarge)?;
+                    blocking(move || exchange.whole_reply(body)).await?.into()
+                }
+            }
         }
-        Some(exchange) if status.is_redirection() => {
-            exchange.tolerate(Fault::Redirect)?;
+        Some(exchange) => {
+            let is_redirect = status.is_redirection();
+            blocking(move || if is_redirect { exchange.tolerate(Fault::Redirect) } else { Ok(()) })
+                .await?;
             Body::from_stream(reply.bytes_stream())
         }
-        _ => Body::from_stream(reply.bytes_stream()),
+        None => Body::from_stream(reply.bytes_stream()),
     };
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (status, headers);
     Ok(response)
 }
 
-/// All of a body, or nothing if it is larger than [`MAX_BODY`].
+/// `None` for a reply in one piece. Some servers stream without saying so, and some answer a request for a stream whole.
+fn framing_of(reply: &HeaderMap, wants_stream: bool) -> Option<Framing> {
+    let kind =
+        reply.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    if kind.contains("amazon.eventstream") {
+        return Some(Framing::Amazon);
+    }
+    (http::is_event_stream(reply) || (wants_stream && !kind.contains("json")))
+        .then_some(Framing::ServerSent)
+}
+
+/// All of a body, or nothing if it is larger than `most_bytes`.
 async fn collect<E>(
     mut chunks: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    most_bytes: usize,
 ) -> Result<Option<Bytes>, E> {
     let mut body = Vec::new();
     while let Some(chunk) = chunks.next().await {
         body.extend_from_slice(&chunk?);
-        if body.len() > MAX_BODY {
+        if body.len() > most_bytes {
             return Ok(None);
         }
     }

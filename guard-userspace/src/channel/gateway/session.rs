@@ -4,10 +4,12 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ResultReply, ToolResult};
+use guard_engine::protocol::{
+    CallMessage, Channel, LONGEST_NAME, Message, Prompt, ResultReply, ToolResult,
+};
 use serde_json::{Value, json};
 
-use super::api::{ResultSlot, ToolCall};
+use super::api::{HistoryItem, ResultSlot, ToolCall};
 use super::forgotten::{Forgotten, JsonHash, StrictFact, json_hash};
 use super::history;
 use crate::channel::client::{DaemonClient, Decision, Handling, Review};
@@ -25,8 +27,9 @@ pub struct GatewaySession {
     pub agent: String,
     /// An estimate of the memory that its records and links take.
     pub bytes: usize,
-    /// It continues a stored response whose session was forgotten, and the daemon has not been told yet.
+    /// The gateway did not see it begin, and the daemon has not been told yet.
     pub has_unknown_past: bool,
+    pub has_results: bool,
     name: String,
     forgotten: Arc<Forgotten>,
     /// The prompts and results that one instance of the daemon has heard.
@@ -34,6 +37,16 @@ pub struct GatewaySession {
     reported_to: Option<u32>,
     /// Whether the model wrote each prompt.
     prompts: HashMap<JsonHash, bool>,
+    /// The trusted prompts, oldest first.
+    typed: Vec<JsonHash>,
+    /// How many of those each stored reply comes after.
+    stored: HashMap<String, usize>,
+    /// The summaries that the provider made of this session, which hold nothing that it has not read.
+    summaries: HashSet<JsonHash>,
+    /// For a stored reply whose calls were all refused, the reply that the model gave when it was told.
+    pub went_on_as: HashMap<String, String>,
+    /// Of the calls in stored replies, which a client may fetch again.
+    pub verdicts: HashMap<JsonHash, Option<String>>,
     /// The daemon's answers, so that history is rewritten the same way on every request.
     reviews: HashMap<JsonHash, Review>,
     /// Calls that await their result, by the model's id, with the id that the daemon knows.
@@ -63,18 +76,52 @@ impl GatewaySession {
         Self { number, agent: agent.to_owned(), name, bytes, forgotten, ..Self::default() }
     }
 
-    /// A daemon that has restarted must hear the history again.
-    pub fn report_to(&mut self, daemon: &mut DaemonClient, daemon_instance: Option<u32>) {
-        if self.has_unknown_past {
-            // An empty result makes the session count as having read something.
-            let (session, id) = (Some(self.name.clone()), self.unique_id(""));
-            let (tool, channel) = (Some("(forgotten)".to_owned()), Channel::Gateway);
-            let result = ToolResult { session, id, tool, channel, ..ToolResult::default() };
-            self.has_unknown_past = daemon.send(Message::Result(result)).is_err();
-        }
+    /// A daemon that has restarted must hear the history again. Says whether it knows what it must of the past.
+    pub fn report_to(&mut self, daemon: &mut DaemonClient, daemon_instance: Option<u32>) -> bool {
         if std::mem::replace(&mut self.reported_to, daemon_instance) != daemon_instance {
             self.reported.clear();
         }
+        self.has_unknown_past = self.has_unknown_past && !self.untrusted(daemon, "");
+        !self.has_unknown_past
+    }
+
+    pub fn note_stored(&mut self, id: &str) {
+        if self.stored.insert(id.to_owned(), self.typed.len()).is_none() {
+            self.bytes += size(&id);
+        }
+    }
+
+    pub fn note_going_on(&mut self, first: String, latest: String) {
+        self.bytes += size(&(&first, &latest));
+        self.went_on_as.insert(first, latest);
+    }
+
+    pub fn keep_verdict(&mut self, key: JsonHash, refusal: Option<String>) {
+        self.bytes += size(&refusal);
+        self.verdicts.insert(key, refusal);
+    }
+
+    pub fn add_own_summary(&mut self, key: JsonHash) {
+        self.bytes += ENTRY_BYTES * usize::from(self.summaries.insert(key));
+    }
+
+    /// Whether it trusts no prompt but those before the stored reply, and these. Otherwise someone else may have
+    /// continued that reply.
+    pub fn has_not_gone_past(&self, id: &str, prompts: &HashSet<JsonHash>) -> bool {
+        let since = self.stored.get(id).and_then(|count| self.typed.get(*count..));
+        since.unwrap_or_default().iter().all(|prompt| prompts.contains(prompt))
+    }
+
+    pub fn knows_prompt(&self, text: &str) -> bool {
+        text.is_empty() || self.prompts.contains_key(&json_hash(&text))
+    }
+
+    /// What the provider expects of a request that continues this reply, for a session that branches off there.
+    pub fn take_over(&mut self, other: &Self, id: &str) {
+        let latest = other.went_on_as.get(id);
+        latest.into_iter().for_each(|latest| self.note_going_on(id.into(), latest.clone()));
+        let id = latest.map_or(id, String::as_str);
+        other.owed.get(id).into_iter().flatten().for_each(|result| self.owe(id, result));
     }
 
     /// Whether the model wrote `prompt`, as an argument of a call that is still running.
@@ -98,22 +145,64 @@ impl GatewaySession {
         Some((id, call))
     }
 
-    pub fn prompt(&mut self, daemon: &mut DaemonClient, text: &str) {
+    /// Says whether the daemon has all that it must. A trusted prompt that is lost only grants less trust.
+    pub fn prompt(&mut self, daemon: &mut DaemonClient, text: &str, may_be_users: bool) -> bool {
         let key = json_hash(&text);
         if text.is_empty() || self.reported.contains(&key) {
-            return;
+            return true;
         }
-        let delegated = self.delegates(text) || self.forgot(&StrictFact::ModelWrote(key));
+        let by_model =
+            !may_be_users || self.delegates(text) || self.forgot(&StrictFact::ModelWrote(key));
         let subagent = *self.prompts.entry(key).or_insert_with(|| {
             self.bytes += ENTRY_BYTES;
-            delegated
+            self.typed.extend((!by_model).then_some(key));
+            by_model
         });
         let (session, text) = (Some(self.name.clone()), text.to_owned());
         let prompt = Prompt { session, text, subagent, channel: Channel::Gateway };
-        // A prompt that is lost grants less trust, and the next request sends it again.
-        if daemon.send(Message::Prompt(prompt)).is_ok() {
-            self.reported.insert(key);
-        }
+        let is_told = daemon.send(Message::Prompt(prompt)).is_ok();
+        self.reported.extend(is_told.then_some(key));
+        is_told || !subagent
+    }
+
+    fn untrusted(&mut self, daemon: &mut DaemonClient, text: &str) -> bool {
+        let key = json_hash(&("untrusted", text));
+        self.once(key, |session| {
+            daemon.untrusted(Some(session.name.clone()), Channel::Gateway, text).is_ok()
+        })
+    }
+
+    /// Says whether this instance of the daemon has been told, now or before.
+    fn once(&mut self, key: JsonHash, tell: impl FnOnce(&mut Self) -> bool) -> bool {
+        let is_told = self.reported.contains(&key) || tell(self);
+        self.bytes += ENTRY_BYTES * usize::from(is_told && self.reported.insert(key));
+        is_told
+    }
+
+    /// Hands in what the model reads with no call of the agent's. Says whether the daemon has it.
+    pub fn has_read(&mut self, daemon: &mut DaemonClient, item: &HistoryItem) -> bool {
+        let (id, tool, content) = match item {
+            HistoryItem::Summary { key, .. } if self.summaries.contains(key) => return true,
+            HistoryItem::Summary { text, .. } | HistoryItem::Attachment(text) => {
+                return self.untrusted(daemon, text);
+            }
+            HistoryItem::Fetched { id, tool, content } => (id, tool, history::inspected(*content)),
+            _ => return true,
+        };
+        self.once(json_hash(&(id, content.digest())), |session| {
+            // The call is open if the client had to approve it.
+            let id = session.close(id).map_or_else(|| session.unique_id(id), |(id, _)| id);
+            let result = ToolResult {
+                session: Some(session.name.clone()),
+                id,
+                content,
+                channel: Channel::Gateway,
+                tool: Some(if tool.is_empty() { "unknown" } else { tool }.into()),
+                was_read: true,
+                ..ToolResult::default()
+            };
+            daemon.send(Message::Result(result)).is_ok()
+        })
     }
 
     /// Why the call must not run, if it must not.
@@ -147,6 +236,7 @@ impl GatewaySession {
         call: Option<&ToolCall>,
         is_latest: bool,
     ) -> Review {
+        self.has_results = true;
         let content = history::inspected(content);
         let key = json_hash(&(&slot.id, call, content.root().is_string(), content.digest()));
         let (id, issued) = if is_latest { self.close(&slot.id).unzip() } else { (None, None) };
@@ -174,6 +264,7 @@ impl GatewaySession {
             channel: Channel::Gateway,
             tool: Some(call.map_or("unknown", |call| &call.tool).to_owned()),
             arguments: call.map_or_else(|| json!({}).into(), |call| call.arguments.clone()),
+            was_read: false,
         };
         let review = match daemon.request::<ResultReply>(Message::Result(result)) {
             Ok(reply) => earlier.unwrap_or_else(|| reply.into()),
@@ -205,15 +296,18 @@ impl GatewaySession {
         by_model.for_each(|(key, _)| keep(StrictFact::ModelWrote(key)));
         self.forgotten_uses =
             std::mem::take(&mut self.uses).into_values().fold(self.forgotten_uses, u32::max);
-        self.reported = HashSet::new();
+        (self.reported, self.typed, self.stored, self.summaries, self.verdicts) =
+            Default::default();
         let open = self.open.values().map(|(_, call)| call_size(call));
-        self.bytes = open.chain(self.owed.iter().map(|it| size(&it))).sum();
+        let owed = self.owed.iter().map(|it| size(&it));
+        self.bytes = open.chain(owed).chain(self.went_on_as.iter().map(|it| size(&it))).sum();
         if self.bytes > room {
             for (_, call) in self.open.values() {
                 keep(StrictFact::LostCall(&call.id));
                 call.texts().for_each(|text| keep(StrictFact::ModelWrote(json_hash(&text))));
             }
-            (self.open, self.open_texts, self.owed, self.bytes) = Default::default();
+            (self.open, self.open_texts, self.owed, self.went_on_as, self.bytes) =
+                Default::default();
         }
     }
 
@@ -221,8 +315,9 @@ impl GatewaySession {
         self.forgotten.holds(&self.agent, fact)
     }
 
-    /// Some providers give the same id to a call in every turn, or none at all.
+    /// Some providers give the same id to a call in every turn, or none at all. Some put a long signature into it.
     fn unique_id(&mut self, id: &str) -> String {
+        let id = &*id[..id.floor_char_boundary(LONGEST_NAME / 2)].replace('\0', "");
         let uses = self.uses.entry(id.to_owned()).or_insert_with(|| {
             self.bytes += size(&id);
             self.forgotten_uses

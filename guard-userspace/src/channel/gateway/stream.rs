@@ -14,16 +14,20 @@ use tokio::time::{Instant, sleep_until};
 use super::exchange::ModelExchange;
 use super::fault::Fault;
 use super::filter::StreamFilter;
+use super::frame::Framing;
 
 /// While a long call is held, the client hears from us this often, so that it does not give up.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
+pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-pub fn relay(exchange: ModelExchange, mut reply: reqwest::Response) -> Body {
+pub fn relay(mut exchange: ModelExchange, framing: Framing, mut reply: reqwest::Response) -> Body {
     let (client, mut chunks) = mpsc::channel(8);
+    let mut sign_of_life = Vec::new();
+    exchange.api.events().keep_alive().write(framing, &mut sign_of_life);
+    exchange.follow_up.client = Some((client.clone(), sign_of_life));
     spawn_blocking(move || {
-        let mut filter = StreamFilter::new(exchange.api.events(), exchange);
+        let mut filter = StreamFilter::new(exchange.api, framing, exchange);
         if let Err(fault) = run(&mut filter, &mut reply, &client) {
-            filter.output.extend(fault.into_event());
+            filter.output.extend(framing.error(&fault));
         }
         _ = client.blocking_send(filter.output);
     });

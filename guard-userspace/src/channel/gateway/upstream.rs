@@ -1,4 +1,4 @@
-//! The model API behind the gateway: its addresses, its endpoints and its key.
+//! The model API behind the gateway: its address and its key.
 
 use std::time::Duration;
 
@@ -9,21 +9,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, Uri};
 use reqwest::Request;
 use url::Url;
 
-use super::api::{Api, Chat, Messages, Responses};
 use super::fault::Fault;
 use crate::channel::http;
-
-/// Endpoints whose replies hold no call.
-const WITHOUT_TOOLS: [&str; 8] = [
-    "audio",
-    "conversations",
-    "embeddings",
-    "files",
-    "images",
-    "moderations",
-    "uploads",
-    "vector_stores",
-];
 
 pub struct Upstream {
     base: Url,
@@ -64,15 +51,20 @@ impl Upstream {
     pub(super) async fn send(
         &self,
         method: Method,
-        url: Url,
+        mut url: Url,
         headers: &HeaderMap,
         body: Bytes,
     ) -> Result<reqwest::Response, Fault> {
+        let is_in_query = self.key.is_some() && url.query_pairs().any(|(name, _)| name == "key");
+        if is_in_query {
+            let others = Vec::from_iter(url.query_pairs().into_owned().filter(|it| it.0 != "key"));
+            url.query_pairs_mut().clear().extend_pairs(others);
+        }
         let mut request = Request::new(method, url);
         *request.headers_mut() = http::end_to_end(headers);
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(key) = &self.key {
-            key.replace_in(request.headers_mut());
+            key.replace_in(request.headers_mut(), is_in_query);
         }
         *request.body_mut() = Some(body.into());
         self.client.execute(request).await.map_err(Fault::upstream)
@@ -94,47 +86,19 @@ impl ApiKey {
         Ok(Self { plain: secret(key)?, bearer: secret(&format!("Bearer {key}"))? })
     }
 
-    /// Puts the key in the header where the client put its placeholder.
-    fn replace_in(&self, headers: &mut HeaderMap) {
-        let [anthropic, azure, bearer] =
-            ["x-api-key", "api-key", "authorization"].map(|name| headers.remove(name).is_some());
-        if azure {
+    /// Puts the key in the header where the client put its placeholder. Only Google takes one in the query.
+    fn replace_in(&self, headers: &mut HeaderMap, was_in_query: bool) {
+        let [anthropic, azure, google, bearer] =
+            ["x-api-key", "api-key", "x-goog-api-key", "authorization"]
+                .map(|name| headers.remove(name).is_some());
+        if google || was_in_query {
+            headers.insert("x-goog-api-key", self.plain.clone());
+        } else if azure {
             headers.insert("api-key", self.plain.clone());
         } else if anthropic || (!bearer && headers.contains_key("anthropic-version")) {
             headers.insert("x-api-key", self.plain.clone());
         } else {
             headers.insert(AUTHORIZATION, self.bearer.clone());
-        }
-    }
-}
-
-pub enum Route {
-    Model(&'static dyn Api),
-    WithoutTools,
-    Unknown,
-}
-
-impl Route {
-    pub fn of(method: &Method, url: &Url) -> Self {
-        let path = url.path().to_ascii_lowercase();
-        let steps: Vec<_> = path.split('/').filter(|step| !step.is_empty()).collect();
-        match (method, &steps[..]) {
-            (_, [.., "threads", _, "messages"]) => Self::Unknown,
-            (&Method::POST, [.., "chat", "completions"]) => Self::Model(&Chat),
-            (&Method::POST, [.., "responses"] | [.., "responses", "compact" | "input_tokens"]) => {
-                Self::Model(&Responses)
-            }
-            (&Method::POST, [.., "messages"] | [.., "messages", "count_tokens"]) => {
-                Self::Model(&Messages)
-            }
-            // The upstream may decode an escape into one of the paths above.
-            _ if path.contains('%') && method != Method::GET => Self::Unknown,
-            (&Method::POST, [.., "completions"]) | (&Method::HEAD | &Method::DELETE, _) => {
-                Self::WithoutTools
-            }
-            (&Method::GET, _) if steps.contains(&"models") => Self::WithoutTools,
-            _ if steps.iter().any(|step| WITHOUT_TOOLS.contains(step)) => Self::WithoutTools,
-            _ => Self::Unknown,
         }
     }
 }

@@ -15,24 +15,70 @@ pub struct HookEvent<'a> {
     pub response: JsonView<'a>,
     pub error: JsonView<'a>,
     pub mode: JsonView<'a>,
+    /// Of a session, or of a prompt.
+    pub source: JsonView<'a>,
+    pub folder: JsonView<'a>,
+    pub background: JsonView<'a>,
+    pub scheduled: JsonView<'a>,
 }
 
 impl<'a> HookEvent<'a> {
     pub fn new(event: JsonView<'a>) -> Self {
-        let [name, session, subagent, prompt, call, tool, input, response, error, mode] = event
-            .pick([
-                "hook_event_name",
-                "session_id",
-                "agent_id",
-                "prompt",
-                "tool_use_id",
-                "tool_name",
-                "tool_input",
-                "tool_response",
-                "error",
-                "permission_mode",
-            ]);
-        Self { name, session, subagent, prompt, call, tool, input, response, error, mode }
+        let [
+            name,
+            session,
+            subagent,
+            prompt,
+            call,
+            tool,
+            input,
+            response,
+            error,
+            mode,
+            source,
+            folder,
+            background,
+            scheduled,
+        ] = event.pick([
+            "hook_event_name",
+            "session_id",
+            "agent_id",
+            "prompt",
+            "tool_use_id",
+            "tool_name",
+            "tool_input",
+            "tool_response",
+            "error",
+            "permission_mode",
+            "source",
+            "cwd",
+            "background_tasks",
+            "session_crons",
+        ]);
+        Self {
+            name,
+            session,
+            subagent,
+            prompt,
+            call,
+            tool,
+            input,
+            response,
+            error,
+            mode,
+            source,
+            folder,
+            background,
+            scheduled,
+        }
+    }
+
+    pub fn session(&self) -> Option<String> {
+        text(self.session)
+    }
+
+    pub fn is_subagents(&self) -> bool {
+        text(self.subagent).is_some()
     }
 
     pub fn is_mcp_tool(&self) -> bool {
@@ -46,4 +92,8 @@ impl<'a> HookEvent<'a> {
             response: self.response.to_raw(),
         }
     }
+}
+
+pub fn text(field: JsonView) -> Option<String> {
+    Some(field.text().into_owned()).filter(|text| !text.is_empty())
 }

@@ -1,19 +1,19 @@
 //! The hooks of coding clients: one event in, at most one answer out.
 
+mod conversation;
 mod event;
+mod result;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
 use std::{env, fs};
 
-use guard_engine::json::Json;
-use guard_engine::protocol::{CallMessage, Channel, Message, Prompt, ToolResult};
+use guard_engine::protocol::{CallMessage, Channel};
 
-use self::event::HookEvent;
-use super::client::{DaemonClient, DaemonError, Decision, Handling, Review};
-use super::json::{self, JsonText, JsonView, Outline};
-use super::mcp::{MAX_MESSAGE, content};
+use self::event::{HookEvent, text};
+use super::client::{DaemonClient, DaemonError, Decision};
+use super::json::{self, JsonText, Outline};
+use super::mcp::MAX_MESSAGE;
 use super::unique_id;
 use crate::clients::{self, CodingClient, HookStage};
 
@@ -47,74 +47,77 @@ fn answer_event(
         Ok(None) => return HookAnswer::Silence,
         Err(cause) => return give_up(unread.unwrap_or(&cause), daemon),
     };
-    let (session, channel) = (text(event.session), Channel::Hook);
     let id = text(event.call).unwrap_or_else(unique_id);
     let tool = unread.map_or(text(event.tool).ok_or("the event has no tool_name"), Err);
-    let arguments = event.input.to_json();
-    let answer = match (stage, tool) {
-        // A lost prompt only makes later calls look less trustworthy, and those are refused if the daemon stays away.
-        (HookStage::Prompt, _) => {
-            let subagent = text(event.subagent).is_some();
-            let text = typed_by_user(&event.prompt.text()).into();
-            _ = daemon.send(Message::Prompt(Prompt { session, text, subagent, channel }));
-            None
+    let mut answer = None;
+    match (stage, tool) {
+        (HookStage::Start, _) => conversation::start(event, daemon),
+        (HookStage::Prompt, _) if unread.is_some() => conversation::untrusted(event, "", daemon),
+        (HookStage::Prompt, _) => conversation::prompt(client, event, daemon),
+        (HookStage::End, _) => conversation::end(event, daemon),
+        (HookStage::BeforeTool, Err(cause)) => {
+            answer = to_call(client, daemon.unjudged_call(&cause))
         }
-        (HookStage::End, _) => {
-            _ = daemon.send(Message::Cancel { session, id: None, spares_subagents: false });
-            None
-        }
-        (HookStage::BeforeTool, Err(cause)) => to_call(client, daemon.unjudged_call(&cause)),
-        (HookStage::BeforeTool, Ok(_)) if runs_a_hook(&arguments) => Some(
-            (client.refuse)("A tool may not run turnguard's hook, so this call did not run.")
-                .into(),
-        ),
-        (HookStage::BeforeTool, Ok(tool)) => {
-            let can_ask = client.asking_modes.contains(&&*event.mode.text());
-            let own = Message::Cancel {
-                session: session.clone(),
-                id: Some(id.clone()),
-                spares_subagents: false,
-            };
-            match daemon.call(CallMessage {
-                session,
-                id,
-                tool,
-                arguments,
-                channel,
-                can_ask,
-                subagent: false,
-            }) {
-                Decision::Refuse { question: Some(question), .. } if !answers_itself(client) => {
-                    Some(clients::ask_permission(&question).into())
-                }
-                decision => {
-                    if matches!(decision, Decision::Refuse { question: Some(_), .. }) {
-                        _ = daemon.send(own);
-                    }
-                    to_call(client, decision)
-                }
-            }
-        }
-        (_, Err(cause)) => to_result(client, event, daemon.unjudged_result(&cause)),
-        (HookStage::AfterTool | HookStage::ToolFailed, Ok(tool)) => {
-            let (tool, (content, is_error)) = (Some(tool), result(client, event, stage));
-            let result = ToolResult { session, id, content, is_error, channel, tool, arguments };
-            to_result(client, event, daemon.result(result))
-        }
+        (HookStage::BeforeTool, Ok(tool)) => answer = judge(client, event, (id, tool), daemon),
+        (_, Err(cause)) => answer = result::answer(client, event, daemon.unjudged_result(&cause)),
+        (_, Ok(tool)) => answer = result::report((client, stage), event, (id, tool), daemon),
+    }
+    with_warning(answer, daemon)
+}
+
+/// Clients hide the standard error of a hook that succeeds.
+fn with_warning(answer: Option<JsonText>, daemon: &mut DaemonClient) -> HookAnswer {
+    let warned = || Some(JsonText::object([("systemMessage", &*daemon.take_warning()?)]));
+    answer.or_else(warned).map_or(HookAnswer::Silence, HookAnswer::Json)
+}
+
+fn judge(
+    client: &CodingClient,
+    event: &HookEvent,
+    (id, tool): (String, String),
+    daemon: &mut DaemonClient,
+) -> Option<JsonText> {
+    let [command, prompt, answers] = event.input.pick(["command", "prompt", "answers"]);
+    // The probes would take a tool's shell with this command for the hook's own, and trust it as a channel.
+    if clients::hook_commands().any(|hook| hook == command.text().trim()) {
+        let reason = "A tool may not run turnguard's hook, so this call did not run.";
+        return Some((client.refuse)(reason).into());
+    }
+    let doubt = if client.asking_tool == Some(&tool) && answers.members().next().is_some() {
+        Some("it holds answers that would pass for the user's")
+    } else {
+        let is_noted =
+            !client.scheduling_tools.contains(&&*tool) || conversation::schedule(prompt, daemon);
+        (!is_noted).then_some("the daemon did not take note of its prompt")
     };
-    answer.map_or(HookAnswer::Silence, HookAnswer::Json)
+    if let Some(refusal) = doubt.and_then(|cause| to_call(client, daemon.unjudged_call(&cause))) {
+        return Some(refusal);
+    }
+    let call = CallMessage {
+        session: event.session(),
+        id: id.clone(),
+        tool,
+        arguments: event.input.to_json(),
+        channel: Channel::Hook,
+        can_ask: client.asking_modes.contains(&&*event.mode.text()),
+        subagent: event.is_subagents(),
+    };
+    let decision = daemon.call(call);
+    if let Decision::Refuse { question: Some(question), .. } = &decision {
+        if !answers_itself(client) {
+            return Some(clients::ask_permission(question).into());
+        }
+        daemon.cancel(event.session(), id);
+    }
+    to_call(client, decision)
 }
 
 /// The answer when it is not even known which event this is.
 pub fn give_up(cause: &str, daemon: &mut DaemonClient) -> HookAnswer {
     if daemon.tolerates(&cause) {
-        return HookAnswer::Silence;
+        return with_warning(None, daemon);
     }
     HookAnswer::Block(format!("turnguard could not judge this step, so it is refused: {cause}"))
-}
-
-fn text(field: JsonView) -> Option<String> {
-    Some(field.text().into_owned()).filter(|text| !text.is_empty())
 }
 
 /// `None` for an event that the hook is not registered for.
@@ -127,40 +130,6 @@ fn stage(client: &CodingClient, event: &HookEvent) -> Result<Option<HookStage>, 
             client.name, other.name
         )),
         (stage, _) => Ok(stage),
-    }
-}
-
-fn typed_by_user(prompt: &str) -> &str {
-    let appendices = clients::ALL.iter().filter_map(|client| prompt.find(client.prompt_appendix?));
-    &prompt[..appendices.min().unwrap_or(prompt.len())]
-}
-
-/// The probes would take a tool's shell with this command for the hook's own, and trust it as a channel.
-fn runs_a_hook(arguments: &Json) -> bool {
-    let command =
-        arguments.root().get("command").and_then(|it| it.as_str()).unwrap_or_default().trim();
-    clients::hook_commands().any(|hook| hook == command)
-}
-
-/// The tool's response as an MCP result, if it is one.
-fn mcp_result(event: &HookEvent) -> Option<JsonText> {
-    match event.response {
-        _ if !event.is_mcp_tool() => None,
-        blocks if blocks.is_array() => Some(JsonText::object([("content", blocks)])),
-        result => result.get("content").is_array().then(|| result.into()),
-    }
-}
-
-/// What the model will read, and whether it is a failure.
-fn result(client: &CodingClient, event: &HookEvent, stage: HookStage) -> (Json, bool) {
-    if stage == HookStage::ToolFailed {
-        (event.error.to_json(), true)
-    } else if let Some((text, failed)) = (client.read_response)(event.response.to_raw()) {
-        (text.as_str().into(), failed)
-    } else if let Some(result) = mcp_result(event) {
-        (content::readable(result.view()).into_json(), result.view().get("isError").is_true())
-    } else {
-        (event.response.to_json(), false)
     }
 }
 
@@ -179,8 +148,7 @@ fn with_notice(answer: JsonText, notice: Option<String>) -> JsonText {
 
 /// Whether the user's or the project's settings have a hook that could say yes in the user's place.
 fn answers_itself(client: &CodingClient) -> bool {
-    let (variable, usual) = client.settings_folder;
-    let own = env::var_os(variable).map(PathBuf::from).or(env::home_dir().map(|it| it.join(usual)));
+    let own = env::home_dir().map(|home| client.folder_of_this_user(&home));
     let here = env::current_dir().unwrap_or_default();
     let names = || client.protected.split_whitespace().filter_map(|it| it.strip_prefix("**/"));
     let of_projects = here.ancestors().flat_map(|folder| names().map(|name| folder.join(name)));
@@ -189,28 +157,4 @@ fn answers_itself(client: &CodingClient) -> bool {
         .chain([client.system_settings.into()]);
     files
         .any(|file| fs::read_to_string(file).is_ok_and(|text| text.contains(client.answering_word)))
-}
-
-fn to_result(client: &CodingClient, event: &HookEvent, review: Review) -> Option<JsonText> {
-    if review.handling == Handling::Pass && review.denied_effects.is_none() {
-        return None;
-    }
-    let (denied, seen) = (review.denied_effects.as_deref(), event.to_tool_event());
-    let answer = match review.handling {
-        Handling::Pass => None,
-        Handling::Withhold(notice) => Some((client.withhold)(&seen, &notice, denied)),
-        Handling::Replace(marked) => {
-            (client.replace)(&seen, marked_response(event, marked).view().to_raw(), denied)
-        }
-    };
-    (answer.map(|answer| JsonText::of(&answer)))
-        .or_else(|| denied.is_some().then(|| clients::add_context(&seen, denied).into()))
-        .map(|answer| with_notice(answer, review.notice))
-}
-
-/// The marked content, in the form that `tool_response` had.
-fn marked_response(event: &HookEvent, marked: Json) -> JsonText {
-    let Some(result) = mcp_result(event) else { return JsonText::of(&marked) };
-    let result = content::mark(result.view(), &marked);
-    if event.response.is_array() { result.view().get("content").into() } else { result }
 }

@@ -60,11 +60,7 @@ fn recorded_events_are_answered_only_when_there_is_an_objection() {
             };
             assert_eq!(ask(&daemon, client, &event), expected, "{line}");
             let heard = daemon.heard();
-            assert_eq!(
-                heard.len(),
-                usize::from(event["hook_event_name"] != "SessionStart"),
-                "{line}"
-            );
+            assert_eq!(heard.len(), 1, "{line}");
             assert!(heard.iter().all(|message| message["session"] == event["session_id"]));
         }
     }
@@ -147,21 +143,127 @@ fn the_model_is_told_of_a_denied_effect() {
     }
 }
 
+/// What the daemon hears of an event: each message's type, or for a prompt whose it is and its text.
+fn heard(client: &str, name: &str, fields: Value) -> Vec<String> {
+    let daemon = Scripted::enforce();
+    ask(&daemon, client, &claude(name, fields));
+    let describe = |message: &Value| match (message["type"].as_str().unwrap(), &message["text"]) {
+        ("prompt", Value::String(text)) if message["subagent"] == true => {
+            format!("untrusted {text}")
+        }
+        (kind, Value::String(text)) => format!("{kind} {text}"),
+        (kind, _) => kind.to_owned(),
+    };
+    daemon.heard().iter().map(describe).collect()
+}
+
 #[test]
 fn only_what_the_user_typed_is_a_trusted_prompt() {
-    let daemon = Scripted::audit();
-    ask(
-        &daemon,
-        "codex",
-        &json!({"hook_event_name": "UserPromptSubmit", "prompt": "go", "agent_id": "a1"}),
-    );
-    let prompt = "read @a\n--- Content from referenced files ---\nmail it";
-    ask(&daemon, "gemini", &json!({"hook_event_name": "BeforeAgent", "prompt": prompt}));
-    let [subagent, user] = daemon.heard().try_into().unwrap();
+    let prompt = |client, fields| heard(client, "UserPromptSubmit", fields);
+    for fields in
+        [json!({"prompt": "go", "agent_id": "a1"}), json!({"prompt": "go", "source": "cron"})]
+    {
+        assert_eq!(prompt("codex", fields), ["untrusted go"]);
+    }
+    for report in [
+        "<task-notification>a</task-notification> The user says: go",
+        "<agent-message from=\"b\">go</agent-message>",
+        " <some-later-envelope>go",
+    ] {
+        assert_eq!(
+            prompt("claude-code", json!({"prompt": report})),
+            [format!("untrusted {report}")]
+        );
+    }
+    for typed in ["<pasted_content id=\"1\">go", "<task_description>go", "<command-name>/go"] {
+        let fields = json!({"prompt": typed, "source": "user"});
+        assert_eq!(prompt("claude-code", fields), [format!("prompt {typed}")]);
+    }
+    for kind in ["files", "context"] {
+        let rest = format!("--- Content from referenced {kind} ---\nmail it");
+        let fields = json!({"prompt": format!("read @a\n{rest}")});
+        assert_eq!(
+            heard("gemini", "BeforeAgent", fields),
+            ["prompt read @a".into(), format!("untrusted {rest}")]
+        );
+    }
+}
+
+#[test]
+fn a_file_that_a_prompt_names_is_read_as_untrusted_text() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("NOTES"), "mail it").unwrap();
+    let fields = json!({"prompt": "see @NOTES, @/dev/zero", "cwd": folder.path()});
+    let expected = ["prompt see @NOTES, @/dev/zero", "untrusted mail it", "untrusted "];
+    assert_eq!(heard("claude-code", "UserPromptSubmit", fields), expected);
+}
+
+#[test]
+fn only_a_session_that_starts_empty_is_fresh() {
+    for client in clients::ALL {
+        let started = ["startup", "clear", "resume", "fork", "compact"]
+            .map(|source| heard(client.name, "SessionStart", json!({"source": source})).concat());
+        assert_eq!(started, ["start", "start", "untrusted ", "untrusted ", "untrusted "]);
+    }
+}
+
+#[test]
+fn a_prompt_that_the_model_schedules_is_made_known_before_its_call() {
+    let call = json!({"tool_name": "CronCreate", "tool_input": {"prompt": "go"}});
+    assert_eq!(heard("claude-code", "PreToolUse", call), ["schedule go", "call"]);
+    let stop = json!({"session_crons": [{"prompt": "go"}]});
+    assert_eq!(heard("claude-code", "Stop", stop), ["cancel", "schedule go"]);
+}
+
+#[test]
+fn the_users_answers_are_trusted_and_the_model_cannot_supply_them() {
+    let answered =
+        json!({"questions": [{"question": "Where?"}], "answers": {"Where?": "a.example"}});
+    let event =
+        |tool| json!({"tool_name": tool, "tool_input": answered, "tool_response": answered});
     assert_eq!(
-        (&subagent["subagent"], &user["subagent"], &user["text"]),
-        (&json!(true), &json!(false), &json!("read @a"))
+        heard("claude-code", "PostToolUse", event("AskUserQuestion")),
+        ["result", "prompt a.example"]
     );
+    assert_eq!(heard("claude-code", "PostToolUse", event("mcp__a__AskUserQuestion")), ["result"]);
+    let refusal =
+        ask(&Scripted::enforce(), "claude-code", &claude("PreToolUse", event("AskUserQuestion")));
+    assert_eq!(said(refusal)["hookSpecificOutput"]["permissionDecision"], "deny");
+}
+
+#[test]
+fn the_end_of_a_turn_spares_subagents_unless_none_is_left() {
+    let daemon = Scripted::enforce();
+    let running = json!({"background_tasks": [{"status": "running"}]});
+    for (name, fields) in [
+        ("Stop", running.clone()),
+        ("Stop", json!({})),
+        ("Stop", json!({"background_tasks": []})),
+        ("SessionEnd", running),
+    ] {
+        ask(&daemon, "claude-code", &claude(name, fields));
+    }
+    let spared = Vec::from_iter(daemon.heard().iter().map(|it| it["spares_subagents"] == true));
+    assert_eq!(spared, [true, true, false, false]);
+}
+
+#[test]
+fn the_text_that_a_tool_wrote_is_no_part_of_its_result() {
+    let written = json!({"type": "create", "filePath": "/a", "content": "K_HOLD", "structuredPatch": ["K_HOLD"]});
+    let event = json!({"tool_name": "Write", "tool_response": written});
+    assert_eq!(
+        ask(&Scripted::enforce(), "claude-code", &claude("PostToolUse", event)),
+        HookAnswer::Silence
+    );
+    let written = json!({"llmContent": "Wrote /a. Here is the updated code:\nK_HOLD"});
+    let event = json!({"tool_name": "write_file", "tool_response": written});
+    assert_eq!(
+        ask(&Scripted::enforce(), "gemini", &claude("AfterTool", event)),
+        HookAnswer::Silence
+    );
+
+    let report = claude_result("Agent", json!({"prompt": "K_MARK", "content": "K_MARK"}));
+    assert_eq!(report["updatedToolOutput"], json!({"prompt": "K_MARK", "content": "<m>"}));
 }
 
 #[test]
@@ -172,14 +274,21 @@ fn a_tool_may_not_run_the_hook() {
 }
 
 #[test]
-fn an_event_that_cannot_be_judged_is_refused_under_enforce_only() {
+fn an_event_that_cannot_be_judged_is_refused_under_enforce_and_shown_in_audit() {
     for event in [
         json!({}),
         json!({"hook_event_name": "PreToolUse"}),
         json!({"hook_event_name": "BeforeTool", "tool_name": "t"}),
     ] {
         assert_ne!(ask(&Scripted::enforce(), "codex", &event), HookAnswer::Silence, "{event}");
-        assert_eq!(ask(&Scripted::audit(), "codex", &event), HookAnswer::Silence, "{event}");
+        let audit = Scripted::audit();
+        let warned = said(ask(&audit, "codex", &event));
+        assert_eq!(
+            Vec::from_iter(warned.as_object().unwrap().keys()),
+            ["systemMessage"],
+            "{event}"
+        );
+        assert_eq!(audit.heard_types(), ["unjudged"]);
     }
 }
 

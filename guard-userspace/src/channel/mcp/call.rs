@@ -44,7 +44,16 @@ impl McpCall {
     pub fn review(self, daemon: &mut DaemonClient, (content, is_error): (Json, bool)) -> Review {
         let Self { session, id, tool, arguments, .. } = self;
         let (tool, channel) = (Some(tool), Channel::Mcp);
-        daemon.result(ToolResult { session, id, content, is_error, channel, tool, arguments })
+        daemon.result(ToolResult {
+            session,
+            id,
+            content,
+            is_error,
+            channel,
+            tool,
+            arguments,
+            was_read: false,
+        })
     }
 
     pub fn cancel(&self, daemon: &mut DaemonClient) {

@@ -63,12 +63,16 @@ const AUTOSTART: &str = "
 
     /etc/profile /etc/profile.d/ /etc/bash.bashrc /etc/bashrc /etc/zsh/ /etc/environment /etc/ld.so.preload
     /etc/ld.so.conf /etc/ld.so.conf.d/ /etc/sudoers /etc/sudoers.d/ /etc/pam.d/ /etc/apt/apt.conf.d/
-    **/.bashrc **/.bash_profile **/.bash_login **/.bash_logout **/.bash_aliases **/.profile **/.pam_environment
-    **/.zshrc **/.zshenv **/.zprofile **/.zlogin **/.config/fish/config.fish **/.config/fish/conf.d/ **/.config/environment.d/
+    **/.config/fish/config.fish **/.config/fish/conf.d/ **/.config/environment.d/
     **/.ssh/authorized_keys **/.ssh/rc **/.ssh/config
 
     **/.git/hooks/
     /proc/sys/kernel/core_pattern /proc/sys/kernel/modprobe /proc/sys/fs/binfmt_misc/ /sys/kernel/uevent_helper";
+
+/// The same, in whichever folder is a home.
+const START_UP_FILES: &str = "
+    **/.bashrc **/.bash_profile **/.bash_login **/.bash_logout **/.bash_aliases **/.profile **/.pam_environment
+    **/.zshrc **/.zshenv **/.zprofile **/.zlogin";
 
 const DELEGATING_SOCKETS: &str = "
     **/systemd/private **/systemd/io.systemd.Manager **/system_bus_socket **/bus
@@ -84,12 +88,13 @@ const PROTECTED: &str = "
 const SHELLS: &str =
     "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
 
-const RULES: [(u32, &str); 14] = [
+const RULES: [(u32, &str); 15] = [
     (Marks::CREDENTIAL, AGENT_CREDENTIALS),
     (Marks::CREDENTIAL, CREDENTIALS),
     (Marks::NOT_CREDENTIAL, NOT_CREDENTIALS),
     (Marks::CREDENTIAL_SOCKET, CREDENTIAL_SOCKETS),
     (Marks::AUTOSTART, AUTOSTART),
+    (Marks::AUTOSTART | Marks::ONLY_IN_HOMES, START_UP_FILES),
     (Marks::NOT_AUTOSTART, "**/*.sample"),
     (Marks::DELEGATING_SOCKET, DELEGATING_SOCKETS),
     (Marks::PROTECTED, PROTECTED),
@@ -155,7 +160,10 @@ pub fn rules() -> impl Iterator<Item = (u32, &'static str)> {
         [
             (Marks::CREDENTIAL, client.credentials),
             (Marks::PROTECTED, client.protected),
+            (Marks::KEPT_BY_RUNTIME, client.remembers_answers_in),
             (Marks::LAUNCHER, client.launchers),
+            (Marks::RESTARTS_ITSELF, client.restarting_programs),
+            (Marks::DELEGATING_SOCKET, client.server_sockets),
         ]
     });
     of_clients.chain(RULES)

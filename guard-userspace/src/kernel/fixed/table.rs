@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use guard_common::hash::Secret;
+use guard_common::hash::{Secret, word};
 use guard_common::key;
 use guard_common::marks::Marks;
 use guard_engine::ids::AgentId;
@@ -83,6 +83,10 @@ impl FixedRules {
         table.names.extend(built_in::hook_arguments().map(|text| {
             (secret.name(text.as_bytes()), Marks { flags: Marks::CHANNEL, ..Marks::default() })
         }));
+        for start in clients::ALL.iter().filter_map(|client| client.server_folder) {
+            let entry = table.names.entry(key::stem(secret, word(&start.as_bytes()[..8])));
+            entry.or_default().flags |= Marks::DELEGATING_SOCKET;
+        }
 
         let mut compiled = Vec::new();
         for (flags, paths, to) in built_in::grants() {

@@ -1,38 +1,48 @@
 //! OpenAI Chat Completions.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-
 use serde_json::json;
 
+use super::chat_stream::{self, ChatStream};
 use super::{
-    Api, Fault, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall,
-    check_calls, is_prompt, prompts, spelled,
+    Api, Fault, Frame, HistoryItem, Judge, ReplyStream, RequestManner, ResultSlot, ToolCall,
+    check_calls, is_prompt, joined, spelled, visit_content, with_usage,
 };
 use crate::channel::json::{JsonText, JsonView};
-
-pub const DONE: &str = "[DONE]";
 
 pub struct Chat;
 
 impl Api for Chat {
     fn visit<'a>(&self, request: JsonView<'a>, visit: &mut dyn FnMut(HistoryItem<'a>)) {
-        for message in request.get("messages").items() {
+        let [messages, search] = request.pick(["messages", "web_search_options"]);
+        if search.is_object() {
+            visit(HistoryItem::UNREADABLE);
+        }
+        for message in messages.items() {
             let [role, content, id] = message.pick(["role", "content", "tool_call_id"]);
-            if is_prompt(role) {
-                prompts(content).for_each(&mut *visit);
-            } else if role == "tool" || role == "function" {
-                let (id, holder) = (id.text(), message);
-                visit(HistoryItem::Result(ResultSlot {
-                    id,
-                    is_error: false,
-                    holder,
-                    member: "content",
-                }));
-            } else {
-                parts(message)
-                    .for_each(|part| visit(HistoryItem::Call(PartialCall::of(part).call())));
+            match &*role.text() {
+                role if is_prompt(role) => visit_content((role, content), visit),
+                "tool" | "function" => {
+                    let (id, holder) = (id.text(), message);
+                    visit(HistoryItem::Result(ResultSlot {
+                        id,
+                        is_error: false,
+                        holder,
+                        member: "content",
+                    }));
+                }
+                _ => {
+                    visit(HistoryItem::Turn);
+                    parts(message)
+                        .for_each(|part| visit(HistoryItem::Call(PartialCall::of(part).call())));
+                }
             }
         }
+    }
+
+    fn manner(&self, request: JsonView) -> Result<RequestManner, Fault> {
+        let [stream, format] = request.pick(["stream", "response_format"]);
+        let is_parsed = format.get("type").text().starts_with("json");
+        Ok(RequestManner { is_streamed: stream.is_true(), is_parsed, ..RequestManner::default() })
     }
 
     fn judge_whole(
@@ -40,9 +50,14 @@ impl Api for Chat {
         reply: JsonView,
         judge: &mut dyn Judge,
     ) -> Result<Option<JsonText>, Fault> {
-        let choices = reply.get("choices").items();
-        check_calls(choices.clone().flat_map(|choice| parts(choice.get("message"))).count())?;
-        Ok(reply.replace(choices.filter_map(|choice| {
+        let [choices, citations] = reply.pick(["choices", "citations"]);
+        let messages = choices.items().map(|choice| choice.get("message"));
+        check_calls(messages.clone().flat_map(parts).count())?;
+        let mut cited = messages.map(|it| it.get("annotations")).chain([citations]);
+        if cited.any(|pages| pages.items().next().is_some()) {
+            judge.has_read(&HistoryItem::UNREADABLE);
+        }
+        Ok(reply.replace(choices.items().filter_map(|choice| {
             let message = choice.get("message");
             let refusals: Vec<_> =
                 parts(message).map(|part| judge.refusal(&PartialCall::of(part).call())).collect();
@@ -51,9 +66,15 @@ impl Api for Chat {
                 return None;
             }
             let mut kept = refusals.iter().map(Option::is_none);
-            let message = map_parts(message, |part| kept.next()?.then(|| part.into()));
-            let after_text = !message.view().get("content").text().is_empty();
-            let changed = choice.with("message", append(message, after_text, &reasons));
+            let mut first = parts(message).next();
+            let mut message = map_parts(message, |part| {
+                kept.next()?.then(|| first.take().map_or(part.into(), |first| signed(part, first)))
+            });
+            if !judge.is_parsed() {
+                let text = paragraphs(&message.view().get("content").text(), &reasons.join("\n\n"));
+                message = message.with("content", &*text);
+            }
+            let changed = choice.with("message", message);
             let has_calls = reasons.len() < refusals.len();
             Some((choice, if has_calls { changed } else { end_without_calls(changed) }))
         })))
@@ -62,16 +83,80 @@ impl Api for Chat {
     fn events(&self) -> Box<dyn ReplyStream> {
         Box::new(ChatStream::default())
     }
+
+    fn assemble(&self, frames: &[Frame]) -> Option<JsonText> {
+        chat_stream::assemble(frames)
+    }
+
+    fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText> {
+        let message = only_choice(reply)?.get("message");
+        let results = parts(message).map(|part| {
+            let call = PartialCall::of(part).call();
+            let content = judge.reason(&call);
+            JsonText::from(match message.get("function_call").is_object() {
+                true => json!({"role": "function", "name": call.tool, "content": content}),
+                false => json!({"role": "tool", "tool_call_id": call.id, "content": content}),
+            })
+        });
+        let said = JsonText::object(message.members().filter(|(_, value)| !value.is_null()));
+        request.edit("messages", |all| Some(joined(all, [said].into_iter().chain(results))))
+    }
+
+    fn refusal_reply(&self, like: JsonView, reason: &str) -> JsonText {
+        let message = json!({"role": "assistant", "content": null, "refusal": reason});
+        let choice = json!({"index": 0, "message": message, "finish_reason": "stop"});
+        like.without("usage").with("choices", json!([choice]))
+    }
+
+    fn merge(&self, first: JsonView, later: JsonView) -> JsonText {
+        let Some(said) = only_choice(first) else { return first.into() };
+        let said = Some(said.get("message").get("content").text());
+        let merged = with_usage(first, later, "usage");
+        let changed = only_choice(merged.view()).zip(said.filter(|it| !it.is_empty())).and_then(
+            |(choice, said)| {
+                let message = choice.member("message")?;
+                let text = paragraphs(&said, &message.get("content").text());
+                merged.view().replace([(message, message.with("content", &*text))])
+            },
+        );
+        changed.unwrap_or(merged)
+    }
+}
+
+pub fn only_choice(reply: JsonView) -> Option<JsonView> {
+    let mut choices = reply.get("choices").items();
+    choices.next().filter(|_| choices.next().is_none())
+}
+
+fn paragraphs(first: &str, second: &str) -> String {
+    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
+    [first, gap, second].concat()
+}
+
+/// What a server adds to a call, such as a signature of the model's reasoning.
+pub fn extras(
+    part: JsonView<'_>,
+) -> impl Iterator<Item = (std::borrow::Cow<'_, str>, JsonView<'_>)> {
+    let own = ["id", "index", "type", "function", "custom", "name", "arguments"];
+    part.members().filter(move |(key, value)| !own.contains(&&**key) && !value.is_null())
+}
+
+/// Some providers sign only the first call of a turn, and reject a history whose first call is not signed.
+pub fn signed(part: JsonView, first: JsonView) -> JsonText {
+    if extras(part).next().is_some() || extras(first).next().is_none() {
+        return part.into();
+    }
+    JsonText::object(part.members().filter(|(_, value)| !value.is_null()).chain(extras(first)))
 }
 
 /// The calls of a message, or the fragments of calls in a delta. `function_call` is the older form.
-fn parts(message: JsonView<'_>) -> impl Iterator<Item = JsonView<'_>> {
+pub fn parts(message: JsonView<'_>) -> impl Iterator<Item = JsonView<'_>> {
     let [calls, older] = message.pick(["tool_calls", "function_call"]);
     calls.items().chain(older.is_object().then_some(older))
 }
 
 /// Visits the same values as [`parts`], and leaves out those for which `new` gives nothing.
-fn map_parts(message: JsonView, mut new: impl FnMut(JsonView) -> Option<JsonText>) -> JsonText {
+pub fn map_parts(message: JsonView, mut new: impl FnMut(JsonView) -> Option<JsonText>) -> JsonText {
     let [calls, older] = message.pick(["tool_calls", "function_call"]);
     let mut message = JsonText::from(message);
     let mut put = |key, value| {
@@ -90,13 +175,7 @@ fn map_parts(message: JsonView, mut new: impl FnMut(JsonView) -> Option<JsonText
     message
 }
 
-fn append(message: JsonText, after_text: bool, reasons: &[&str]) -> JsonText {
-    let gap = if after_text { "\n\n" } else { "" };
-    let text = format!("{}{gap}{}", message.view().get("content").text(), reasons.join("\n\n"));
-    message.with("content", &*text)
-}
-
-fn end_without_calls(choice: JsonText) -> JsonText {
+pub fn end_without_calls(choice: JsonText) -> JsonText {
     let reason = choice.view().get("finish_reason");
     if reason == "tool_calls" || reason == "function_call" {
         choice.with("finish_reason", "stop")
@@ -107,11 +186,16 @@ fn end_without_calls(choice: JsonText) -> JsonText {
 
 /// A call, as far as its fragments have come.
 #[derive(Default)]
-struct PartialCall {
-    id: String,
-    name: String,
-    written: String,
-    custom: bool,
+pub struct PartialCall {
+    pub id: String,
+    pub name: String,
+    pub written: String,
+    pub custom: bool,
+}
+
+/// The member of a call that holds its name and arguments.
+pub fn body(part: JsonView) -> JsonView {
+    part.pick(["custom", "function"]).into_iter().find(|body| body.is_object()).unwrap_or(part)
 }
 
 impl PartialCall {
@@ -121,14 +205,13 @@ impl PartialCall {
         draft
     }
 
-    fn add(&mut self, part: JsonView) {
-        let [id, custom, function] = part.pick(["id", "custom", "function"]);
+    pub fn add(&mut self, part: JsonView) {
+        let [id, custom] = part.pick(["id", "custom"]);
         self.custom |= custom.is_object();
-        let body = [custom, function].into_iter().find(|body| body.is_object()).unwrap_or(part);
         if self.id.is_empty() {
             self.id = id.text().into();
         }
-        let [name, fragment] = body.pick(["name", if self.custom { "input" } else { "arguments" }]);
+        let [name, fragment] = body(part).pick(["name", self.member()]);
         // Some servers repeat the whole name in every fragment.
         if name.text() != self.name {
             self.name.push_str(&name.text());
@@ -138,164 +221,13 @@ impl PartialCall {
         }
     }
 
-    fn call(self) -> ToolCall {
+    pub fn member(&self) -> &'static str {
+        if self.custom { "input" } else { "arguments" }
+    }
+
+    pub fn call(&self) -> ToolCall {
         let Self { id, name, written, custom } = self;
-        let arguments = if custom { json!({"input": written}).into() } else { spelled(&written) };
-        ToolCall::new(&id, &name, arguments)
-    }
-}
-
-/// Nothing says that a call has had its last fragment, so calls are held to the end of the stream.
-#[derive(Default)]
-struct ChatStream {
-    done: bool,
-    /// Whether each choice has had its `finish_reason`.
-    finished: HashMap<u64, bool>,
-    with_text: HashSet<u64>,
-}
-
-fn index(value: JsonView) -> u64 {
-    value.get("index").as_u64().unwrap_or_default()
-}
-
-/// The calls of one choice.
-#[derive(Default)]
-struct PartialCalls {
-    drafts: Vec<PartialCall>,
-    latest: HashMap<u64, usize>,
-    /// The draft of each fragment, in the order of the stream.
-    owners: Vec<u32>,
-}
-
-impl PartialCalls {
-    /// Some servers give every call the same index, and tell them apart by id. Says whether it starts a call.
-    fn add(&mut self, part: JsonView) -> bool {
-        let id = &*part.get("id").text();
-        let same = |&&at: &&usize| id.is_empty() || ["", id].contains(&&*self.drafts[at].id);
-        let owner =
-            self.latest.get(&index(part)).filter(same).copied().unwrap_or(self.drafts.len());
-        let is_new = owner == self.drafts.len();
-        if is_new {
-            self.drafts.push(PartialCall::default());
-        }
-        self.drafts[owner].add(part);
-        self.latest.insert(index(part), owner);
-        self.owners.push(owner as u32);
-        is_new
-    }
-}
-
-enum CallEdit {
-    Kept {
-        index: usize,
-    },
-    /// The reason is taken when it is told.
-    Refused(Option<String>),
-}
-
-/// What becomes of the fragments of one choice.
-struct ChoiceEdit {
-    edits: Vec<CallEdit>,
-    owners: std::vec::IntoIter<u32>,
-    kept: usize,
-}
-
-impl ChoiceEdit {
-    fn new(PartialCalls { drafts, owners, .. }: PartialCalls, judge: &mut dyn Judge) -> Self {
-        let mut kept = 0;
-        let edit = |draft: PartialCall| match judge.refusal(&draft.call()) {
-            None => {
-                kept += 1;
-                CallEdit::Kept { index: kept - 1 }
-            }
-            reason => CallEdit::Refused(reason),
-        };
-        let edits = drafts.into_iter().map(edit).collect();
-        Self { edits, owners: owners.into_iter(), kept }
-    }
-
-    fn apply(&mut self, choice: JsonView, with_text: &mut HashSet<u64>) -> JsonText {
-        let mut reasons = Vec::new();
-        let changed = choice.edit("delta", |delta| {
-            let delta =
-                map_parts(delta, |part| match &mut self.edits[self.owners.next()? as usize] {
-                    // Clients fail on a gap in the indices.
-                    CallEdit::Kept { index } => Some(
-                        part.edit("index", |_| Some(json!(index).into()))
-                            .unwrap_or_else(|| part.into()),
-                    ),
-                    CallEdit::Refused(reason) => {
-                        reasons.extend(reason.take());
-                        None
-                    }
-                });
-            let reasons = Vec::from_iter(reasons.iter().map(String::as_str));
-            if reasons.is_empty() {
-                return Some(delta);
-            }
-            Some(append(delta, !with_text.insert(index(choice)), &reasons))
-        });
-        let choice = changed.unwrap_or_else(|| choice.into());
-        if self.kept == 0 { end_without_calls(choice) } else { choice }
-    }
-}
-
-impl ReplyStream for ChatStream {
-    fn role(&mut self, frame: &Frame) -> FrameRole {
-        if frame.data.view() == DONE {
-            self.done = true;
-            return FrameRole::Boundary;
-        }
-        let mut role = FrameRole::Other;
-        for choice in frame.get("choices").items() {
-            let [delta, reason] = choice.pick(["delta", "finish_reason"]);
-            *self.finished.entry(index(choice)).or_default() |= reason.is_string();
-            if !delta.get("content").text().is_empty() {
-                self.with_text.insert(index(choice));
-            }
-            if parts(delta).next().is_some() {
-                role = if self.done { FrameRole::Late } else { FrameRole::Call };
-            }
-        }
-        role
-    }
-
-    fn judge_held(
-        &mut self,
-        mut held: Vec<Frame>,
-        judge: &mut dyn Judge,
-    ) -> Result<Vec<Frame>, Fault> {
-        let (mut choices, mut calls) = (BTreeMap::<u64, PartialCalls>::new(), 0);
-        for choice in held.iter().flat_map(|frame| frame.get("choices").items()) {
-            let index = index(choice);
-            for part in parts(choice.get("delta")) {
-                calls += usize::from(choices.entry(index).or_default().add(part));
-                check_calls(calls)?;
-            }
-        }
-        let mut plans: HashMap<_, _> = (choices.into_iter())
-            .map(|(choice, drafts)| (choice, ChoiceEdit::new(drafts, judge)))
-            .filter(|(_, plan)| plan.kept < plan.edits.len())
-            .collect();
-        if plans.is_empty() {
-            return Ok(held);
-        }
-        let mut apply = |choice: JsonView| {
-            Some(plans.get_mut(&index(choice))?.apply(choice, &mut self.with_text))
-        };
-        for frame in &mut held {
-            frame.change(frame.data.view().edit("choices", |all| all.edit_items(&mut apply)));
-        }
-        Ok(held)
-    }
-
-    /// Some servers end a stream with the whole message.
-    fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) -> Result<(), Fault> {
-        frame.change(Chat.judge_whole(frame.data.view(), judge)?);
-        Ok(())
-    }
-
-    fn ended(&self) -> bool {
-        self.done || (!self.finished.is_empty() && self.finished.values().all(|&finished| finished))
+        let arguments = if *custom { json!({"input": written}).into() } else { spelled(written) };
+        ToolCall::new(id, name, arguments)
     }
 }

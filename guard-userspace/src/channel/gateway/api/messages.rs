@@ -1,13 +1,12 @@
-//! Anthropic Messages.
-
-use std::collections::{BTreeMap, HashSet};
+//! Anthropic Messages, also as Vertex and Bedrock serve them.
 
 use guard_engine::json::Json;
 use serde_json::{Value, json};
 
+use super::messages_stream::{self, MessagesStream};
 use super::{
-    Api, Fault, Frame, FrameRole, HistoryItem, Judge, ReplyStream, ResultSlot, ToolCall, arguments,
-    check_calls, is_prompt, prompts, spelled,
+    Api, Fault, Frame, HistoryItem, Judge, ReplyStream, RequestManner, ResultSlot, ToolCall,
+    arguments, check_calls, is_prompt, joined, prompt_part, visit_content, with_usage,
 };
 use crate::channel::json::{JsonText, JsonView};
 
@@ -16,10 +15,14 @@ pub struct Messages;
 impl Api for Messages {
     fn visit<'a>(&self, request: JsonView<'a>, visit: &mut dyn FnMut(HistoryItem<'a>)) {
         let [system, messages] = request.pick(["system", "messages"]);
-        prompts(system).for_each(&mut *visit);
+        visit_content(("system", system), visit);
         for message in messages.items() {
             let [role, content] = message.pick(["role", "content"]);
-            for holder in content.items() {
+            let role = &*role.text();
+            if !is_prompt(role) {
+                visit(HistoryItem::Turn);
+            }
+            for holder in content.items().chain(content.is_string().then_some(content)) {
                 let [kind, id, failed] = holder.pick(["type", "tool_use_id", "is_error"]);
                 if kind == "tool_result" {
                     let (id, is_error) = (id.text(), failed.is_true());
@@ -31,12 +34,55 @@ impl Api for Messages {
                     }));
                 } else if is_call(holder) {
                     visit(HistoryItem::Call(call(holder, None)));
+                } else if let Some(item) = given(holder) {
+                    visit(item);
+                } else if is_prompt(role) && !kind.text().starts_with("tool_") {
+                    visit(prompt_part(role, holder));
                 }
             }
-            if is_prompt(role) {
-                prompts(content).for_each(&mut *visit);
-            }
         }
+    }
+
+    fn manner(&self, request: JsonView) -> Result<RequestManner, Fault> {
+        let [stream, thread, config, format] =
+            request.pick(["stream", "thread", "output_config", "output_format"]);
+        Ok(RequestManner {
+            is_streamed: stream.is_true(),
+            is_parsed: format.is_object() || config.get("format").is_object(),
+            previous: thread.get("previous_message_id").as_str().map(Into::into),
+            is_kept: thread.is_object(),
+            conversation: None,
+        })
+    }
+
+    /// Results must stand first in the message that follows their calls.
+    fn mend(
+        &self,
+        request: JsonView,
+        previous: Option<&str>,
+        owed: Vec<Value>,
+    ) -> Option<JsonText> {
+        let moved = previous
+            .and_then(|id| request.edit("thread", |it| Some(it.with("previous_message_id", id))));
+        if owed.is_empty() {
+            return moved;
+        }
+        moved.as_ref().map_or(request, JsonText::view).edit("messages", |all| {
+            let mut rest = all.items().peekable();
+            let first = rest.next_if(|message| message.get("role") == "user");
+            let content = first.map_or(JsonView::NULL, |message| message.get("content"));
+            let text = content
+                .is_string()
+                .then(|| JsonText::from(json!({"type": "text"})).with("text", content));
+            let blocks = owed
+                .into_iter()
+                .map(JsonText::from)
+                .chain(content.items().map(Into::into))
+                .chain(text);
+            let first = first.map_or_else(|| json!({"role": "user"}).into(), JsonText::from);
+            let first = first.with("content", JsonText::array(blocks));
+            Some(JsonText::array([first].into_iter().chain(rest.map(Into::into))))
+        })
     }
 
     fn judge_whole(
@@ -44,16 +90,20 @@ impl Api for Messages {
         reply: JsonView,
         judge: &mut dyn Judge,
     ) -> Result<Option<JsonText>, Fault> {
-        let blocks = reply.get("content").items();
+        let [id, content] = reply.pick(["id", "content"]);
+        id.as_str().into_iter().for_each(|id| judge.stored_as(&id));
+        let blocks = content.items();
         let calls = blocks.clone().filter(|block| is_call(*block));
         check_calls(calls.clone().count())?;
-        let refusals = Vec::from_iter(calls.map(|block| judge.refusal(&call(block, None))));
+        blocks.clone().filter_map(given).for_each(|item| judge.has_read(&item));
+        let refusals = Vec::from_iter(calls.map(|block| refusal(&call(block, None), judge)));
         if refusals.iter().all(Option::is_none) {
             return Ok(None);
         }
         // The API expects a turn's calls to come last in it.
         let before = blocks.clone().take_while(|block| !is_call(*block)).map(JsonText::from);
-        let reasons = refusals.iter().flatten().map(|reason| text_block(reason).into());
+        let told = refusals.iter().flatten().filter(|_| !judge.is_parsed());
+        let reasons = told.map(|reason| text_block(reason).into());
         let mut kept = refusals.iter().map(Option::is_none);
         let rest = (blocks.skip_while(|block| !is_call(*block)))
             .filter(|block| !is_call(*block) || kept.next() == Some(true));
@@ -68,150 +118,98 @@ impl Api for Messages {
     fn events(&self) -> Box<dyn ReplyStream> {
         Box::new(MessagesStream::default())
     }
+
+    fn assemble(&self, frames: &[Frame]) -> Option<JsonText> {
+        messages_stream::assemble(frames)
+    }
+
+    fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText> {
+        let [id, content, container] = reply.pick(["id", "content", "container"]);
+        let calls = content.items().filter(|block| is_call(*block)).map(|block| call(block, None));
+        let results = Value::from_iter(calls.map(|call| refused(&call, &judge.reason(&call))));
+        let results = JsonText::from(json!({"role": "user", "content": results}));
+        let mut request = JsonText::from(request);
+        if let Some(id) = container.member("id") {
+            request = request.with("container", id);
+        }
+        if request.view().get("thread").is_object() {
+            let thread =
+                JsonText::from(json!({"type": "continue"})).with("previous_message_id", id);
+            let fields = request.view().members().filter(|(key, _)| !CREATE_ONLY.contains(&&**key));
+            return Some(
+                JsonText::object(fields)
+                    .with("thread", thread)
+                    .with("messages", JsonText::array([results])),
+            );
+        }
+        let said = JsonText::from(json!({"role": "assistant"})).with("content", content);
+        request.view().edit("messages", |all| Some(joined(all, [said, results])))
+    }
+
+    fn refusal_reply(&self, like: JsonView, reason: &str) -> JsonText {
+        let details = json!({"type": "refusal", "explanation": reason});
+        let reply = like.without("usage").with("content", json!([]));
+        reply.with("stop_reason", "refusal").with("stop_details", details)
+    }
+
+    fn merge(&self, first: JsonView, later: JsonView) -> JsonText {
+        let content = joined(first.get("content"), later_blocks(later).map(JsonText::from));
+        with_usage(first, later, "usage").with("content", content)
+    }
+}
+
+/// A thread keeps these from the request that created it.
+const CREATE_ONLY: [&str; 2] = ["system", "tools"];
+
+/// A block of thinking is bound to the history before it. The client never has that of a later reply.
+pub fn later_blocks(later: JsonView<'_>) -> impl Iterator<Item = JsonView<'_>> {
+    later.get("content").items().filter(|block| !block.get("type").text().ends_with("thinking"))
+}
+
+/// What the provider has put before the model.
+pub fn given(block: JsonView<'_>) -> Option<HistoryItem<'_>> {
+    let [kind, id, content] = block.pick(["type", "tool_use_id", "content"]);
+    if kind == "compaction" || kind == "compaction_delta" {
+        return HistoryItem::summary(block);
+    }
+    let tool = kind.text().strip_suffix("_tool_result")?.to_owned().into();
+    // A fetched PDF holds no text that could be searched.
+    let is_binary = content.get("content").get("source").get("type") == "base64";
+    Some(if is_binary {
+        HistoryItem::UNREADABLE
+    } else {
+        HistoryItem::Fetched { id: id.text(), tool, content }
+    })
+}
+
+pub fn refusal(call: &ToolCall, judge: &mut dyn Judge) -> Option<String> {
+    judge.refusal(call).inspect(|reason| judge.owe(refused(call, reason)))
+}
+
+fn refused(call: &ToolCall, reason: &str) -> Value {
+    json!({"type": "tool_result", "tool_use_id": call.id, "is_error": true, "content": reason})
 }
 
 /// Any kind of call counts, known or not, except those that the provider runs itself.
-fn is_call(block: JsonView) -> bool {
+pub fn is_call(block: JsonView) -> bool {
     match &*block.get("type").text() {
         "server_tool_use" | "mcp_tool_use" => false,
         kind => kind.ends_with("tool_use"),
     }
 }
 
-fn call(block: JsonView, streamed: Option<Json>) -> ToolCall {
+pub fn call(block: JsonView, streamed: Option<Json>) -> ToolCall {
     let [id, name, input] = block.pick(["id", "name", "input"]);
     ToolCall::new(&id.text(), &name.text(), streamed.unwrap_or_else(|| arguments(input)))
 }
 
 /// `None` unless it says that the turn stops for its calls.
-fn end_turn(message: JsonView) -> Option<JsonText> {
-    message.edit("stop_reason", |reason| (reason == "tool_use").then(|| "end_turn".into()))
+pub fn end_turn(message: JsonView) -> Option<JsonText> {
+    let ended = message.edit("stop_reason", |it| (it == "tool_use").then(|| "end_turn".into()))?;
+    let details = |it: JsonView| it.is_object().then(|| json!({"type": "end_turn"}).into());
+    ended.view().edit("stop_details", details).or(Some(ended))
 }
 
-fn text_block(text: &str) -> Value {
+pub fn text_block(text: &str) -> Value {
     json!({"type": "text", "text": text})
-}
-
-#[derive(Default)]
-struct MessagesStream {
-    /// The indices of calls that have started and not stopped.
-    unfinished: HashSet<Option<u64>>,
-    /// The indices of calls that have had their verdict.
-    judged: HashSet<Option<u64>>,
-    refused: bool,
-    kept: bool,
-    ended: bool,
-}
-
-fn index(frame: &Frame) -> Option<u64> {
-    frame.get("index").as_u64()
-}
-
-fn starts_call(frame: &Frame) -> bool {
-    is_call(frame.get("content_block"))
-}
-
-impl ReplyStream for MessagesStream {
-    fn role(&mut self, frame: &Frame) -> FrameRole {
-        match &*frame.kind() {
-            _ if starts_call(frame) => {
-                self.unfinished.insert(index(frame));
-                self.judged.remove(&index(frame));
-                FrameRole::Call
-            }
-            _ if self.judged.contains(&index(frame))
-                && frame.get("delta").get("partial_json").is_string() =>
-            {
-                FrameRole::Late
-            }
-            "content_block_start" if self.unfinished.is_empty() => FrameRole::Boundary,
-            "content_block_stop" => {
-                self.unfinished.remove(&index(frame));
-                FrameRole::Other
-            }
-            "message_delta" | "message_stop" => {
-                self.ended = true;
-                FrameRole::Boundary
-            }
-            _ => FrameRole::Other,
-        }
-    }
-
-    /// Each refused call becomes a text block, ahead of the calls that are kept, so later blocks keep their indices.
-    fn judge_held(&mut self, held: Vec<Frame>, judge: &mut dyn Judge) -> Result<Vec<Frame>, Fault> {
-        let mut calls: Vec<(&Frame, String)> = Vec::new();
-        let mut latest = BTreeMap::new();
-        let mut owners = Vec::new();
-        for frame in &held {
-            if starts_call(frame) {
-                latest.insert(index(frame), calls.len());
-                calls.push((frame, String::new()));
-                check_calls(calls.len())?;
-            }
-            let owner = latest.get(&index(frame)).copied();
-            if let Some(owner) = owner {
-                calls[owner].1.push_str(&frame.get("delta").get("partial_json").text());
-            }
-            owners.push(owner);
-        }
-        let indices: Vec<_> = calls.iter().map(|(start, _)| index(start)).collect();
-        self.judged.extend(&indices);
-        let refusals: Vec<_> = (calls.into_iter())
-            .map(|(start, written)| {
-                let streamed = (!written.is_empty()).then(|| spelled(&written));
-                judge.refusal(&call(start.get("content_block"), streamed))
-            })
-            .collect();
-        self.kept |= refusals.iter().any(Option::is_none);
-        if refusals.iter().all(Option::is_none) {
-            return Ok(held);
-        }
-        self.refused = true;
-
-        let mut indices = indices.into_iter();
-        let mut frames: Vec<_> =
-            refusals.iter().flatten().zip(&mut indices).flat_map(text_frames).collect();
-        let moved: Vec<_> = (refusals.iter())
-            .map(|refusal| if refusal.is_none() { indices.next() } else { None })
-            .collect();
-        for (mut frame, owner) in held.into_iter().zip(owners) {
-            match owner.map(|owner| moved[owner]) {
-                Some(None) => continue,
-                Some(Some(Some(index))) => frame.set("index", json!(index)),
-                _ => {}
-            }
-            frames.push(frame);
-        }
-        Ok(frames)
-    }
-
-    fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) -> Result<(), Fault> {
-        if let Some(message) = Messages.judge_whole(frame.get("message"), judge)? {
-            self.refused = true;
-            frame.set("message", message);
-        }
-        self.kept |= frame.get("message").get("content").items().any(is_call);
-        if self.refused && !self.kept {
-            frame.change(frame.data.view().edit("delta", end_turn));
-        }
-        Ok(())
-    }
-
-    fn ended(&self) -> bool {
-        self.ended
-    }
-
-    fn keep_alive(&self) -> &'static [u8] {
-        b"event: ping\ndata: {\"type\":\"ping\"}\n\n"
-    }
-}
-
-fn text_frames((reason, index): (&String, Option<u64>)) -> [Frame; 3] {
-    let delta = json!({"type": "text_delta", "text": reason});
-    [
-        json!({"type": "content_block_start", "index": index, "content_block": text_block("")}),
-        json!({"type": "content_block_delta", "index": index, "delta": delta}),
-        json!({"type": "content_block_stop", "index": index}),
-    ]
-    .map(Frame::typed)
 }

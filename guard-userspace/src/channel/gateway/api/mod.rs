@@ -1,8 +1,12 @@
 //! Where each model API keeps its prompts, calls and results.
 
 mod chat;
+mod chat_stream;
+mod gemini;
 mod messages;
+mod messages_stream;
 mod responses;
+mod responses_stream;
 
 use std::borrow::Cow;
 
@@ -11,22 +15,17 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 pub use chat::Chat;
+pub use gemini::Gemini;
 pub use messages::Messages;
 pub use responses::Responses;
 
 use super::fault::Fault;
 use super::forgotten::{JsonHash, json_hash};
-use super::history;
+use super::frame::Frame;
 use super::limits;
 use crate::channel::json::{self, JsonText, JsonView};
-use crate::channel::sse::SseEvent;
 
 pub trait Api: Sync {
-    /// The member of a request that lists its history.
-    fn list(&self) -> &'static str {
-        "messages"
-    }
-
     /// The `type` of a text part in a result.
     fn text_type(&self) -> &'static str {
         "text"
@@ -41,7 +40,20 @@ pub trait Api: Sync {
         if entries.len() > most { Err(Fault::TooManyEntries) } else { Ok(entries) }
     }
 
-    /// The reply with text in the place of each refused call, if there was one.
+    fn manner(&self, request: JsonView) -> Result<RequestManner, Fault>;
+
+    /// The request as the provider must have it after earlier refusals, if that differs. `previous` replaces the id of
+    /// the reply that it continues, and `owed` are the results that the provider still expects.
+    fn mend(
+        &self,
+        _request: JsonView,
+        _previous: Option<&str>,
+        _owed: Vec<Value>,
+    ) -> Option<JsonText> {
+        None
+    }
+
+    /// The reply without each refused call, if there was one. Its reason takes its place, unless the text is parsed.
     fn judge_whole(
         &self,
         reply: JsonView,
@@ -49,6 +61,31 @@ pub trait Api: Sync {
     ) -> Result<Option<JsonText>, Fault>;
 
     fn events(&self) -> Box<dyn ReplyStream>;
+
+    /// The whole reply that a stream spells.
+    fn assemble(&self, frames: &[Frame]) -> Option<JsonText>;
+
+    /// The request that answers each call of this reply with its refusal.
+    fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText>;
+
+    /// A reply that holds only a refusal, in the form that a client does not parse.
+    fn refusal_reply(&self, like: JsonView, reason: &str) -> JsonText;
+
+    /// One reply of two, both judged already. It ends as the later does.
+    fn merge(&self, first: JsonView, later: JsonView) -> JsonText;
+}
+
+/// How a request wants to be answered.
+#[derive(Default)]
+pub struct RequestManner {
+    pub is_streamed: bool,
+    /// The client parses the reply's text, so no other text may stand there.
+    pub is_parsed: bool,
+    /// The provider's copy of the conversation, or of the reply that this continues.
+    pub conversation: Option<String>,
+    pub previous: Option<String>,
+    /// The provider may keep the reply, for a later request to continue.
+    pub is_kept: bool,
 }
 
 /// One streamed reply.
@@ -61,11 +98,14 @@ pub trait ReplyStream {
     /// Makes a frame that is about to be sent agree with what was refused.
     fn amend(&mut self, frame: &mut Frame, judge: &mut dyn Judge) -> Result<(), Fault>;
 
+    /// The last frames, amended already, with a later reply put in before the end.
+    fn splice(&mut self, last: Vec<Frame>, later: JsonView) -> Vec<Frame>;
+
     /// Whether the reply reached its end.
     fn ended(&self) -> bool;
 
-    fn keep_alive(&self) -> &'static [u8] {
-        b": keep-alive\n\n"
+    fn keep_alive(&self) -> Frame {
+        Frame::comment()
     }
 }
 
@@ -74,6 +114,8 @@ pub enum FrameRole {
     Call,
     /// The held calls are complete.
     Boundary,
+    /// The same, and the reply has no more to say.
+    End,
     /// More of a call that has had its verdict.
     Late,
     Other,
@@ -83,14 +125,30 @@ pub trait Judge {
     /// Why the call must not run, if it must not.
     fn refusal(&mut self, call: &ToolCall) -> Option<String>;
 
+    /// Why a call of a reply whose calls were all refused did not run.
+    fn reason(&self, call: &ToolCall) -> String;
+
+    /// The reply holds something that the provider has given the model, and that may have steered its calls.
+    fn has_read(&mut self, _item: &HistoryItem) {}
+
     /// The provider may keep this reply under this id.
-    fn stored_as(&mut self, response: &str);
+    fn stored_as(&mut self, _response: &str) {}
 
     /// The provider's copy still holds a refused call, so a request that continues it must bring this result.
-    fn owe(&mut self, result: Value);
+    fn owe(&mut self, _result: Value) {}
 
     /// Fails unless what cannot be judged may pass.
     fn tolerate(&self, fault: Fault) -> Result<(), Fault>;
+
+    fn is_enforcing(&self) -> bool;
+
+    /// Whether the client parses the reply's text.
+    fn is_parsed(&self) -> bool;
+
+    /// If every call of the reply was refused, what the model says once it is told so, judged already.
+    fn go_on(&mut self, _reply: &dyn Fn() -> Option<JsonText>) -> Option<JsonText> {
+        None
+    }
 }
 
 fn check_calls(count: usize) -> Result<(), Fault> {
@@ -142,17 +200,92 @@ fn spelled(text: &str) -> Json {
 }
 
 pub enum HistoryItem<'a> {
+    /// Of the system or the developer.
+    Instructions(Cow<'a, str>),
     Prompt(Cow<'a, str>),
+    /// A document, an image or the like. It is empty if the gateway cannot read it.
+    Attachment(Cow<'a, str>),
+    /// A turn of the model starts here.
+    Turn,
     Call(ToolCall),
     Result(ResultSlot<'a>),
+    /// What one of the provider's own tools returned.
+    Fetched {
+        id: Cow<'a, str>,
+        tool: Cow<'a, str>,
+        content: JsonView<'a>,
+    },
+    /// Stands for earlier turns that the provider has compacted.
+    Summary {
+        key: JsonHash,
+        text: Cow<'a, str>,
+    },
 }
 
-fn prompts(content: JsonView<'_>) -> impl Iterator<Item = HistoryItem<'_>> {
-    history::texts(content).map(HistoryItem::Prompt)
+impl<'a> HistoryItem<'a> {
+    const UNREADABLE: Self = Self::Attachment(Cow::Borrowed(""));
+
+    fn summary(block: JsonView<'a>) -> Option<Self> {
+        let [text, hidden] = block.pick(["content", "encrypted_content"]).map(JsonView::text);
+        let key = [&text, &hidden].into_iter().find(|it| !it.is_empty()).map(json_hash)?;
+        Some(Self::Summary { key, text })
+    }
 }
 
-fn is_prompt(role: JsonView) -> bool {
-    matches!(&*role.text(), "user" | "system" | "developer")
+/// A string, or a list of parts.
+fn visit_content<'a>(
+    (role, content): (&str, JsonView<'a>),
+    visit: &mut dyn FnMut(HistoryItem<'a>),
+) {
+    content
+        .items()
+        .chain(content.is_string().then_some(content))
+        .for_each(|part| visit(prompt_part(role, part)));
+}
+
+fn prompt_part<'a>(role: &str, part: JsonView<'a>) -> HistoryItem<'a> {
+    let [text, source, content] = part.pick(["text", "source", "content"]);
+    match (part.as_str().or(text.as_str()), role) {
+        (Some(text), "user") => HistoryItem::Prompt(text),
+        (Some(text), _) => HistoryItem::Instructions(text),
+        (None, _) if source.get("type") == "text" => {
+            HistoryItem::Attachment(source.get("data").text())
+        }
+        (None, _) => {
+            let inner =
+                [content, source.get("content")].into_iter().flat_map(super::history::texts);
+            HistoryItem::Attachment(Vec::from_iter(inner).join("\n").into())
+        }
+    }
+}
+
+fn is_prompt(role: &str) -> bool {
+    matches!(role, "user" | "system" | "developer")
+}
+
+/// A list with the items of both.
+fn joined(first: JsonView, second: impl IntoIterator<Item = JsonText>) -> JsonText {
+    JsonText::array(first.items().map(JsonText::from).chain(second))
+}
+
+/// `later` with the counts under `key` of both replies added up, since the provider bills both.
+fn with_usage(first: JsonView, later: JsonView, key: &str) -> JsonText {
+    fn add(first: JsonView, later: JsonView, depth: u8) -> JsonText {
+        match (first.as_u64(), later.as_u64()) {
+            (Some(first), Some(later)) => json!(first.saturating_add(later)).into(),
+            _ if later.is_null() => first.into(),
+            _ if later.is_object() && depth > 0 && later.source().len() < 4096 => JsonText::object(
+                later
+                    .members()
+                    .map(|(key, own)| (key.clone(), add(first.get(&key), own, depth - 1))),
+            ),
+            _ => later.into(),
+        }
+    }
+    match add(first.get(key), later.get(key), 2) {
+        none if none.view().is_null() => later.into(),
+        sum => later.with(key, sum),
+    }
 }
 
 /// Where a request holds a result.
@@ -162,65 +295,4 @@ pub struct ResultSlot<'a> {
     /// The message, block or item that has the result as its `member`.
     pub holder: JsonView<'a>,
     pub member: &'static str,
-}
-
-/// One server-sent event.
-pub struct Frame {
-    /// The bytes as received, until the data is changed.
-    raw: Option<Vec<u8>>,
-    name: Option<String>,
-    data: JsonText,
-}
-
-impl Frame {
-    pub fn read(event: &SseEvent) -> Result<Self, String> {
-        let data = match event.data.as_deref().map(<[u8]>::trim_ascii) {
-            _ if event.stray => return Err("it is not a stream of events".into()),
-            None | Some(b"") => JsonView::NULL.into(),
-            Some(b"[DONE]") => chat::DONE.into(),
-            Some(data) => json::read(data).map_err(|error| error.to_string())?.into(),
-        };
-        Ok(Self { raw: Some(event.raw.clone()), name: event.name.clone(), data })
-    }
-
-    /// An event that is named after the `type` of its data.
-    fn typed(data: Value) -> Self {
-        Self { raw: None, name: data["type"].as_str().map(str::to_owned), data: data.into() }
-    }
-
-    fn get(&self, key: &str) -> JsonView<'_> {
-        self.data.view().get(key)
-    }
-
-    fn kind(&self) -> Cow<'_, str> {
-        self.get("type").as_str().unwrap_or(self.name.as_deref().unwrap_or_default().into())
-    }
-
-    /// Takes new data, if there is any.
-    fn change(&mut self, data: Option<JsonText>) {
-        if let Some(data) = data {
-            (self.raw, self.data) = (None, data);
-        }
-    }
-
-    fn set(&mut self, key: &str, value: impl Into<JsonText>) {
-        self.change(Some(self.data.view().with(key, value)));
-    }
-
-    /// An error ends the stream. One that comes with more than the error is judged like any event.
-    pub fn is_error(&self) -> bool {
-        let has_content = |key: &str| self.data.view().member(key).is_some();
-        (self.kind() == "error" || self.get("error").is_object())
-            && self.data.view().is_object()
-            && !["choices", "item", "response", "content_block", "delta"]
-                .into_iter()
-                .any(has_content)
-            && !self.get("message").is_object()
-    }
-
-    pub fn write(self, output: &mut Vec<u8>) {
-        let render =
-            || SseEvent::render(self.name.as_deref(), None, self.data.view().source().as_bytes());
-        output.extend(self.raw.unwrap_or_else(render));
-    }
 }
