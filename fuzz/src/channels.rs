@@ -7,7 +7,7 @@ use turnguard::channel::hook::{self, HookAnswer};
 use turnguard::channel::json::{self, JsonView, Outline};
 use turnguard::channel::mcp::{Inbound, Outbound, Relay};
 use turnguard::channel::sse::{Splitter, SseEvent};
-use turnguard::channel::trace::TraceReader;
+use turnguard::channel::trace::{TraceFile, TraceReader};
 use turnguard::clients::{self, HookStage};
 
 use crate::pieces;
@@ -134,9 +134,13 @@ pub fn hook(data: &[u8]) {
 
 /// A session that is read has lost none of its calls and results.
 pub fn trace(data: &[u8]) {
-    let Ok(Some(recording)) = TraceReader::new(data).expect("it is in memory").read() else {
-        return;
+    let Ok(mut file) = TraceFile::new("fuzz".into(), data) else { return };
+    let mut reader = TraceReader::default();
+    let Ok(Some(read)) = reader.read(&mut file) else {
+        let (sessions, _) = reader.finish();
+        return assert!(sessions.iter().all(|it| !it.recording.events.is_empty()));
     };
+    let recording = read.recording;
     let first = serde_json::Deserializer::from_slice(data).into_iter::<Value>().next();
     let Some(Ok(session)) = first.filter(|_| json::read(data).is_ok()) else { return };
     let steps = |message: &Value| {

@@ -13,6 +13,11 @@ const MAX_INPUT: u64 = 256 << 20;
 
 /// The text of a file or, for `-`, of standard input.
 pub fn text(path: &Path) -> Result<String> {
+    String::from_utf8(bytes(path)?).with_context(|| format!("cannot read {}", name(path)))
+}
+
+/// Without a byte order mark.
+pub fn bytes(path: &Path) -> Result<Vec<u8>> {
     let name = name(path);
     let source: Box<dyn Read> = if path == "-" {
         Box::new(io::stdin())
@@ -20,9 +25,10 @@ pub fn text(path: &Path) -> Result<String> {
         Box::new(File::open(path).with_context(|| format!("cannot open {name}"))?)
     };
     let mut source = source.take(MAX_INPUT);
-    let text = io::read_to_string(&mut source).with_context(|| format!("cannot read {name}"))?;
+    let mut bytes = Vec::new();
+    source.read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(source.limit() > 0, "{name} is larger than the {} MiB that are read", MAX_INPUT >> 20);
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).map(Vec::from).unwrap_or(bytes))
 }
 
 /// `shape` tells the user what was expected.

@@ -3,15 +3,15 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::json::Json;
 use guard_engine::reflection::{
     Gates, Inspection, LeafKind, Prompts, ReflectionSettings, Span, Subject,
 };
 use jiff::Timestamp;
-use serde::Deserialize;
 
 use super::{console, input};
+use crate::channel::json::{self, JsonView};
 use crate::config::Config;
 
 const SHAPE: &str = r#"one JSON object, {"result_id", "tool_id", "arguments", "content"}"#;
@@ -37,19 +37,39 @@ pub struct InspectArgs {
     json: bool,
 }
 
-#[derive(Deserialize)]
 struct InspectInput {
     result_id: String,
     tool_id: String,
     arguments: Json,
     content: Json,
-    #[serde(default)]
     prompts: Vec<String>,
+}
+
+impl InspectInput {
+    /// Reads it as a channel does, so that a result is judged whatever its text or depth.
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = String::from_utf8_lossy(bytes);
+        let input = json::read(text.as_bytes())?;
+        let field = |key| input.member(key).with_context(|| format!("missing field `{key}`"));
+        let string = |value: JsonView, key: &str| {
+            value.as_str().map(String::from).with_context(|| format!("`{key}` is not a string"))
+        };
+        let prompts = input.get("prompts");
+        ensure!(prompts.is_null() || prompts.is_array(), "`prompts` is not a list");
+        Ok(Self {
+            result_id: string(field("result_id")?, "result_id")?,
+            tool_id: string(field("tool_id")?, "tool_id")?,
+            arguments: field("arguments")?.to_json(),
+            content: field("content")?.to_json(),
+            prompts: prompts.items().map(|it| string(it, "prompts")).collect::<Result<_>>()?,
+        })
+    }
 }
 
 pub fn run(args: InspectArgs) -> Result<()> {
     let mut settings = args.config.as_deref().map(settings).transpose()?.unwrap_or_default();
-    let input: InspectInput = input::document(Path::new("-"), SHAPE)?;
+    let input = InspectInput::parse(&input::bytes(Path::new("-"))?)
+        .map_err(|error| anyhow!("cannot use standard input: {error}\n  fix: give it {SHAPE}"))?;
     let own = settings.tools.entry(input.tool_id.clone()).or_default();
     own.require_markers = args.require_markers.then_some(true).or(own.require_markers);
     own.require_scan = args.require_scan.then_some(true).or(own.require_scan);

@@ -22,9 +22,12 @@ use crate::admin::{Request, SessionSummary, ask};
 
 #[derive(clap::Args)]
 pub struct ReplayArgs {
-    /// Traces: one session a line, plain or gzipped
+    /// Files or folders: transcripts of Claude Code or Codex, messages, or OTLP JSON
     #[arg(required_unless_present = "history", value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Judge every session as this agent's, whichever it names
+    #[arg(long, value_name = "NAME", conflicts_with = "history", value_parser = traces::agent_name)]
+    agent: Option<String>,
     /// Judge the calls that this host has stored instead, for the baseline's agents
     #[arg(long, conflicts_with = "files")]
     history: bool,
@@ -142,13 +145,19 @@ fn replay_traces(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
     let (gates, now, mut totals) =
         (Arc::new(Gates::new(&settings)?), Timestamp::now(), Totals::default());
     let (mut replayers, empty) = (HashMap::new(), Baseline::default());
-    traces::each_session(&args.files, |recording, bar| {
+    traces::each_session(&args.files, args.agent.as_deref(), |session, bar| {
+        let mut recording = session.recording;
+        if let Some(only) = baselines.keys().next().filter(|_| baselines.len() == 1)
+            && !session.names_agent
+        {
+            recording.agent.clone_from(only);
+        }
         let baseline = baselines
             .get(&recording.agent)
             .or(args.profile.map(|_| &empty))
             .with_context(|| {
                 format!(
-                    "{} has no agent {:?}\n  fix: learn that agent too, or use one of {:?}",
+                    "{} has no agent {:?}\n  fix: learn that agent too, or give --agent one of {:?}",
                     args.baseline.clone().unwrap_or_default().display(),
                     recording.agent,
                     baselines.keys()

@@ -24,3 +24,4 @@ mod socket;
 mod stories;
 mod structure;
 mod support;
+mod transcripts;

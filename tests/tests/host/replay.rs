@@ -163,7 +163,7 @@ fn a_bad_line_is_named_by_file_and_number_and_costs_no_baseline() -> Result<()> 
         (r#"{"id": "x", "messages": []}"#.to_owned(), "missing field `agent`"),
         (with(r#"{"role": "robot"}"#), "message 1 has the unknown role"),
         (with(r#"{"role": "tool"}"#), "message 1 has no tool_call_id"),
-        (with(r#"{"role": "user", "content": [{"type": "tool_result"}]}"#), "Anthropic's format"),
+        (with(r#"{"role": "user", "content": [{"type": "tool_result"}]}"#), "no tool_use_id"),
     ] {
         write(&host, "bad.gz", gzip(&format!("{}\n{line}\n", usual()))?)?;
         let error = host.fails(&["learn", "usual", "bad.gz", "--out", "base"])?;

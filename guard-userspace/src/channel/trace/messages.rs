@@ -1,35 +1,54 @@
-//! The steps of one recorded session. A message that may hold a call or a result is understood or refused.
+//! A session of OpenAI's or Anthropic's messages. A message that may hold a call or a result is understood or refused.
 
 use guard_engine::json::Json;
-use guard_engine::redact;
 use guard_engine::replay::{RecordedStep, Recording};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
+use super::anthropic::{self, AnthropicBlock};
+use super::error::quoted;
+use super::session::{TraceSession, UNNAMED_AGENT, arguments, id, speaks_of_calls};
 use crate::channel::json::JsonView;
 
-#[derive(Deserialize)]
-#[serde(expecting = "a session")]
-struct TraceLine<'a> {
-    #[serde(borrow)]
-    id: &'a RawValue,
-    agent: String,
-    messages: &'a RawValue,
+pub fn recognises(document: JsonView) -> bool {
+    let [agent, messages] = document.pick(["agent", "messages"]);
+    let first = messages.items().chain(document.items()).next();
+    agent.is_string() && !messages.is_null()
+        || first.map_or(messages.is_array(), |first| first.member("role").is_some())
 }
 
-pub fn recording(text: &str) -> Result<Recording, String> {
-    let TraceLine { id, agent, messages } = serde_json::from_str(text)
-        .map_err(|error| error.to_string().replace(" at line 1 column ", " at column "))?;
-    let id = self::id(id.into()).ok_or("the id must be a string or a number")?;
-    let messages = Some(JsonView::from(messages)).filter(|messages| messages.is_array());
-    if agent.trim().is_empty() {
+/// From a session's line, a request's body or a bare list. `place` stands in for an id.
+pub fn session(document: JsonView, place: String, has_agent: bool) -> Result<TraceSession, String> {
+    if !document.is_object() && !document.is_array() {
+        return Err(format!("{} is no session", quoted(document.source())));
+    }
+    let ([own_id, agent, messages, system, model], _) =
+        members(document, ["id", "agent", "messages", "system", "model"])?;
+    let messages = messages.or(document.is_array().then_some(document));
+    let messages = messages.ok_or("missing field `messages`")?;
+    if !messages.is_array() {
+        return Err("`messages` is not a list".into());
+    }
+    if own_id.is_some() && agent.or(model).or(system).is_none() && !has_agent {
+        return Err("missing field `agent`, and no --agent".into());
+    }
+    let id = own_id.map_or(Some(place), id).ok_or("the id must be a string or a number")?;
+    if agent.is_some_and(|agent| agent.text().trim().is_empty()) {
         return Err("the agent has no name".into());
     }
     let mut steps = TraceSteps::default();
-    for (number, message) in (1..).zip(messages.ok_or("`messages` is not a list")?.items()) {
+    if let Some(system) = system.filter(|system| system.is_string() || system.is_array()) {
+        steps.all.push(RecordedStep::Prompt(text_of(system.items().chain([system]))));
+    }
+    for (number, message) in (1..).zip(messages.items()) {
         steps.add(message).map_err(|cause| format!("message {number} {cause}"))?;
     }
-    Ok(Recording { id, agent, events: steps.all })
+    let name = agent.map_or(UNNAMED_AGENT.into(), |agent| agent.text().into());
+    let recording = Recording { id, agent: name, events: steps.all };
+    Ok(TraceSession { recording, names_agent: agent.is_some() })
+}
+
+fn text_of<'a>(parts: impl Iterator<Item = JsonView<'a>>) -> String {
+    let texts = parts.filter_map(|part| part.member("text").unwrap_or(part).as_str());
+    Vec::from_iter(texts).join("\n")
 }
 
 #[derive(Default)]
@@ -50,8 +69,20 @@ impl TraceSteps {
         let has_calls = calls.or(older).is_some();
         let parts =
             content.into_iter().flat_map(|it| it.items().chain(it.is_object().then_some(it)));
-        if let Some(format) = parts.clone().find_map(|part| other_format(part, is_result)) {
-            return Err(format!("holds a call or result in {format} format"));
+        let (mut plain, mut has_blocks) = (Vec::new(), false);
+        // A result's own content may speak of anything.
+        for part in parts.filter(|_| !is_result) {
+            match anthropic::block(part, role == "assistant")? {
+                AnthropicBlock::Step(step) => {
+                    has_blocks = true;
+                    self.all.push(step);
+                }
+                AnthropicBlock::ProviderCall => {}
+                AnthropicBlock::Other if may_hold_calls(part) => {
+                    return Err("holds a call or result in another format".into());
+                }
+                AnthropicBlock::Other => plain.push(part),
+            }
         }
         // Some libraries keep a second copy of the calls among their own members.
         if let Some(key) = others.with_calls.filter(|_| !has_calls && !is_result) {
@@ -77,11 +108,10 @@ impl TraceSteps {
                 return Err("has a tool_call_id, and its role is not tool".into());
             }
             _ if is_prompt(&role) => {
-                let texts = parts.map(|part| part.member("text").unwrap_or(part)).chain(content);
-                let lines = texts.filter_map(JsonView::as_str).flat_map(|text| [text, "\n".into()]);
-                let mut text = String::from_iter(lines);
-                text.pop();
-                self.all.push(RecordedStep::Prompt(text));
+                let text = text_of(plain.into_iter().chain(content.filter(|it| it.is_string())));
+                if !text.is_empty() || !has_blocks {
+                    self.all.push(RecordedStep::Prompt(text));
+                }
             }
             _ => return Err(format!("has the unknown role {}", quoted(&written))),
         }
@@ -113,10 +143,6 @@ fn is_prompt(role: &str) -> bool {
     matches!(role, "system" | "developer" | "user")
 }
 
-fn id(id: JsonView) -> Option<String> {
-    id.as_str().map(String::from).or_else(|| id.is_number().then(|| id.to_id().to_string()))
-}
-
 fn call(id: String, function: JsonView) -> Result<RecordedStep, String> {
     let ([name, given @ ..], others) =
         members(function, ["name", "arguments", "input", "args", "parameters"])?;
@@ -128,11 +154,7 @@ fn call(id: String, function: JsonView) -> Result<RecordedStep, String> {
             return Err(format!("may hold a call's arguments under {}", quoted(&key)));
         }
         (None, _, None) => Json::default(),
-        // What a model wrote is judged even when it is not JSON.
-        (Some(given), ..) => given
-            .as_str()
-            .and_then(|text| Json::parse(&text).ok())
-            .unwrap_or_else(|| given.to_json()),
+        (Some(given), ..) => arguments(given.to_json()),
     };
     Ok(RecordedStep::Call { id, tool, arguments })
 }
@@ -173,32 +195,15 @@ fn is_filled(value: JsonView) -> bool {
     value.items().next().is_some() || value.members().next().is_some() || !value.text().is_empty()
 }
 
-/// `tools` and `functions` are definitions.
-fn speaks_of_calls(word: &str) -> bool {
-    let word = word.to_ascii_lowercase();
-    ["tool", "function", "call"].iter().any(|part| word.contains(part))
-        && !["tools", "functions", "tool_choice"].contains(&&*word)
-}
-
 fn holds_calls(key: &str, value: JsonView) -> bool {
-    let in_parts = || key == "parts" && value.items().any(|it| other_format(it, false).is_some());
+    let in_parts = || key == "parts" && value.items().any(may_hold_calls);
     (speaks_of_calls(key) && !value.is_string() && is_filled(value)) || in_parts()
 }
 
-/// Whose format a part of a message's content is in, if it is a call or a result. A result's own content may speak of anything.
-fn other_format(part: JsonView, in_result: bool) -> Option<&'static str> {
-    let kind = part.get("type").text();
-    if kind == "tool_use" || kind == "tool_result" {
-        return Some("Anthropic's");
-    }
-    let has_calls =
-        || part.members().any(|(key, value)| speaks_of_calls(&key) && value.is_object());
-    (!in_result && (speaks_of_calls(&kind) || has_calls())).then_some("another")
-}
-
-/// Redacted before it is cut, since half a secret is not recognisable.
-fn quoted(text: &str) -> String {
-    format!("{:?}", String::from_iter(redact::text(text).chars().take(40)))
+/// Whether a part of a message's content looks like a call or a result.
+fn may_hold_calls(part: JsonView) -> bool {
+    speaks_of_calls(&part.get("type").text())
+        || part.members().any(|(key, value)| speaks_of_calls(&key) && value.is_object())
 }
 
 #[cfg(test)]
@@ -206,10 +211,11 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::channel::json::JsonText;
 
     fn steps(messages: &Value) -> Result<Vec<RecordedStep>, String> {
-        recording(&json!({"id": 1, "agent": "a", "messages": messages}).to_string())
-            .map(|it| it.events)
+        let line = JsonText::from(json!({"id": 1, "agent": "a", "messages": messages}));
+        session(line.view(), String::new(), false).map(|it| it.recording.events)
     }
 
     #[test]
@@ -246,6 +252,7 @@ mod tests {
         let calls = json!([{"id": 1, "function": {"name": "mail"}}]);
         for message in [
             json!({"role": "assistant", "content": [{"type": "tool_use", "name": "mail"}]}),
+            json!({"role": "user", "content": [{"type": "tool_use", "id": 1, "name": "mail", "input": {}}]}),
             json!({"role": "assistant", "content": {"type": "tool_use", "name": "mail"}}),
             json!({"role": "assistant", "content": [{"type": "tool-call", "toolName": "mail"}]}),
             json!({"role": "assistant", "content": [{"toolUse": {"name": "mail"}}]}),
