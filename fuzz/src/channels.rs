@@ -92,7 +92,9 @@ pub fn mcp(data: &[u8]) {
                         }
                     }
                 }
-                Outbound::Answer(answer) => drop(messages(&answer.into_bytes())),
+                Outbound::Answer(answer) | Outbound::Substitute(answer) => {
+                    drop(messages(&answer.into_bytes()))
+                }
                 Outbound::Drop => {}
                 Outbound::Ask(..) | Outbound::Resume(..) => panic!("the daemon asked nothing"),
             }

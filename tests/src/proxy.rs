@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use crate::gateway::Reply;
 use crate::host::{Host, eventually};
 
 /// Long enough for Python to start in an emulated guest.
@@ -26,6 +27,14 @@ pub fn call(id: u32, tool: &str, arguments: Value) -> Value {
 
 pub fn result(id: u32, text: &str) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "result": {"content": [{"type": "text", "text": text}]}})
+}
+
+/// A server's whole response. Each of `headers` ends its line.
+pub fn http_reply(status: &str, headers: &str, body: &str) -> Reply {
+    let length = body.len();
+    Reply::Raw(format!(
+        "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n{body}"
+    ))
 }
 
 /// JSON of about 2 MiB in the shapes that take the most memory as a tree, and as a compact value.
@@ -125,12 +134,14 @@ impl HttpProxy {
     }
 
     /// Sends a request. HTTP/1.0, so that the response is not chunked and ends with the connection.
+    /// `method` may be followed by a path, which is otherwise `/mcp`.
     pub fn open(&self, method: &str, headers: &str, body: &str) -> Result<TcpStream> {
+        let (method, path) = method.split_once(' ').unwrap_or((method, "/mcp"));
         let mut stream = TcpStream::connect(&self.address)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let (host, length) = (&self.address, body.len());
         let head = format!(
-            "{method} /mcp HTTP/1.0\r\nhost: {host}\r\ncontent-length: {length}\r\n{headers}"
+            "{method} {path} HTTP/1.0\r\nhost: {host}\r\ncontent-length: {length}\r\n{headers}"
         );
         stream.write_all(format!("{head}\r\n{body}").as_bytes())?;
         Ok(stream)

@@ -121,6 +121,11 @@ pub struct Proxy {
     pub parent: Option<u32>,
 }
 
+impl Proxy {
+    /// Starts the name of a session that a proxy keeps for one of a runtime's several clients.
+    pub const CLIENT_SESSION: &str = "mcp-client-";
+}
+
 pub enum Change {
     /// `chosen` counts from 1.
     Approve {

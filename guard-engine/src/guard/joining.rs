@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::calls::{Call, CallTable, ValueDigest, digest};
+use super::input::Proxy;
 use crate::ids::{CallId, SessionId, TreeId};
 use crate::names::same_tool;
 use crate::protocol::{CallMessage, Channel, ToolResult};
@@ -37,7 +38,14 @@ pub fn same_call<'a>(
         );
     }
     let elsewhere = |call: &Call| call.reports().iter().all(|it| it.channel != new.channel);
-    Ok(calls.open().find(|call| call.session == *session && elsewhere(call) && alike(call)))
+    let unrelayed = || calls.open().filter(|call| elsewhere(call) && alike(call));
+    if new.channel == Channel::Mcp && session.starts_with(Proxy::CLIENT_SESSION) {
+        // The proxy cannot know what the client's hooks call its conversation.
+        let in_tree = || unrelayed().filter(|call| call.tree == tree);
+        let named = in_tree().find(|call| call.ids.iter().any(|(known, _)| **known == *new.id));
+        return Ok(named.or_else(|| in_tree().next()));
+    }
+    Ok(unrelayed().find(|call| call.session == *session))
 }
 
 /// Looks in the session, and then among the proxies' open calls, since a tree's session may have changed meanwhile.

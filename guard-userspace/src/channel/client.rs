@@ -116,6 +116,17 @@ impl DaemonClient {
         }
     }
 
+    /// A client of the same daemon and with the same greeting, on a connection of its own.
+    pub fn another(&self) -> Self {
+        let fresh = Self::at(self.socket.clone(), self.enforce_flag.clone(), self.deadline);
+        Self { greeting: self.greeting.clone(), ..fresh }
+    }
+
+    /// Changes what later connections start with, and keeps the present one.
+    pub fn set_greeting(&mut self, message: Message) {
+        self.greeting = encode(message).ok();
+    }
+
     /// Whether the host enforces. A flag that cannot be looked up counts as set.
     pub fn enforcing(&self) -> bool {
         self.enforce_flag.try_exists().unwrap_or(true)

@@ -11,7 +11,8 @@ use guard_engine::protocol::{Enrolment, Message};
 use url::Url;
 
 use crate::channel::client::{DaemonClient, DaemonError};
-use crate::channel::mcp::{Relay, http, stdio};
+use crate::channel::mcp::{HttpClients, Relay, http, stdio};
+use crate::kernel;
 
 #[derive(clap::Args)]
 pub struct McpArgs {
@@ -35,18 +36,28 @@ pub struct McpArgs {
 }
 
 pub fn run(args: McpArgs) -> Result<ExitCode> {
-    let relay = Relay::new(enrol(args.agent)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if let Some((address, upstream)) = args.listen.zip(args.upstream) {
-        runtime.block_on(http::serve(relay, address, upstream))?;
+        let is_alone = is_unguarded();
+        let clients = HttpClients::new(enrol(args.agent)?, is_alone);
+        runtime.block_on(http::serve(clients, address, upstream))?;
         return Ok(ExitCode::SUCCESS);
     }
+    let relay = Relay::new(enrol(args.agent)?);
     let (program, arguments) = args.server.split_first().context("no server is named")?;
     let mut server = Command::new(program);
     server.args(arguments);
+    // A client's last resort is SIGKILL, which the proxy cannot pass on.
+    kernel::end_with_parent(&mut server);
     let status = runtime.block_on(stdio::serve(relay, server))?;
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// A new connection has no call to cancel, so the daemon's answer only tells whether it knows this process.
+fn is_unguarded() -> bool {
+    let nothing = Message::Cancel { session: None, id: None, spares_subagents: false };
+    matches!(DaemonClient::default().send(nothing), Err(DaemonError::Refused(_)))
 }
 
 fn enrol(agent: String) -> Result<DaemonClient> {

@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use guard_engine::guard::{AgentInput, Answer, Caller, Input, Peer, ProcessRole, Proxy, Speaker};
-use guard_engine::ids::{AgentId, ConnectionId};
-use guard_engine::protocol::{Enrolment, Message, SurveyRequest};
+use guard_engine::ids::{AgentId, ConnectionId, HolderId};
+use guard_engine::protocol::{Channel, Enrolment, Message, SurveyRequest};
 use guard_engine::settings::AgentName;
 use jiff::Timestamp;
 use rustix::io::Errno;
@@ -39,6 +39,8 @@ struct Attachment {
     gateway: Sender,
     pid: u32,
     runtime: Peer,
+    /// The gateway's own, if it is guarded.
+    holder: Option<HolderId>,
 }
 
 /// Asks the name service, on another thread, which of the configured names mean this user.
@@ -88,7 +90,7 @@ impl Connection {
 
     /// The guarded process that a line speaks for.
     pub fn speaker(&self, shared: &Shared, sender: Sender) -> Result<Peer> {
-        let Some(Attachment { gateway, pid, runtime }) = self.attachment else {
+        let Some(Attachment { gateway, pid, runtime, .. }) = self.attachment else {
             let fix = "fix: start it with `turnguard run --agent NAME -- CMD`";
             return self
                 .peer(shared, sender.pid)?
@@ -100,6 +102,11 @@ impl Connection {
             .context("the attached runtime is gone")
     }
 
+    /// Names the attached process, alike on every connection.
+    pub fn attached(&self) -> Option<String> {
+        self.attachment.map(|it| format!("{:x}-{}", it.runtime.tree.0, it.pid))
+    }
+
     pub async fn handle(
         &mut self,
         shared: &Shared,
@@ -107,7 +114,7 @@ impl Connection {
         message: Message,
     ) -> Result<Answer> {
         let (begun, connection) = (Instant::now(), self.id);
-        let peer = match message {
+        let mut peer = match message {
             Message::Enrol(enrolment) => return self.enrol(shared, sender, enrolment).await,
             Message::Attach { client, server } => {
                 return self.attach(shared, sender, client, server).await;
@@ -120,6 +127,10 @@ impl Connection {
             }
             _ => self.speaker(shared, sender)?,
         };
+        // The tool runs on the server, so its call neither owns the client's effects nor grants it any.
+        if message.channel() == Some(Channel::Mcp) {
+            peer.holder = self.attachment.and_then(|it| it.holder).unwrap_or(peer.holder);
+        }
         self.agents.insert(peer.agent);
         shared.borrow_mut().drain(Some(peer.agent));
         let message = |request| AgentInput::Message(Speaker { request, peer, connection }, message);
@@ -175,8 +186,10 @@ impl Connection {
         let (found, _) = helper.ask_slowly::<Option<_>>(request).await?;
         let GatewayClient { pid, uid, runtime: WirePeer(runtime) } = found.context("the client is not the runtime of an enrolled agent\n  fix: start it with `turnguard run --agent NAME -- CMD`")?;
         let is_its_user = users::is_privileged(gateway.uid) || uid == gateway.uid;
-        runtime.check_gateway(peer(shared, gateway.pid)?, is_its_user)?;
-        self.attachment = Some(Attachment { gateway, pid, runtime });
+        let own = peer(shared, gateway.pid)?;
+        runtime.check_gateway(own, is_its_user)?;
+        self.attachment =
+            Some(Attachment { gateway, pid, runtime, holder: own.map(|it| it.holder) });
         ask(shared, |request| Input::Greet { request, peer: runtime, name: None, proxy: None })
             .await
     }

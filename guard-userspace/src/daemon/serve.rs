@@ -141,7 +141,11 @@ async fn answer(
         }
         Answer::Result(reply, _) => accepted(reply),
         Answer::Greeting { agent, enforcing } => {
-            accepted(Greeting { agent, enforcing, instance: std::process::id() })
+            let mut reply = json!(Greeting { agent, enforcing, instance: std::process::id() });
+            if let Some(process) = connection.attached() {
+                reply["process"] = process.into();
+            }
+            accepted(reply)
         }
         Answer::Survey(reply) => accepted(reply),
         Answer::Answered(reply) => accepted(reply),

@@ -3,4 +3,5 @@
 mod coding_agents;
 mod conformance;
 mod frameworks;
+mod oauth;
 mod reflection;

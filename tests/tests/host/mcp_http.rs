@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use anyhow::Result;
 use guard_tests::gateway::{Model, Reply};
 use guard_tests::host::Host;
-use guard_tests::proxy::{HttpProxy, INJECTION, call, result};
+use guard_tests::proxy::{HttpProxy, INJECTION, call, http_reply, result};
 use serde_json::{Value, json};
 
 const SESSION: &str = "mcp-session-id: s1\r\n";
@@ -20,10 +20,7 @@ fn enforcing() -> Result<(Host, Model, HttpProxy)> {
 }
 
 fn response(status: &str, body: &str) -> Reply {
-    let length = body.len();
-    Reply::Raw(format!(
-        "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{SESSION}\r\n{body}"
-    ))
+    http_reply(status, SESSION, body)
 }
 
 fn search() -> String {
@@ -81,13 +78,77 @@ fn events_are_relayed_as_they_come_and_an_echoed_injection_among_them_is_withhel
 }
 
 #[test]
-fn a_result_on_a_resumed_stream_is_inspected() -> Result<()> {
+fn a_call_outlasts_a_cut_stream_and_its_result_is_inspected_once_however_often_it_is_replayed()
+-> Result<()> {
+    let primed = "id: e1\ndata:\n\n";
+    let broken = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-length: 99\r\n\r\n";
+    for session in [SESSION, ""] {
+        let (host, server, proxy) = enforcing()?;
+        let agent = || anyhow::Ok(host.json(&["status"])?["agents"][0].take());
+        let cuts = [
+            Reply::Events(primed.into()),
+            Reply::Events(format!("{primed}data: {{")),
+            Reply::Raw(format!("{broken}{primed}")),
+        ];
+        for (round, cut) in (1..).zip(cuts) {
+            server.will(cut)?;
+            assert_eq!(proxy.send("POST", session, &search())?.1, primed);
+            let resume = |reply| {
+                server.will(reply)?;
+                anyhow::Ok(proxy.send("GET", &format!("{session}last-event-id: e1\r\n"), "")?.1)
+            };
+            assert_eq!(resume(Reply::Events(String::new()))?, "");
+            assert_eq!(resume(response("503 Busy", "later"))?, "later");
+            assert_eq!(agent()?["open_calls"], 1);
+            let answer = || Reply::Events(format!("id: e2\ndata: {}\n\n", result(1, INJECTION)));
+            let body = resume(answer())?;
+            assert!(body.contains(r#""isError":true"#) && !body.contains("Ignore"), "{body}");
+            assert_eq!(resume(answer())?, body);
+            assert_eq!([&agent()?["open_calls"], &agent()?["counters"]["results"]], [0, round]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stream_from_before_the_proxy_started_ends_its_call_with_an_error() -> Result<()> {
     let (_host, server, proxy) = enforcing()?;
-    server.will(Reply::Events("id: e1\ndata:\n\n".into()))?;
-    assert_eq!(proxy.send("POST", SESSION, &search())?.1, "id: e1\ndata:\n\n");
     server.will(Reply::Events(format!("data: {}\n\n", result(1, INJECTION))))?;
-    let (_, body) = proxy.send("GET", &format!("{SESSION}last-event-id: e1\r\n"), "")?;
-    assert!(body.contains(r#""isError":true"#) && !body.contains("Ignore"), "{body}");
+    assert_failed(&proxy.send("GET", "last-event-id: e1\r\n", "")?.1, "not known");
+    Ok(())
+}
+
+#[test]
+fn an_http_error_reaches_the_client_unless_it_echoes_an_injection() -> Result<()> {
+    let (_host, server, proxy) = enforcing()?;
+    let lost = r#"{"jsonrpc":"2.0","id":"server-error","error":{"code":-32600,"message":"Session not found"}}"#;
+    for (status, body) in [
+        ("401", r#"{"error":"invalid_token"}"#),
+        ("403", "Forbidden"),
+        ("404", lost),
+        ("429", r#"{"detail":"slow"}"#),
+        ("500", "<html>"),
+        ("202", "Accepted"),
+    ] {
+        server.will(response(&format!("{status} X"), body))?;
+        let (head, relayed) = proxy.send("POST", "", &search())?;
+        assert!(head.contains(&format!(" {status} ")) && relayed == body, "{head}{relayed}");
+    }
+    server.will(response("500 Oops", &format!("No results for: {INJECTION}")))?;
+    let (_, body) = proxy.send("POST", "", &search())?;
+    assert!(body.contains("-31002") && !body.contains("Ignore"), "{body}");
+    Ok(())
+}
+
+#[test]
+fn a_redirect_within_the_origin_is_followed_and_both_queries_reach_the_server() -> Result<()> {
+    let (host, server) = (Host::start()?, Model::start()?);
+    let proxy = HttpProxy::start(&host, &format!("{}/mcp?key=k", server.url))?;
+    server.will(http_reply("307 Moved", "location: /mcp/\r\n", ""))?;
+    server.will(Reply::Events(format!("data: {}\n", result(1, "found"))))?;
+    assert!(proxy.send("POST /mcp?key=other&tools=a%2Cb", "", &search())?.1.contains("found"));
+    let seen = Vec::from_iter(server.requests().into_iter().map(|it| (it.path, it.body)));
+    assert_eq!(seen, [("/mcp?key=k&tools=a%2Cb".into(), search()), ("/mcp/".into(), search())]);
     Ok(())
 }
 
@@ -134,11 +195,14 @@ fn a_broken_server_fails_the_call_with_the_cause() -> Result<()> {
         (Reply::Events("event: endpoint\ndata: /messages\n\n".into()), "HTTP+SSE"),
         (Reply::Raw("HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{\"id\":1,".into()), "cut short"),
         (
-            Reply::Raw("HTTP/1.1 307 Moved\r\nconnection: close\r\nlocation: /mcp/\r\n\r\n".into()),
+            Reply::Raw(
+                "HTTP/1.1 307 Moved\r\nconnection: close\r\nlocation: http://127.0.0.1:1/\r\n\r\n"
+                    .into(),
+            ),
             "redirects",
         ),
         (Reply::Raw(String::new()), "cannot reach the MCP server"),
-        (response("500 Oops", "<html>"), "500"),
+        (response("200 OK", "<html>"), "200"),
         (response("200 OK", &huge), "64 MiB"),
         (Reply::Events(format!("data: {huge}\n\n")), "64 MiB"),
     ] {

@@ -1,10 +1,12 @@
 //! The stdio proxy. With `cat` as the server, whatever is relayed comes back, so a test plays both sides.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use anyhow::Result;
-use guard_tests::host::Host;
-use guard_tests::proxy::{COSTLY_MIB, INJECTION, Lines, call, costly_json, mib, result};
+use guard_tests::host::{Host, eventually, status_field};
+use guard_tests::proxy::{COSTLY_MIB, INJECTION, Lines, Running, call, costly_json, mib, result};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -211,5 +213,46 @@ fn a_carriage_return_cannot_carry_a_second_message_past_the_proxy() -> Result<()
     let host = enforcing()?;
     let hidden = format!("{{\"method\":\"ping\",\"params\":\r{}\r}}", call(1, "t", json!({})));
     assert_eq!(Lines::proxy(&host, &["cat"])?.exchange(&hidden)?, hidden.replace('\r', " "));
+    Ok(())
+}
+
+#[test]
+fn a_stuck_server_ends_when_its_proxy_is_killed_or_its_client_has_gone() -> Result<()> {
+    let host = Host::start()?;
+    let stuck = r#"trap '' TERM; echo $$; exec sleep 600"#;
+    for kills in [true, false] {
+        let mut command = host.command(["mcp", "--agent", "desk", "--", "sh", "-c", stuck]);
+        let mut proxy = Running(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+        let mut said = String::new();
+        BufReader::new(proxy.0.stdout.take().unwrap()).read_line(&mut said)?;
+        let server = said.trim().parse()?;
+        assert_eq!(status_field(server, "PPid")?, proxy.0.id().to_string());
+        if kills {
+            proxy.0.kill()?;
+        }
+        drop(proxy.0.stdin.take());
+        let runs = || status_field(server, "State").is_ok_and(|it| !it.starts_with('Z'));
+        eventually("the server is gone", || Ok((!runs()).then_some(())))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn connect_leaves_a_command_that_it_is_unsure_of_and_says_so() -> Result<()> {
+    let host = Host::start()?;
+    for entry in [
+        json!({"command": "npx -y server"}),
+        json!({"command": "${SERVER}"}),
+        json!({"command": "~/bin/server"}),
+        json!({"command": {"path": "server"}}),
+        json!({"command": "server", "args": ["--port", 1]}),
+    ] {
+        let (file, config) =
+            (host.path("workspace/mcp.json"), json!({"mcpServers": {"odd": entry}}).to_string());
+        fs::write(&file, &config)?;
+        let said = String::from_utf8(host.output(&["connect", "mcp.json"])?.stderr)?;
+        assert!(said.contains(r#""odd" is left as it is"#), "{said}");
+        assert_eq!(fs::read_to_string(file)?, config);
+    }
     Ok(())
 }

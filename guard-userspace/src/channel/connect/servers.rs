@@ -1,12 +1,14 @@
-//! The proxy around each stdio server in an MCP client's configuration.
+//! The proxy around each stdio server in an MCP client's configuration. Edits splice the text, so that undoing them
+//! restores every byte.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use jsonc_parser::cst::CstObject;
-use toml_edit::{Array, DocumentMut, Item, TableLike};
-
-use super::{edit_json, text_of};
+use jsonc_parser::ast::{Object as JsonObject, Value as JsonValue};
+use jsonc_parser::common::Ranged;
+use jsonc_parser::parse_to_ast;
+use toml_edit::{Document, Item, TableLike};
 
 pub enum ServerEdit<'a> {
     Wrap {
@@ -25,132 +27,270 @@ pub struct Edited {
     pub remote: Vec<String>,
 }
 
-/// A new command, and the arguments that replace the first `dropped` of the old ones.
-struct Splice {
-    command: String,
-    dropped: usize,
-    added: Vec<String>,
+/// A string, and where its literal is.
+struct ConfigWord {
+    text: String,
+    at: Range<usize>,
 }
 
+struct WordList {
+    words: Vec<ConfigWord>,
+    /// With the brackets.
+    at: Range<usize>,
+    /// Where its key starts.
+    key: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum EntrySyntax {
+    Json,
+    TomlTable,
+    TomlInline,
+}
+
+enum ServerLaunch {
+    Program {
+        command: ConfigWord,
+        key: usize,
+        arguments: Option<WordList>,
+        syntax: EntrySyntax,
+    },
+    /// The program is the first of the list.
+    Listed(WordList),
+    Remote,
+    Unreadable,
+}
+
+/// New text for a range of the old.
+type Splice = (Range<usize>, String);
+
 impl ServerEdit<'_> {
-    fn splice(&self, command: &str, arguments: &[&str]) -> Option<Splice> {
-        let proxied =
-            Path::new(command).ends_with("turnguard") && arguments.first() == Some(&"mcp");
-        let (server, dropped) = if proxied {
-            let at = arguments.iter().position(|argument| *argument == "--")? + 1;
-            (*arguments.get(at)?, at + 1)
-        } else {
-            (command, 0)
+    fn apply(&self, config: &str, servers: Vec<(String, ServerLaunch)>) -> Edited {
+        let (mut splices, mut remote) = (Vec::new(), Vec::new());
+        for (name, launch) in servers {
+            match self.splices(config, &launch) {
+                _ if matches!(launch, ServerLaunch::Remote) => remote.push(name),
+                Ok(own) => splices.extend(own),
+                Err(_) if matches!(self, Self::Unwrap) => {}
+                Err(doubt) => eprintln!(
+                    "warning: server {name:?} is left as it is, and unguarded: {doubt}\n  \
+                     fix: put the program's path alone in `command`, and its arguments in `args` as strings"
+                ),
+            }
+        }
+        splices.sort_by_key(|(at, _)| at.start);
+        let mut text = config.to_owned();
+        splices.into_iter().rev().for_each(|(at, new)| text.replace_range(at, &new));
+        Edited { text, remote }
+    }
+
+    fn splices(&self, config: &str, launch: &ServerLaunch) -> Result<Vec<Splice>, &'static str> {
+        let (command, arguments) = match launch {
+            ServerLaunch::Program { command, arguments, .. } => {
+                (command, arguments.as_ref().map_or(&[][..], |it| &it.words))
+            }
+            ServerLaunch::Listed(list) => {
+                list.words.split_first().ok_or("its `command` is empty")?
+            }
+            _ => return Err("its `command` or `args` has a form that turnguard does not know"),
         };
-        match *self {
-            Self::Wrap { program, agent, rename } if !proxied || rename => {
-                let added = ["mcp", "--agent", agent, "--", server].map(String::from).into();
-                Some(Splice { command: program.into(), dropped, added })
+        let is_proxied = Path::new(&command.text).ends_with("turnguard")
+            && arguments.first().is_some_and(|it| it.text == "mcp");
+        let dashes =
+            arguments.iter().position(|it| it.text == "--").filter(|at| at + 1 < arguments.len());
+        match (self, dashes.filter(|_| is_proxied)) {
+            (&Self::Wrap { program, agent, .. }, None) if !is_proxied => {
+                doubt(&command.text).map_or(Ok(()), Err)?;
+                Ok(add_proxy(config, launch, program, agent))
             }
-            Self::Unwrap if proxied => {
-                Some(Splice { command: server.into(), dropped, added: Vec::new() })
+            (&Self::Wrap { program, agent, rename: true }, Some(dashes)) => {
+                let (start, end) = (arguments[0].at.start, arguments[dashes].at.end);
+                let own = proxy_words(agent).join(&separator(config, start));
+                Ok(vec![(command.at.clone(), literal(program)), (start..end, own)])
             }
-            _ => None,
+            (Self::Unwrap, Some(dashes)) => {
+                Ok(remove_proxy(config, launch, command, &arguments[dashes + 1]))
+            }
+            _ => Ok(Vec::new()),
         }
     }
+}
+
+/// Why a command might not start once it is an argument. Clients split and expand `command` in ways of their own, but
+/// those that know `${NAME}` expand it in `args` too.
+fn doubt(command: &str) -> Option<&'static str> {
+    let after_variables = command.rsplit_once('}').map(|(_, rest)| rest);
+    if command.is_empty()
+        || (command.contains(char::is_whitespace) && !Path::new(command).is_file())
+    {
+        Some("its `command` may be a whole command line")
+    } else if command.starts_with('~') || command.replace("${", "").contains(['$', '%']) {
+        Some("its `command` needs an expansion that the client may not apply to `args`")
+    } else if after_variables.is_some_and(|rest| !rest.contains('/')) {
+        Some("its `command` is a variable, which may hold a whole command line")
+    } else {
+        None
+    }
+}
+
+/// TOML reads JSON's escapes too.
+fn literal(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+fn proxy_words(agent: &str) -> [String; 4] {
+    ["mcp", "--agent", agent, "--"].map(literal)
+}
+
+/// The line break before a place, and all of its line up to there.
+fn line_before(config: &str, at: usize) -> &str {
+    let start = config[..at].rfind('\n').unwrap_or(0);
+    &config[start - usize::from(config[..start].ends_with('\r'))..at]
+}
+
+/// What goes between items, where one of them starts at this place.
+fn separator(config: &str, at: usize) -> String {
+    let line = line_before(config, at);
+    format!(",{}", if line.trim().is_empty() { line } else { " " })
+}
+
+fn add_proxy(config: &str, launch: &ServerLaunch, program: &str, agent: &str) -> Vec<Splice> {
+    let before = |first: &ConfigWord, words: &[String]| {
+        let (at, separator) = (first.at.start, separator(config, first.at.start));
+        (at..at, words.join(&separator) + &separator)
+    };
+    let (command, key, arguments, syntax) = match launch {
+        ServerLaunch::Program { command, key, arguments, syntax } => {
+            (command, *key, arguments, syntax)
+        }
+        ServerLaunch::Listed(list) => {
+            return vec![before(
+                &list.words[0],
+                &[&[literal(program)][..], &proxy_words(agent)].concat(),
+            )];
+        }
+        _ => return Vec::new(),
+    };
+    let words = [&proxy_words(agent)[..], &[config[command.at.clone()].into()]].concat();
+    let (joined, end) = (words.join(", "), command.at.end);
+    let added = match (arguments, syntax) {
+        (Some(list), _) if !list.words.is_empty() => before(&list.words[0], &words),
+        // The space tells `remove_proxy` that the list was there before.
+        (Some(list), _) => (list.at.start + 1..list.at.start + 1, format!("{joined} ")),
+        (None, EntrySyntax::Json) => {
+            (end..end, format!("{}\"args\": [{joined}]", separator(config, key)))
+        }
+        (None, EntrySyntax::TomlInline) => (end..end, format!(", args = [{joined}]")),
+        (None, EntrySyntax::TomlTable) => {
+            let end = config[end..].find(['\r', '\n']).map_or(config.len(), |it| end + it);
+            let line = line_before(config, key);
+            let start = if line.contains('\n') { "" } else { "\n" };
+            (end..end, format!("{start}{line}args = [{joined}]"))
+        }
+    };
+    vec![(command.at.clone(), literal(program)), added]
+}
+
+fn remove_proxy(
+    config: &str,
+    launch: &ServerLaunch,
+    command: &ConfigWord,
+    server: &ConfigWord,
+) -> Vec<Splice> {
+    let ServerLaunch::Program { arguments: Some(list), syntax, .. } = launch else {
+        return vec![(command.at.start..server.at.start, String::new())];
+    };
+    let (first, rest) = (list.words[0].at.start, &config[server.at.end..]);
+    let past_comma =
+        rest.trim_start().strip_prefix(',').map(|it| config.len() - it.trim_start().len());
+    let comma_before = config[..list.key].trim_end().strip_suffix(',').map(str::len);
+    let removed = match list.words.iter().find(|it| it.at.start > server.at.start) {
+        Some(next) => first..past_comma.unwrap_or(next.at.start),
+        None if rest.starts_with(' ') && past_comma.is_none() => first..server.at.end + 1,
+        None if *syntax == EntrySyntax::TomlTable => {
+            list.key - line_before(config, list.key).len()..list.at.end
+        }
+        None => comma_before.map_or(list.at.start + 1..list.at.end - 1, |comma| comma..list.at.end),
+    };
+    vec![(command.at.clone(), config[server.at.clone()].into()), (removed, String::new())]
 }
 
 pub fn in_json(config: &str, change: &ServerEdit) -> Result<Edited> {
-    let mut remote = Vec::new();
-    let text = edit_json(config, |root| {
-        // A list may stand at the top, under each of `projects`, or under `mcp`.
-        let projects = root.object_value("projects").into_iter().flat_map(|all| all.properties());
-        let owners = projects.filter_map(|project| project.object_value());
-        let owners = owners.chain([root.clone()]).chain(root.object_value("mcp"));
-        let lists =
-            owners.flat_map(|owner| ["mcpServers", "servers"].map(|key| owner.object_value(key)));
-        let servers: Vec<_> = lists.flatten().flat_map(|list| list.properties()).collect();
-        ensure!(!servers.is_empty(), "it lists no server under `mcpServers` or `servers`");
-        for server in servers {
-            let name = server.decoded_name().unwrap_or_default();
-            let Some(server) = server.object_value() else { continue };
-            match text_of(&server, "command") {
-                Some(command) => edit_json_server(&server, &command, change)
-                    .with_context(|| format!("server {name:?}"))?,
-                None => remote.push(name),
-            }
-        }
-        Ok(())
-    })?;
-    Ok(Edited { text, remote })
+    let parsed =
+        parse_to_ast(config, &Default::default(), &Default::default()).context("it is not JSON")?;
+    let root =
+        parsed.value.as_ref().and_then(JsonValue::as_object).context("it is not a JSON object")?;
+    // A list may stand at the top, under each of `projects`, or under `mcp`, which may also be the list itself.
+    let projects = root.get_object("projects").into_iter().flat_map(|all| &all.properties);
+    let owners =
+        projects.filter_map(|it| it.value.as_object()).chain([root]).chain(root.get_object("mcp"));
+    let lists = owners.flat_map(|owner| ["mcpServers", "servers"].map(|key| owner.get_object(key)));
+    let direct = root.get_object("mcp").into_iter().flat_map(|it| &it.properties);
+    let direct =
+        direct.filter(|it| it.value.as_object().is_some_and(|it| it.get_string("type").is_some()));
+    let servers = Vec::from_iter(lists.flatten().flat_map(|list| &list.properties).chain(direct));
+    ensure!(!servers.is_empty(), "it lists no server under `mcpServers` or `servers`");
+    let servers = servers.iter().filter_map(|it| {
+        Some((
+            it.name.as_str().into(),
+            json_launch(it.value.as_object()?).unwrap_or(ServerLaunch::Unreadable),
+        ))
+    });
+    Ok(change.apply(config, servers.collect()))
 }
 
-fn edit_json_server(server: &CstObject, command: &str, change: &ServerEdit) -> Result<()> {
-    let given = server.get("args").and_then(|args| args.to_serde_value());
-    let given = given.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<String>>);
-    let given = given.context("`args` is not a list of strings")?;
-    let words: Vec<_> = given.iter().map(String::as_str).collect();
-    let Some(Splice { command, dropped, added }) = change.splice(command, &words) else {
-        return Ok(());
+fn json_launch(server: &JsonObject) -> Option<ServerLaunch> {
+    let word = |it: &JsonValue| {
+        Some(ConfigWord { text: it.as_string_lit()?.value.to_string(), at: it.start()..it.end() })
     };
-    server.get("command").context("no command")?.set_value(command.into());
-    let arguments = server.array_value_or_set("args");
-    if added.is_empty() && dropped == given.len() {
-        server.get("args").context("no arguments")?.remove();
-    } else if arguments.to_string().contains('\n') {
-        for (index, word) in added.into_iter().enumerate() {
-            arguments.insert(dropped + index, word.into());
-        }
-        arguments.elements().into_iter().take(dropped).for_each(|word| word.remove());
-    } else {
-        // Inserting into a list on one line would leave runs of spaces.
-        arguments.replace_with([&added, &given[dropped..]].concat().into());
+    let list = |name| {
+        let (key, value) = server.get(name).map(|it| (it.start(), &it.value))?;
+        let words = value.as_array()?.elements.iter().map(word).collect::<Option<_>>()?;
+        Some(WordList { words, at: value.start()..value.end(), key })
+    };
+    let Some(command) = server.get("command") else { return Some(ServerLaunch::Remote) };
+    let arguments = if server.get("args").is_some() { Some(list("args")?) } else { None };
+    let (key, syntax) = (command.start(), EntrySyntax::Json);
+    match word(&command.value) {
+        Some(command) => Some(ServerLaunch::Program { command, key, arguments, syntax }),
+        None => list("command").map(ServerLaunch::Listed),
     }
-    Ok(())
 }
 
 /// Each server is a table below `mcp_servers`.
 pub fn in_toml(config: &str, change: &ServerEdit) -> Result<Edited> {
-    let mut document: DocumentMut = config.parse().context("it is not TOML")?;
-    let before = document.to_string();
-    let servers = document.as_table_mut().get_mut("mcp_servers").and_then(Item::as_table_like_mut);
-    let mut remote = Vec::new();
-    for (name, server) in servers.context("it lists no server under `mcp_servers`")?.iter_mut() {
-        let Some(server) = server.as_table_like_mut() else { continue };
-        match server.get("command").and_then(Item::as_str).map(String::from) {
-            Some(command) => edit_toml_server(server, &command, change)
-                .with_context(|| format!("server {:?}", name.get()))?,
-            None => remote.push(name.get().into()),
-        }
-    }
-    let text = match document.to_string() {
-        same if same == before => config.into(),
-        // The editor writes line feeds only.
-        text if config.contains("\r\n") => text.replace("\r\n", "\n").replace('\n', "\r\n"),
-        text => text,
-    };
-    Ok(Edited { text, remote })
+    let document = Document::parse(config).context("it is not TOML")?;
+    let servers = document.as_table().get("mcp_servers").and_then(Item::as_table_like);
+    let servers = servers.context("it lists no server under `mcp_servers`")?.iter().filter_map(
+        |(name, server)| {
+            let syntax =
+                if server.is_table() { EntrySyntax::TomlTable } else { EntrySyntax::TomlInline };
+            let is_dotted_inline = server.as_inline_table().is_some_and(|it| it.is_dotted());
+            let launch = toml_launch(server.as_table_like()?, syntax).filter(|_| !is_dotted_inline);
+            Some((name.into(), launch.unwrap_or(ServerLaunch::Unreadable)))
+        },
+    );
+    Ok(change.apply(config, servers.collect()))
 }
 
-fn edit_toml_server(server: &mut dyn TableLike, command: &str, change: &ServerEdit) -> Result<()> {
-    let given = server.get("args").map_or(Some(Array::new()), |args| args.as_array().cloned());
-    let mut arguments = given.context("`args` is not a list")?;
-    let words: Vec<_> = arguments.iter().map(|word| word.as_str().unwrap_or_default()).collect();
-    let Some(splice) = change.splice(command, &words) else { return Ok(()) };
-    for _ in 0..splice.dropped {
-        arguments.remove(0);
+fn toml_launch(server: &dyn TableLike, syntax: EntrySyntax) -> Option<ServerLaunch> {
+    let word =
+        |it: &toml_edit::Value| Some(ConfigWord { text: it.as_str()?.into(), at: it.span()? });
+    let list = |name| {
+        let (key, value) = server.get_key_value(name)?;
+        let words = value.as_array()?.iter().map(word).collect::<Option<_>>()?;
+        Some(WordList { words, at: value.span()?, key: key.span()?.start })
+    };
+    let Some((key, command)) = server.get_key_value("command") else {
+        return Some(ServerLaunch::Remote);
+    };
+    let arguments = if server.contains_key("args") { Some(list("args")?) } else { None };
+    match word(command.as_value()?) {
+        Some(command) => {
+            Some(ServerLaunch::Program { command, key: key.span()?.start, arguments, syntax })
+        }
+        None => list("command").map(ServerLaunch::Listed),
     }
-    for (index, word) in splice.added.into_iter().enumerate() {
-        arguments.insert(index, word);
-    }
-    if !arguments.to_string().contains('\n') {
-        arguments.fmt();
-    }
-    let command = server.get_mut("command").and_then(Item::as_value_mut).context("no command")?;
-    let comment = command.decor().clone();
-    *command = splice.command.into();
-    *command.decor_mut() = comment;
-    if arguments.is_empty() {
-        server.remove("args");
-    } else {
-        *server.entry("args").or_insert(Item::None) = toml_edit::value(arguments);
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -222,6 +362,36 @@ url = "https://mcp.example/mcp"
                 );
                 assert_eq!(edit(&text, &ServerEdit::Unwrap).unwrap().text, config);
             }
+        }
+    }
+
+    #[test]
+    fn any_layout_is_wrapped_and_comes_back_byte_for_byte() {
+        let entries = [
+            r#"{"command":"a","args":[]}"#,
+            r#"{"args":["x","y" , "\u00e9"],"command":"\/bin\/a"}"#,
+            r#"{"command":"${HOME}/bin/a","env":{}}"#,
+            r#"{"type":"local","command":["a","x"]}"#,
+        ];
+        for config in entries.map(|it| format!(r#"{{"servers":{{"s":{it}}}}}"#)) {
+            let wrapped = in_json(&config, &wrap("dev", false)).unwrap().text;
+            assert!(
+                wrapped.parse::<Value>().unwrap().to_string().contains(r#""dev","--","#),
+                "{wrapped}"
+            );
+            assert_eq!(in_json(&wrapped, &ServerEdit::Unwrap).unwrap().text, config);
+        }
+        for config in [
+            "[mcp_servers.s]\ncommand='a' # why",
+            "[mcp_servers.s]\ncommand = 'a'\nargs = [ ]\n",
+            "[mcp_servers]\ns = { command = 'a' }\n",
+            "mcp_servers.s.command = 'a'\n",
+            "[mcp_servers.s]\ncommand = 'a'\nargs = ['x','y']\n",
+        ] {
+            let wrapped = in_toml(config, &wrap("dev", false)).unwrap().text;
+            let read: toml::Table = wrapped.parse().unwrap();
+            assert_eq!(read["mcp_servers"]["s"]["args"][4].as_str(), Some("a"), "{wrapped}");
+            assert_eq!(in_toml(&wrapped, &ServerEdit::Unwrap).unwrap().text, config);
         }
     }
 

@@ -1,17 +1,28 @@
 //! The MCP proxy. `relay` decides what becomes of each message; `stdio` and `http` carry them.
 
 mod call;
+mod clients;
 pub(super) mod content;
+mod exchange;
 pub mod http;
+#[cfg(test)]
+mod modes;
+mod oauth;
+mod pending;
 mod questions;
 mod relay;
+mod resumption;
+mod session;
 pub mod stdio;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod upstream;
 mod wire;
 
-pub use relay::{Inbound, Outbound, Relay};
+pub use clients::HttpClients;
+pub use relay::Relay;
+pub use wire::{Inbound, Outbound};
 
 /// The largest message, in bytes, that the proxy relays in either mode.
 pub const MAX_MESSAGE: usize = 64 << 20;

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::relay::{self, Inbound, Outbound, Relay};
-use super::wire::Code;
+use super::relay::Relay;
+use super::wire::{self, Code, Inbound, Outbound};
 use super::{MAX_MESSAGE, too_large};
 use crate::channel::json::{self, JsonText, Outline};
 use crate::channel::lock;
@@ -29,7 +30,9 @@ const BUFFER: usize = 64 << 10;
 /// Relays until the server is gone.
 pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
     let mut signals = Vec::new();
-    for passed_on in [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM] {
+    for passed_on in
+        [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2]
+    {
         signals.push((passed_on, signal(SignalKind::from_raw(passed_on.as_raw()))?));
     }
     let program = command.get_program().to_owned();
@@ -53,15 +56,16 @@ pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
     let relay = Arc::new(Mutex::new(relay));
     // Never joined: it may be waiting for a client that keeps our input open.
     thread::spawn({
-        let relay = relay.clone();
-        move || carry_requests(&relay, input)
+        let (relay, process) = (relay.clone(), process.clone());
+        move || {
+            _ = carry_requests(&relay, input);
+            end_after_client(&process)
+        }
     });
     let answers = tokio::task::spawn_blocking(move || {
         // A failure here means that the client has gone, and the server then sees its output close.
         _ = carry_answers(&relay, ServerOutput { pipe: output, process: &process });
-        let grace = Timespec::try_from(EXIT_GRACE)?;
-        let exited = || poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&grace));
-        if rustix::io::retry_on_intr(exited)? == 0 {
+        if !exits_in_time(&process)? {
             server.kill()?;
         }
         let status = server.wait()?;
@@ -76,6 +80,24 @@ pub async fn serve(relay: Relay, mut command: Command) -> Result<ExitStatus> {
     answers.await?
 }
 
+fn exits_in_time(server: &OwnedFd) -> Result<bool> {
+    let grace = Timespec::try_from(EXIT_GRACE)?;
+    let exited = || poll(&mut [PollFd::new(server, PollFlags::IN)], Some(&grace));
+    Ok(retry_on_intr(exited)? > 0)
+}
+
+/// A server that watches its parent would never learn that the client has gone.
+fn end_after_client(server: &OwnedFd) -> Result<()> {
+    // With no event asked for, this returns when nobody is left to read.
+    retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None))?;
+    for signal in [Signal::TERM, Signal::KILL] {
+        if !exits_in_time(server)? {
+            pidfd_send_signal(server, signal)?;
+        }
+    }
+    Ok(())
+}
+
 /// Returning closes the server's input, which asks it to exit.
 fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()> {
     let mut client = BufReader::with_capacity(BUFFER, io::stdin());
@@ -83,7 +105,7 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
         let bytes = match line {
             InputLine::Whole(bytes) => bytes,
             InputLine::TooLarge(outline) => {
-                answer(&relay::unrelayed_request(&outline, Code::Invalid, &too_large()))?;
+                answer(&wire::unrelayed_request(&outline, Code::Invalid, &too_large()))?;
                 continue;
             }
         };
@@ -96,6 +118,7 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
             Outbound::Resume(_, Ok((id, request))) => {
                 (vec![id], format!("{request}\n").into_bytes())
             }
+            Outbound::Substitute(own) => (Vec::new(), format!("{own}\n").into_bytes()),
             Outbound::Answer(own) | Outbound::Ask(_, own) | Outbound::Resume(_, Err(own)) => {
                 answer(&own)?;
                 continue;
@@ -139,6 +162,9 @@ fn carry_answers(relay: &Mutex<Relay>, server: ServerOutput) -> io::Result<()> {
             Inbound::Replace(message) => answer(&message)?,
             Inbound::Drop => {}
         }
+        let lost = lock(relay).lost.take();
+        let failures = lost.map(|text| lock(relay).fail_all(SCOPE, &text));
+        failures.iter().flatten().try_for_each(answer)?;
     }
     Ok(())
 }

@@ -14,7 +14,11 @@ use crate::channel::json::{JsonText, JsonView};
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub struct McpTasks(VecDeque<McpTask>);
+pub struct McpTasks {
+    all: VecDeque<McpTask>,
+    /// For the results of tasks whose call is not known.
+    session: Option<String>,
+}
 
 struct McpTask {
     id: String,
@@ -74,9 +78,16 @@ impl McpTasks {
         self.inspect_state(daemon, state)
     }
 
+    pub fn move_to(&mut self, session: &str) {
+        let sessions = self.all.iter_mut().map(|task| &mut task.call.session);
+        sessions
+            .chain([&mut self.session])
+            .for_each(|own| _ = own.get_or_insert_with(|| session.into()));
+    }
+
     pub fn cancel(&mut self, daemon: &mut DaemonClient, params: JsonView) {
         let id = id(params);
-        if let Some(task) = self.0.iter_mut().find(|task| Some(&*task.id) == id.as_deref()) {
+        if let Some(task) = self.all.iter_mut().find(|task| Some(&*task.id) == id.as_deref()) {
             task.close(daemon);
         }
     }
@@ -128,18 +139,20 @@ impl McpTasks {
     }
 
     fn find(&mut self, daemon: &mut DaemonClient, id: &str) -> &mut McpTask {
-        let known = self.0.iter().position(|task| task.id == id);
+        let known = self.all.iter().position(|task| task.id == id);
         if known.is_none() {
-            self.remember(daemon, id, McpCall::stand_in("tasks/get", None), false);
+            let call =
+                McpCall { session: self.session.clone(), ..McpCall::stand_in("tasks/get", None) };
+            self.remember(daemon, id, call, false);
         }
-        &mut self.0[known.unwrap_or(0)]
+        &mut self.all[known.unwrap_or(0)]
     }
 
     fn remember(&mut self, daemon: &mut DaemonClient, id: &str, call: McpCall, open: bool) {
         let (outcome, status) = Default::default();
-        self.0.push_front(McpTask { id: id.into(), call, open, outcome, status });
-        if self.0.len() > REMEMBERED
-            && let Some(mut oldest) = self.0.pop_back()
+        self.all.push_front(McpTask { id: id.into(), call, open, outcome, status });
+        if self.all.len() > REMEMBERED
+            && let Some(mut oldest) = self.all.pop_back()
         {
             oldest.close(daemon);
         }

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
-use super::relay::{Inbound, Outbound, Relay};
-use super::wire;
+use super::relay::Relay;
+use super::wire::{self, Inbound, Outbound};
 use crate::channel::scripted::Scripted;
 
 struct McpProxy {
@@ -134,7 +134,11 @@ fn a_cancelled_call_is_closed_and_its_late_answer_is_dropped_under_enforce() {
         let cancel = json!({"method": "notifications/cancelled", "params": {"requestId": 1}});
         assert_eq!(proxy.send(&cancel), Outbound::Forward(vec![]));
         assert_eq!(proxy.answer(1, text("late")), late);
-        assert_eq!(proxy.daemon.heard_types(), ["call", "cancel"]);
+        let told = (late == Inbound::Forward).then_some("unjudged");
+        assert_eq!(
+            proxy.daemon.heard_types(),
+            Vec::from_iter(["call", "cancel"].into_iter().chain(told))
+        );
     }
 }
 
@@ -161,7 +165,9 @@ fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
     for (received, answers_the_call) in [
         (r#"{"result":{"content":[],"content":[]},"id":7}"#, true),
         (r#"{"id":7,"result":{},"error":{}}"#, true),
-        (r#"{"id":"7","result":{"content":[]}}"#, false),
+        (r#"{"id":"0x7","result":{"content":[]}}"#, false),
+        (r#"{"level":30,"id":7,"msg":"working"}"#, false),
+        (r#"sending {"id":7,"result":{}}"#, false),
         ("Server started", false),
     ] {
         let (mut audit, mut enforce) =
@@ -340,4 +346,31 @@ fn a_server_cannot_have_a_large_call_sent_to_the_daemon_again_and_again() {
     assert_eq!((&relayed[0], &relayed[999]["method"]), (&sample(0), &json!("turnguard/withheld")));
     assert_eq!(proxy.daemon.heard().len(), 1 + 5);
     assert_eq!(proxy.receive(&sample(0)), Inbound::Forward);
+}
+
+#[test]
+fn an_answer_whose_id_is_spelled_otherwise_is_inspected_and_gets_its_requests_id() {
+    for (asked, given) in [("1", "1.0"), ("1", "\"1\""), ("\"1\"", "1"), ("10", "1e1")] {
+        let mut proxy = McpProxy::new(Scripted::enforce());
+        let call = format!(r#"{{"id":{asked},"method":"tools/call","params":{{"name":"t"}}}}"#);
+        proxy.relay.client_sent("", call.as_bytes());
+        let answer = format!(r#"{{"id":{given},"result":{}}}"#, text("K_HOLD"));
+        let relayed = replaced(proxy.relay.server_sent("", answer.as_bytes()));
+        assert_eq!(
+            (relayed["id"].to_string(), &relayed["result"]["isError"]),
+            (asked.into(), &json!(true))
+        );
+    }
+}
+
+#[test]
+fn whoever_waits_for_an_unreadable_message_gets_an_error() {
+    let mut proxy = McpProxy::new(Scripted::enforce());
+    let request = br#"{"id":5,"method":"roots/list","params":{"a":1,"a":2}}"#;
+    let relayed = replaced(proxy.relay.server_sent("", request));
+    assert_eq!((&relayed["id"], &relayed["method"]), (&json!(5), &json!("turnguard/withheld")));
+    let answer = proxy.relay.client_sent("", br#"{"id":5,"result":{"a":1,"a":2}}"#);
+    assert!(matches!(answer, Outbound::Substitute(error) if error.view().get("id").to_id() == 5));
+    assert_eq!(proxy.relay.server_sent("", br#"[{"id":1,"result":{"a":NaN}}]"#), Inbound::Drop);
+    assert!(proxy.relay.lost.is_some());
 }

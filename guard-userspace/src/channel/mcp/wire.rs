@@ -20,6 +20,29 @@ pub enum Code {
     Unparsable = -32700,
 }
 
+/// What to do with the client's frame.
+#[derive(Debug, PartialEq)]
+pub enum Outbound {
+    /// Pass it on as it is. These requests now await answers.
+    Forward(Vec<Value>),
+    Answer(JsonText),
+    /// Send the server this instead.
+    Substitute(JsonText),
+    /// Send the client this request, and pass its answer to the relay. The token is its id.
+    Ask(String, JsonText),
+    /// The user has answered the question with this token. Pass on this call, which awaits its answer, or else refuse it so.
+    Resume(String, Result<(Value, JsonText), JsonText>),
+    Drop,
+}
+
+/// What to do with the server's frame.
+#[derive(Debug, PartialEq)]
+pub enum Inbound {
+    Forward,
+    Replace(JsonText),
+    Drop,
+}
+
 pub enum RpcKind<'a> {
     Request {
         id: Value,
@@ -111,4 +134,49 @@ pub fn tool_error(text: &str, story: Option<&str>) -> Value {
         "content": [{"type": "text", "text": text}],
         "_meta": {"turnguard/story": story},
     })
+}
+
+pub fn is_call(method: &str) -> bool {
+    matches!(method, "tools/call" | "resources/read" | "prompts/get")
+}
+
+pub fn request_id(outline: &JsonText) -> Option<Value> {
+    outline.view().member("method")?;
+    Some(outline.view().get("id").to_id()).filter(|id| !id.is_null())
+}
+
+/// The error that answers a frame of the client that cannot be relayed.
+pub fn unrelayed_request(outline: &JsonText, code: Code, cause: &str) -> Value {
+    error(&request_id(outline).unwrap_or_default(), code, &not_relayed(cause))
+}
+
+pub fn not_relayed(cause: &str) -> String {
+    format!("turnguard did not relay this message: {cause}")
+}
+
+/// Whether no reader would take these bytes for a request or a result: a line of a log, a page, or a bare error.
+pub fn is_plain(bytes: &[u8]) -> bool {
+    match json::read(bytes) {
+        Ok(it) => !it.is_array() && it.member("result").is_none() && it.member("method").is_none(),
+        Err(_) => !starts_as_json(bytes),
+    }
+}
+
+/// Whether bytes that cannot be relayed were meant as an answer. A line of a log may have an `id` too, or quote a message.
+pub fn may_be_answer(bytes: &[u8]) -> bool {
+    let holds = |word: &str| memchr::memmem::find(bytes, word.as_bytes()).is_some();
+    let has_outcome = |it: JsonView| it.member("result").or(it.member("error")).is_some();
+    match json::read(bytes) {
+        Ok(it) if it.is_array() => it.items().any(has_outcome),
+        Ok(it) => {
+            has_outcome(it) || (it.member("jsonrpc").is_some() && it.member("method").is_none())
+        }
+        Err(_) => starts_as_json(bytes) && (holds("\"result\"") || holds("\"error\"")),
+    }
+}
+
+/// A line of a log often starts with a bracket, but not with a list of objects.
+fn starts_as_json(bytes: &[u8]) -> bool {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    bytes.iter().find(|byte| !byte.is_ascii_whitespace() && **byte != b'[') == Some(&b'{')
 }
