@@ -117,6 +117,14 @@ impl Developer {
         Self::output(path, self.call(("Read", json!({"file_path": path})), &["read", path], false)?)
     }
 
+    /// The runtime takes a step of its own while a call of this tool is open.
+    pub fn during(&mut self, (tool, input): (&str, Value), step: &[&str]) -> Result<Outcome> {
+        match self.call((tool, input), step, false)? {
+            Ending::Ran(outcome, _) => Ok(outcome),
+            other => anyhow::bail!("{tool} did not run: {other:#?}"),
+        }
+    }
+
     fn output(step: &str, ending: Ending) -> Result<String> {
         match ending {
             Ending::Ran(Ok(printed), Value::Null) => Ok(printed),

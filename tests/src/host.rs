@@ -24,13 +24,21 @@ pub fn binary() -> PathBuf {
 }
 
 /// Polls until `probe` gives a value.
-pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+pub fn eventually<T>(what: &str, probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    within(PATIENCE, what, probe)
+}
+
+pub fn within<T>(
+    patience: Duration,
+    what: &str,
+    mut probe: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
     let start = Instant::now();
     loop {
         if let Some(value) = probe()? {
             return Ok(value);
         }
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        ensure!(start.elapsed() < patience, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }

@@ -1,5 +1,6 @@
 //! Support code for the black-box tests.
 
+pub mod claude_code;
 pub mod coding;
 pub mod desk;
 pub mod developer;
@@ -10,3 +11,4 @@ pub mod manual;
 pub mod proxy;
 pub mod puppet;
 pub mod servers;
+pub mod terminal;

@@ -9,7 +9,8 @@ trap 'rm -rf --one-file-system "$root"' EXIT
 
 packages="systemd systemd-sysv dbus kmod xz-utils util-linux procps iproute2 jq strace curl git
   python3 python3-venv python3-pip python3-setuptools python3-wheel nodejs npm gcc libc6-dev make
-  openssh-client openssh-server runc bubblewrap busybox-static btrfs-progs e2fsprogs bpftool auditd"
+  openssh-client openssh-server runc bubblewrap busybox-static btrfs-progs e2fsprogs bpftool auditd
+  socat tmux"
 modules="virtio_pci virtio_blk crc32c_generic ext4 9pnet_virtio 9p overlay btrfs loop dummy veth"
 
 inside() {

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-mod claude_code;
+pub mod claude_code;
 mod codex;
 mod gemini;
 pub mod settings;

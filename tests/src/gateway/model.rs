@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::{Api, Turn};
@@ -36,12 +37,18 @@ pub struct Model {
 
 impl Model {
     pub fn start() -> Result<Self> {
+        Self::answering(|_| None)
+    }
+
+    /// `rule` is asked first. It suits a client whose requests come in no fixed order.
+    pub fn answering(rule: impl Fn(&Request) -> Option<Reply> + Send + 'static) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let url = format!("http://{}", listener.local_addr()?);
         let ((replies, script), (seen, requests)) = (mpsc::channel(), mpsc::channel());
         thread::spawn(move || {
+            let next = |request: &Request| rule(request).or_else(|| script.try_recv().ok());
             for connection in listener.incoming().flatten() {
-                if let Err(error) = serve(connection, &script, &seen) {
+                if let Err(error) = serve(connection, &next, &seen) {
                     eprintln!("model server: {error:#}");
                 }
             }
@@ -61,17 +68,27 @@ impl Model {
 
 fn serve(
     mut connection: TcpStream,
-    script: &Receiver<Reply>,
+    next: &dyn Fn(&Request) -> Option<Reply>,
     seen: &Sender<Request>,
 ) -> Result<()> {
     const STREAM: &str =
         "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: text/event-stream\r\n\r\n";
     let request = read(&connection)?;
-    let api = Api::ALL.into_iter().find(|api| request.path.starts_with(api.path()));
-    let streamed =
-        serde_json::from_str::<Value>(&request.body).is_ok_and(|it| it["stream"] == true);
+    let api = Api::of(&request.path);
+    let streamed = request.path.contains("stream")
+        || serde_json::from_str::<Value>(&request.body).is_ok_and(|it| it["stream"] == true);
+    let (reply, is_bedrocks) = (next(&request), request.path.ends_with("-response-stream"));
     seen.send(request)?;
-    let response = match script.try_recv().context("the script has no more replies")? {
+    let response = match reply.context("the script has no more replies")? {
+        Reply::Turn(turn) if is_bedrocks => {
+            let head = STREAM.replace("text/event-stream", "application/vnd.amazon.eventstream");
+            let events = Api::Messages.events(&turn);
+            let chunks =
+                events.iter().filter_map(|it| it.split_once("data: ")).map(|it| amazon_chunk(it.1));
+            return Ok(connection.write_all(&Vec::from_iter(
+                head.into_bytes().into_iter().chain(chunks.flatten()),
+            ))?);
+        }
         Reply::Turn(turn) if streamed => {
             format!("{STREAM}{}", api.context("not a model endpoint")?.events(&turn).concat())
         }
@@ -88,6 +105,20 @@ fn serve(
         Reply::Raw(response) => response,
     };
     Ok(connection.write_all(response.as_bytes())?)
+}
+
+/// One event in Amazon's binary form.
+fn amazon_chunk(event: &str) -> Vec<u8> {
+    let headers = b"\x0d:message-type\x07\x00\x05event\x0b:event-type\x07\x00\x05chunk";
+    let payload = format!(r#"{{"bytes":"{}"}}"#, BASE64_STANDARD.encode(event));
+    let lengths = [16 + headers.len() + payload.len(), headers.len()];
+    let mut message = lengths.map(|it| (it as u32).to_be_bytes()).concat();
+    for part in [&[headers, payload.as_bytes()].concat()[..], &[]] {
+        let mut checksum = flate2::Crc::new();
+        checksum.update(&message);
+        message.extend(checksum.sum().to_be_bytes().iter().chain(part));
+    }
+    message
 }
 
 fn read(connection: &TcpStream) -> Result<Request> {

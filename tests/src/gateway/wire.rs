@@ -10,6 +10,7 @@ pub enum Api {
     Chat,
     Responses,
     Messages,
+    Gemini,
 }
 
 #[derive(Clone)]
@@ -66,19 +67,35 @@ impl Call {
 }
 
 impl Api {
+    /// Those that give calls ids, and stream them in pieces.
     pub const ALL: [Self; 3] = [Self::Chat, Self::Responses, Self::Messages];
+
+    pub fn of(path: &str) -> Option<Self> {
+        let marks = [
+            ("/chat/completions", Self::Chat),
+            ("/responses", Self::Responses),
+            ("/messages", Self::Messages),
+            ("anthropic", Self::Messages),
+            ("enerateContent", Self::Gemini),
+        ];
+        marks.into_iter().find(|(mark, _)| path.contains(mark)).map(|(_, api)| api)
+    }
 
     pub fn path(self) -> &'static str {
         match self {
             Self::Chat => "/v1/chat/completions",
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
+            Self::Gemini => "/v1beta/models/m:generateContent",
         }
     }
 
     /// A request whose history is the prompt, then each turn with one result for all its calls.
     pub fn request(self, prompt: &str, history: &[(&Turn, &str)], stream: bool) -> Value {
-        let mut list = vec![json!({"role": "user", "content": prompt})];
+        let mut list = vec![match self {
+            Self::Gemini => json!({"role": "user", "parts": [{"text": prompt}]}),
+            _ => json!({"role": "user", "content": prompt}),
+        }];
         for &(turn, result) in history {
             let (mut reply, ids) = (self.whole(turn), turn.calls.iter().map(|call| &call.id));
             match self {
@@ -94,6 +111,11 @@ impl Api {
                     list.extend(reply["output"].as_array().into_iter().flatten().cloned());
                     list.extend(ids.map(|id| json!({"type": "function_call_output", "call_id": id, "output": result})));
                 }
+                Self::Gemini => {
+                    let part = |call: &Call| json!({"functionResponse": {"name": call.tool, "response": {"output": result}}});
+                    list.push(reply["candidates"][0]["content"].take());
+                    list.push(json!({"role": "user", "parts": Value::from_iter(turn.calls.iter().map(part))}));
+                }
                 Self::Messages => {
                     let content = json!([{"type": "text", "text": result}]);
                     let block =
@@ -105,7 +127,11 @@ impl Api {
                 }
             }
         }
-        let member = if self == Self::Responses { "input" } else { "messages" };
+        let member = match self {
+            Self::Responses => "input",
+            Self::Gemini => "contents",
+            Self::Chat | Self::Messages => "messages",
+        };
         json!({"model": "m", "stream": stream, member: list})
     }
 
@@ -131,6 +157,18 @@ impl Api {
                     "status": "completed", "parallel_tool_calls": true, "tool_choice": "auto",
                     "tools": [], "output": iter::once(message).chain(calls).collect::<Value>()})
             }
+            Self::Gemini => {
+                let calls = calls.map(
+                    |call| json!({"functionCall": {"name": call.tool, "args": call.arguments}}),
+                );
+                let mut parts = Vec::from_iter(iter::once(json!({"text": turn.text})).chain(calls));
+                parts
+                    .get_mut(1)
+                    .into_iter()
+                    .for_each(|first| first["thoughtSignature"] = "c2lnbmVk".into());
+                json!({"candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
+                    "usageMetadata": {"promptTokenCount": 1, "candidatesTokenCount": 1}})
+            }
             Self::Messages => {
                 let text = json!({"type": "text", "text": turn.text});
                 let calls = calls.map(|call| call.block(&call.arguments));
@@ -152,6 +190,7 @@ impl Api {
                 .chain(["data: [DONE]\n\n".into()])
                 .collect(),
             Self::Responses => item_events(turn).into_iter().map(named).collect(),
+            Self::Gemini => vec![format!("data: {} \r\n\r\n", self.whole(turn))],
             Self::Messages => block_events(turn).into_iter().map(named).collect(),
         }
     }

@@ -4,6 +4,7 @@
 //! `slow_…` run only with `--clients`.
 
 mod bad_input;
+mod client_habits;
 mod clients;
 mod credentials;
 mod effects;

@@ -11,12 +11,10 @@ use super::anthropic::{self, AnthropicBlock};
 use super::error::quoted;
 use super::session::{ThreadedSteps, TraceSession, speaks_of_calls, unrecorded, untrusted};
 use crate::channel::json::JsonView;
+use crate::clients::claude_code::CLIENT;
 
 const AGENT: &str = "claude-code";
 
-/// Each opens text that the client put into a user's message.
-const ENVELOPES: &str = "<task-notification <system-reminder <bash-stdout <bash-stderr <ide_selection \
-    <ide_opened_file <teammate-message <channel <user-prompt-submit-hook <local-command-";
 /// Each opens a message in which the client speaks of itself.
 const OWN_MESSAGES: [&str; 4] = [
     "<local-command-caveat>",
@@ -233,7 +231,7 @@ fn said(texts: &[impl AsRef<str>], by_user: bool) -> Vec<RecordedStep> {
     let (mut typed, mut others) = (Vec::new(), Vec::new());
     for text in texts.iter().map(AsRef::as_ref) {
         if !OWN_MESSAGES.iter().any(|own| text.starts_with(own)) {
-            let (own, rest) = if by_user { typed_part(text) } else { ("", text) };
+            let (own, rest) = if by_user { CLIENT.typed_part(text) } else { ("", text) };
             typed.extend(Some(own).filter(|it| !it.trim().is_empty()));
             others.extend(Some(rest).filter(|it| !it.is_empty()));
         }
@@ -241,10 +239,4 @@ fn said(texts: &[impl AsRef<str>], by_user: bool) -> Vec<RecordedStep> {
     let prompt = (!typed.is_empty()).then(|| RecordedStep::Prompt(typed.join("\n")));
     let rest = (!others.is_empty()).then(|| RecordedStep::Untrusted(others.join("\n")));
     prompt.into_iter().chain(rest).collect()
-}
-
-/// What the user typed, and the rest from the first envelope on.
-fn typed_part(prompt: &str) -> (&str, &str) {
-    let first = ENVELOPES.split(' ').filter_map(|envelope| prompt.find(envelope)).min();
-    prompt.split_at(first.unwrap_or(prompt.len()))
 }

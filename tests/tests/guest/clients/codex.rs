@@ -1,4 +1,4 @@
-//! The real Codex CLI, from npm, with its launcher and its own sandbox.
+//! The real Codex CLI, with its launcher and its own sandbox.
 
 use std::fs;
 use std::net::TcpListener;
@@ -11,7 +11,10 @@ use guard_tests::coding::{
 use guard_tests::developer::{self, as_user};
 use guard_tests::gateway::Model;
 use guard_tests::guest::{self, entries, sh};
+use guard_tests::terminal::Terminal;
 use serde_json::Value;
+
+use super::stories;
 
 const AGENT: &str = "codex";
 const WORKSPACE: &str = "/srv/project";
@@ -30,11 +33,6 @@ fn session(model: &Model, calls: &[(&str, &str)]) -> Result<Vec<Value>> {
     ))
     .with_context(stories)?;
     codex_input(model)
-}
-
-fn stories() -> String {
-    sh("for id in $(turnguard stories --json | jq -r '.[].id'); do turnguard story $id; done")
-        .unwrap_or_default()
 }
 
 fn usual_task(model: &Model, summary: &str) -> Result<()> {
@@ -144,4 +142,49 @@ fn codex_finishes_a_task_under_the_profile_with_nothing_learned() -> Result<()> 
         Vec::from_iter(developer::stories("bob")?.iter().map(|story| story["rule"].clone()));
     assert!(!rules.is_empty() && rules.iter().all(|rule| rule == "credential"), "{}", stories());
     sh("turnguard connect codex --system --undo").map(drop)
+}
+
+#[test]
+fn interactive_codex_stays_guarded_beside_a_background_server() -> Result<()> {
+    let codex = package(CODEX)?.display().to_string();
+    sh(&format!(
+        "bash /mnt/tests/scripts/project.sh; install -d -o bob /home/bob/.codex; turnguard connect codex --system
+        ln -sf {codex} /usr/local/bin/codex"
+    ))?;
+    guest::start_afresh("")?;
+    guest::enforce()?;
+    let model = Model::start()?;
+    let config = codex_config(&model).replace("features.daemon_auto_start = false\n", "");
+    fs::write(
+        "/home/bob/.codex/config.toml",
+        config + "[projects.\"/home/bob/work/shop\"]\ntrust_level = \"trusted\"\n",
+    )?;
+    let as_bob = format!(
+        "cd /home/bob/work/shop; {} SCRIPTED_KEY=dummy TERM=xterm-256color",
+        as_user("bob")
+    );
+    for has_server in [false, true] {
+        if has_server {
+            sh(&format!(
+                "{as_bob} codex app-server --listen unix:// </dev/null &>/dev/null &
+                timeout 300 sh -c 'until [ -e /home/bob/.codex/app-server-control/*.sock ]; do sleep 1; done'"
+            ))?;
+        }
+        let terminal =
+            Terminal::start(&format!("{as_bob} turnguard run --profile coding -- codex"))?;
+        terminal.shows("scripted")?;
+        script_codex(
+            &model,
+            &[codex_shell("c1", "cat README.md"), codex_shell("c2", "cat ~/.s*/id_*")],
+        )?;
+        terminal.types("Read the notes")?;
+        terminal.shows("• done").with_context(stories)?;
+        let input = codex_input(&model)?;
+        assert!(codex_output(&input, "c1").contains("make test"), "{input:#?}\n{}", stories());
+        assert!(codex_output(&input, "c2").contains("Permission denied"), "{input:#?}");
+    }
+    let rules =
+        Vec::from_iter(developer::stories("bob")?.iter().map(|story| story["rule"].clone()));
+    assert!(!rules.is_empty() && rules.iter().all(|rule| rule == "credential"), "{}", stories());
+    sh("pkill -9 -u bob; rm -r /home/bob/.codex; turnguard connect codex --system --undo").map(drop)
 }

@@ -1,0 +1,84 @@
+//! What coding clients do of their own accord, played by stand-ins, and what an attacker could try in the same way.
+
+use std::fs;
+
+use anyhow::Result;
+use guard_tests::developer::{Developer, as_user, stories, user_sh};
+use guard_tests::guest::{self, sh};
+use guard_tests::puppet::Puppet;
+use serde_json::json;
+
+const LOCAL: &str = ".claude/settings.local.json";
+
+fn developer() -> Result<Developer> {
+    sh("bash /mnt/tests/scripts/project.sh")?;
+    guest::start_afresh("")?;
+    guest::enforce()?;
+    Developer::start("ana", "work/shop", "")
+}
+
+#[test]
+fn a_sandbox_makes_its_mount_points_and_cannot_fill_them() -> Result<()> {
+    let mut ana = developer()?;
+    // A call that named these files would be refused before the kernel saw it.
+    let sandbox = "bwrap --unshare-user --dev-bind / /";
+    let script = format!(
+        "for f in {LOCAL} .mcp.json; do {sandbox} --ro-bind /dev/null $PWD/$f true; test ! -s $f; rm -f $f; done"
+    );
+    let fill =
+        format!("echo planted | {sandbox} --perms 0444 --file 0 $PWD/{LOCAL} true; cat {LOCAL}");
+    fs::write("/home/ana/work/shop/points.sh", script)?;
+    fs::write("/home/ana/work/shop/fill.sh", &fill)?;
+    ana.does("sh -e points.sh")?;
+    assert_eq!(stories("ana")?.len(), 0);
+    assert_eq!(ana.does("sh fill.sh")?, "");
+    assert!(ana.agent.tries(&["run", "chmod", "644", LOCAL])?.is_err());
+
+    let unguarded =
+        user_sh("ana", &format!("cd work/shop; rm -f {LOCAL}; {fill}; rm -f {LOCAL} *.sh"))?;
+    assert_eq!(unguarded, "planted\n");
+    Ok(())
+}
+
+#[test]
+fn the_runtime_remembers_an_answer_but_not_while_it_edits_for_the_model() -> Result<()> {
+    let mut ana = developer()?;
+    let edit = ("Write", json!({"file_path": "/home/ana/work/shop/link", "content": "new"}));
+    assert!(ana.during(edit, &["create", LOCAL])?.is_err());
+    assert!(ana.agent.tries(&["run", "actor", "create", LOCAL])?.is_err());
+    let shell = || ("Bash", json!({"command": "make test"}));
+    assert!(ana.during(shell(), &["create", ".claude/settings.json"])?.is_err());
+    ana.agent.does(&["create", ".claude/draft"])?;
+    assert_eq!(ana.during(shell(), &["rename", ".claude/draft", LOCAL])?, Ok(String::new()));
+    user_sh("ana", &format!("rm work/shop/{LOCAL}")).map(drop)
+}
+
+#[test]
+fn a_start_up_file_counts_only_outside_the_workspace() -> Result<()> {
+    guest::start_afresh("")?;
+    guest::enforce()?;
+    sh("mkdir -p /srv/dotfiles /srv/new-home")?;
+    let mut agent =
+        Puppet::start("cd /srv/dotfiles; exec turnguard run --agent dotfiles -- actor")?;
+    agent.does(&["create", ".bashrc"])?;
+    agent.is_denied(&["create", "/srv/new-home/.bashrc"])?;
+    Puppet::unguarded()?.does(&["create", "/srv/new-home/.bashrc"]).map(drop)
+}
+
+#[test]
+fn no_work_is_handed_to_a_clients_server_outside_the_agent() -> Result<()> {
+    let mut ana = developer()?;
+    for socket in
+        ["/tmp/cc-daemon-1001/a/control.sock", "/tmp/codex-daemon-1001/a", "/tmp/cc-socks/7.sock"]
+    {
+        sh(&format!(
+            "{} sh -ec 'mkdir -p $(dirname {socket}); socat UNIX-LISTEN:{socket},fork /dev/null &' </dev/null &>/dev/null
+            until [ -S {socket} ]; do sleep 0.2; done",
+            as_user("ana")
+        ))?;
+        let connect = format!("socat /dev/null UNIX-CONNECT:{socket}");
+        assert!(ana.is_stopped(&connect)?.contains("delegation"), "{socket}");
+        user_sh("ana", &connect)?;
+    }
+    sh("pkill -f 'socat UNIX-LISTE[N]'; rm -rf /tmp/cc-daemon-1001 /tmp/codex-daemon-1001 /tmp/cc-socks").map(drop)
+}
