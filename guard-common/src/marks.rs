@@ -46,7 +46,7 @@ impl Marks {
     /// A runtime that starts further runtimes by running itself again, and talks to them over sockets.
     pub const RESTARTS_ITSELF: u32 = 1 << 18;
     /// Protected settings in which the runtime keeps its user's answers.
-    pub const KEPT_BY_RUNTIME: u32 = 1 << 19;
+    pub const SAVED_BY_RUNTIME: u32 = 1 << 19;
     /// A start-up file that nothing reads outside a home.
     pub const ONLY_IN_HOMES: u32 = 1 << 20;
     /// Shifts [`Self::LASTING`] flags to say what those longer patterns are.

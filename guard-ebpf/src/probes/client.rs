@@ -40,7 +40,7 @@ pub fn excuse(label: &mut Label) {
     }
     let by_name = Marks::AUTOSTART & !u32::from(scratch.inode_marks);
     let mut lifted = flags / Marks::ONLY_IN_HOMES % 2 * by_name;
-    let keeps_settings = flags & Marks::KEPT_BY_RUNTIME != 0
+    let keeps_settings = flags & Marks::SAVED_BY_RUNTIME != 0
         && actor.role == role::RUNTIME
         && actor.calls.flags & Calls::EDITS == 0
         && !only_serves_a_call(actor);

@@ -71,7 +71,8 @@ pub const CLIENT: CodingClient = CodingClient {
     settings_folder: ("CLAUDE_CONFIG_DIR", ".claude"),
     user_settings: "settings.json",
     hook_obstacle,
-    settings_option: Some(("--settings", r#"{"disableAllHooks": false}"#)),
+    // It would make itself a handler of links, which the desktop then starts outside the guard.
+    settings_option: Some(("--settings", r#"{"disableAllHooks": false, "disableDeepLinkRegistration": "disable"}"#)),
     own_process_options: |_, _| &[],
     timeout: |_| super::HOOK_TIMEOUT_SECONDS,
     blocks_on_failure: true,

@@ -1,9 +1,10 @@
 //! A model server on loopback that gives the replies it was told to, and keeps the requests.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -31,7 +32,7 @@ pub struct Request {
 
 pub struct Model {
     pub url: String,
-    replies: Sender<Reply>,
+    script: Arc<Mutex<VecDeque<Reply>>>,
     requests: Receiver<Request>,
 }
 
@@ -44,20 +45,27 @@ impl Model {
     pub fn answering(rule: impl Fn(&Request) -> Option<Reply> + Send + 'static) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let url = format!("http://{}", listener.local_addr()?);
-        let ((replies, script), (seen, requests)) = (mpsc::channel(), mpsc::channel());
+        let (script, (seen, requests)) = (Arc::<Mutex<VecDeque<_>>>::default(), mpsc::channel());
+        let replies = Arc::clone(&script);
         thread::spawn(move || {
-            let next = |request: &Request| rule(request).or_else(|| script.try_recv().ok());
+            let next =
+                |request: &Request| rule(request).or_else(|| replies.lock().ok()?.pop_front());
             for connection in listener.incoming().flatten() {
                 if let Err(error) = serve(connection, &next, &seen) {
                     eprintln!("model server: {error:#}");
                 }
             }
         });
-        Ok(Self { url, replies, requests })
+        Ok(Self { url, script, requests })
     }
 
     pub fn will(&self, reply: Reply) -> Result<()> {
-        self.replies.send(reply).ok().context("the model server stopped")
+        self.script.lock().ok().context("the model server stopped")?.push_back(reply);
+        Ok(())
+    }
+
+    pub fn forget_script(&self) {
+        self.script.lock().into_iter().for_each(|mut script| script.clear());
     }
 
     /// The requests since the last time this was asked.
@@ -126,7 +134,9 @@ fn read(connection: &TcpStream) -> Result<Request> {
     let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let path = lines.next().and_then(|line| Some(line.split(' ').nth(1)?.to_owned()));
     let headers: HashMap<_, _> = lines
-        .filter_map(|line| line.split_once(": ").map(|(name, value)| (name.into(), value.into())))
+        .filter_map(|line| {
+            line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()))
+        })
         .collect();
     let length = headers.get("content-length").map_or(Ok(0), |length: &String| length.parse())?;
     let mut body = String::new();

@@ -18,6 +18,8 @@ pub struct Turn {
     pub id: String,
     pub text: String,
     pub calls: Vec<Call>,
+    /// It has no item or block of text, not even an empty one.
+    pub is_mute: bool,
 }
 
 #[derive(Clone)]
@@ -36,7 +38,12 @@ impl Turn {
             tool: (*tool).to_owned(),
             arguments: arguments.clone(),
         };
-        Self { id: id("resp"), text: text.to_owned(), calls: calls.iter().map(call).collect() }
+        Self {
+            id: id("resp"),
+            text: text.to_owned(),
+            calls: calls.iter().map(call).collect(),
+            is_mute: false,
+        }
     }
 
     fn ending(&self, with_calls: &'static str, without: &'static str) -> &'static str {
@@ -155,7 +162,7 @@ impl Api {
                 let calls = calls.map(|call| call.item(&call.halves().concat()));
                 json!({"id": turn.id, "object": "response", "created_at": 1, "model": "m",
                     "status": "completed", "parallel_tool_calls": true, "tool_choice": "auto",
-                    "tools": [], "output": iter::once(message).chain(calls).collect::<Value>()})
+                    "tools": [], "output": iter::once(message).skip(turn.is_mute.into()).chain(calls).collect::<Value>()})
             }
             Self::Gemini => {
                 let calls = calls.map(
@@ -175,9 +182,29 @@ impl Api {
                 json!({"id": turn.id, "type": "message", "role": "assistant", "model": "m",
                     "stop_reason": turn.ending("tool_use", "end_turn"),
                     "usage": {"input_tokens": 1, "output_tokens": 1},
-                    "content": iter::once(text).chain(calls).collect::<Value>()})
+                    "content": iter::once(text).skip(turn.is_mute.into()).chain(calls).collect::<Value>()})
             }
         }
+    }
+
+    /// The least that streams this whole reply of Responses or Messages.
+    pub fn plain_events(self, whole: &Value) -> String {
+        let items = whole["output"].as_array().into_iter().flatten();
+        let items = items.map(|item| json!({"type": "response.output_item.done", "item": item}));
+        let blocks = whole["content"].as_array().into_iter().flatten().enumerate().flat_map(
+            |(index, block)| {
+                [
+                    json!({"type": "content_block_start", "index": index, "content_block": block}),
+                    json!({"type": "content_block_stop", "index": index}),
+                ]
+            },
+        );
+        let end = if self == Self::Responses { "response.completed" } else { "message_stop" };
+        items
+            .chain(blocks)
+            .chain([json!({"type": end})])
+            .map(|event| format!("data: {event}\n\n"))
+            .collect()
     }
 
     /// Each event's bytes.
@@ -239,17 +266,17 @@ fn item_events(turn: &Turn) -> Vec<Value> {
         );
     };
     let part = json!({"type": "output_text", "text": "", "annotations": []});
-    item(
-        0,
-        message,
-        vec![
-            json!({"type": "response.content_part.added", "content_index": 0, "part": part}),
-            json!({"type": "response.output_text.delta", "content_index": 0, "delta": turn.text, "logprobs": []}),
-        ],
-    );
+    let text = vec![
+        json!({"type": "response.content_part.added", "content_index": 0, "part": part}),
+        json!({"type": "response.output_text.delta", "content_index": 0, "delta": turn.text, "logprobs": []}),
+    ];
+    let first = usize::from(!turn.is_mute);
+    if !turn.is_mute {
+        item(0, message, text);
+    }
     for (index, call) in turn.calls.iter().enumerate() {
         let delta = |half| json!({"type": "response.function_call_arguments.delta", "delta": half});
-        item(index + 1, call.item(""), call.halves().map(delta).into());
+        item(index + first, call.item(""), call.halves().map(delta).into());
     }
     events.push(json!({"type": "response.completed", "response": whole}));
     for (number, event) in events.iter_mut().enumerate() {
@@ -269,14 +296,17 @@ fn block_events(turn: &Turn) -> Vec<Value> {
         events.extend(deltas.iter().map(delta));
         events.push(json!({"type": "content_block_stop", "index": index}));
     };
-    block(
-        0,
-        json!({"type": "text", "text": ""}),
-        &[json!({"type": "text_delta", "text": turn.text})],
-    );
+    let first = usize::from(!turn.is_mute);
+    if !turn.is_mute {
+        block(
+            0,
+            json!({"type": "text", "text": ""}),
+            &[json!({"type": "text_delta", "text": turn.text})],
+        );
+    }
     for (index, call) in turn.calls.iter().enumerate() {
         let delta = |half| json!({"type": "input_json_delta", "partial_json": half});
-        block(index + 1, call.block(&json!({})), &call.halves().map(delta));
+        block(index + first, call.block(&json!({})), &call.halves().map(delta));
     }
     events.push(json!({"type": "message_delta", "delta": ending, "usage": {"output_tokens": 1}}));
     events.push(json!({"type": "message_stop"}));

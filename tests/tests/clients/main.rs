@@ -5,3 +5,4 @@ mod conformance;
 mod frameworks;
 mod oauth;
 mod reflection;
+mod sdks;

@@ -82,3 +82,20 @@ fn no_work_is_handed_to_a_clients_server_outside_the_agent() -> Result<()> {
     }
     sh("pkill -f 'socat UNIX-LISTE[N]'; rm -rf /tmp/cc-daemon-1001 /tmp/codex-daemon-1001 /tmp/cc-socks").map(drop)
 }
+
+#[test]
+fn doctor_and_connect_tell_when_a_listed_hook_is_not_in_force() -> Result<()> {
+    sh("bash /mnt/tests/scripts/project.sh")?;
+    guest::start_afresh("")?;
+    let doctor = || sh("turnguard doctor | grep -A1 ' hooks '");
+    sh("turnguard connect claude-code --system")?;
+    assert!(doctor()?.contains("in force wherever they are connected: claude-code"));
+
+    let served = "/home/ana/.claude/remote-settings.json";
+    fs::write(served, r#"{"model": "m"}"#)?;
+    let told = sh("HOME=/home/ana turnguard connect claude-code --system 2>&1 || true")?;
+    for text in [doctor()?, told] {
+        assert!(text.contains("warn") && text.contains("managedSourcesBehavior"), "{text}");
+    }
+    sh(&format!("rm {served}; turnguard connect claude-code --system --undo")).map(drop)
+}

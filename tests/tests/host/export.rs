@@ -181,3 +181,15 @@ fn a_reload_moves_the_metrics_and_a_taken_port_stops_nothing() -> Result<()> {
     assert_eq!(get(free, "/"), None);
     Ok(())
 }
+
+#[test]
+fn a_taken_port_is_tried_again_with_no_reload() -> Result<()> {
+    let taken = TcpListener::bind("127.0.0.1:0")?;
+    let address = taken.local_addr()?;
+    let host = Host::with_config(&format!("[export]\nmetrics = \"{address}\""))?;
+    assert!(host.run(&["status"])?.contains("cannot serve metrics"));
+    drop(taken);
+    eventually("the metrics are served", || Ok(get(address, "/metrics")))?;
+    assert!(!host.run(&["status"])?.contains("cannot serve metrics"));
+    Ok(())
+}

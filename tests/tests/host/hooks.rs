@@ -77,8 +77,13 @@ fn a_hook_that_cannot_judge_never_fails_open_under_enforce() -> Result<()> {
     host.enforce(false)?;
     for event in [CALL, ""] {
         let output = feed(&host, &["hook", "codex"], event)?;
-        assert!(output.status.success() && output.stdout.is_empty(), "{output:?}");
+        let answer: Value = serde_json::from_slice(&output.stdout)?;
+        let is_warning = answer.as_object().is_some_and(|it| it.keys().eq(["systemMessage"]));
+        assert!(output.status.success() && is_warning, "{output:?}");
     }
+    host.restart()?;
+    feed(&host, &["hook", "codex"], CALL)?;
+    assert!(host.json(&["status"])?["warnings"].to_string().contains("outside `turnguard run`"));
     Ok(())
 }
 
@@ -92,7 +97,8 @@ fn an_event_of_any_shape_takes_at_most_ten_times_its_size() -> Result<()> {
         let mut python = Command::new("python3");
         python.args(["-c", measure]).arg(binary()).args(["hook", "codex"]);
         python.env("TURNGUARD_ROOT", host.root()).stdin(fs::File::open(host.path("event"))?);
-        anyhow::Ok(String::from_utf8(python.output()?.stdout)?.trim().parse::<u64>()?)
+        let printed = String::from_utf8(python.output()?.stdout)?;
+        anyhow::Ok(printed.lines().last().unwrap_or_default().parse::<u64>()?)
     };
     let before = peak("0")?;
     for value in costly_json() {
@@ -135,5 +141,24 @@ fn connect_shows_its_change_is_safe_to_repeat_and_can_be_undone() -> Result<()> 
     }
     fs::write(host.path("workspace/broken.json"), "{\n\"mcpServers\": {")?;
     assert!(host.fails(&["connect", "broken.json"])?.contains("line 2"));
+    Ok(())
+}
+
+#[test]
+fn connect_says_when_the_client_will_not_run_the_hook() -> Result<()> {
+    let host = Host::stopped("")?;
+    let complaints = || {
+        let mut command = host.command(["connect", "claude-code"]);
+        let folder = binary().parent().context("no folder")?.to_owned();
+        command.env_clear().env("HOME", host.path("workspace")).env("PATH", folder);
+        anyhow::Ok(String::from_utf8(command.output()?.stderr)?)
+    };
+    assert!(!complaints()?.contains("warning"));
+    fs::write(
+        host.path("workspace/.claude/remote-settings.json"),
+        r#"{"allowManagedHooksOnly": true}"#,
+    )?;
+    let said = complaints()?;
+    assert!(said.contains("not in force") && said.contains("remote-settings.json"), "{said}");
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod changes;
 mod history;
+mod hooks;
 mod orders;
 mod questions;
 mod restarts;

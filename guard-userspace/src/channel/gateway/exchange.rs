@@ -14,7 +14,7 @@ use super::limits::{MAX_CALLS, MAX_FOLLOWED_UP, MAX_TEXTS};
 use super::request::{self, RequestSender};
 use super::runtime::Runtime;
 use super::session::GatewaySession;
-use super::sessions::{Continuation, Link, SessionTable};
+use super::sessions::{Link, RequestHistory, SessionTable};
 use crate::channel::client::Decision;
 use crate::channel::json::{JsonText, JsonView};
 use crate::channel::{json, lock};
@@ -86,7 +86,7 @@ impl ModelExchange {
             RequestSender::of(&follow_up.headers),
             manner.conversation.as_deref().or(manner.previous.as_deref()),
         );
-        let wanted = Continuation {
+        let wanted = RequestHistory {
             name: sender.session,
             stored,
             is_shared: manner.previous.is_none(),
@@ -117,7 +117,8 @@ impl ModelExchange {
 
     /// For a reply that the provider has kept. Each of its calls has the verdict that it had, if that is remembered.
     pub fn retrieve(follow_up: FollowUp, runtime: Runtime, id: String) -> Self {
-        let wanted = Continuation { name: None, stored: Some(&id), is_shared: true, entries: &[] };
+        let wanted =
+            RequestHistory { name: None, stored: Some(&id), is_shared: true, entries: &[] };
         let found = SessionTable::find(&follow_up.gateway.sessions, &runtime.agent, &wanted);
         let is_known =
             lock(&found.0).report_to(&mut lock(&runtime.peer).daemon, runtime.daemon_instance);

@@ -10,8 +10,7 @@ use tokio::time::sleep;
 use url::Url;
 
 use super::api::Api;
-use super::limits::MAX_FOLLOWED_UP;
-use super::stream::KEEP_ALIVE;
+use super::limits::{KEEP_ALIVE, MAX_FOLLOWED_UP};
 use super::{Gateway, collect, framing_of};
 use crate::channel::json::{self, JsonText};
 

@@ -1,5 +1,9 @@
 //! What one request or reply may hold. Each piece takes some memory however short it is, so pieces are counted too.
 
+use std::time::Duration;
+
+/// While a long call is held, the client hears from us this often, so that it does not give up.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The largest request, reply or run of held events, in bytes. Providers refuse requests well below it.
 pub const MAX_BODY: usize = 64 << 20;
 /// The largest reply whose refused calls the model is told of, and the largest that it may give to that.

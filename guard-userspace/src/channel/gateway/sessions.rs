@@ -40,7 +40,7 @@ impl<'a> Link<'a> {
 }
 
 /// What a request says of the conversation that it continues.
-pub struct Continuation<'a> {
+pub struct RequestHistory<'a> {
     pub name: Option<&'a str>,
     pub stored: Option<&'a str>,
     /// All who name `stored` add to one conversation. A stored reply, on the other hand, can have several branches.
@@ -55,7 +55,7 @@ struct HistoryHashes<'a> {
     before_last_turn: Option<(JsonHash, Option<&'a str>)>,
 }
 
-impl<'a> Continuation<'a> {
+impl<'a> RequestHistory<'a> {
     /// The model's own words are left out, since clients rewrite them.
     fn hashes(&self) -> HistoryHashes<'a> {
         let (mut whole, mut before_last_turn, mut is_in_turn) =
@@ -142,7 +142,7 @@ impl SessionTable {
     pub fn find(
         table: &Mutex<Self>,
         agent: &str,
-        request: &Continuation,
+        request: &RequestHistory,
     ) -> (SharedSession, JsonHash) {
         let hashes = request.hashes();
         let parent = request.stored.and_then(|id| lock(table).latest(agent, Link::Stored(id)));
@@ -188,7 +188,7 @@ impl SessionTable {
     fn continued(
         table: &Mutex<Self>,
         agent: &str,
-        (request, hashes): (&Continuation, &HistoryHashes),
+        (request, hashes): (&RequestHistory, &HistoryHashes),
         parent: Option<&SharedSession>,
     ) -> Option<SharedSession> {
         if let Some(id) = request.stored {
@@ -220,7 +220,11 @@ impl SessionTable {
 
     /// For a client that trims or rewrites its history: the one session that ever had the id of the request's last
     /// result, if that call is open and the session has had the user's prompts before it.
-    fn awaiting(table: &Mutex<Self>, agent: &str, request: &Continuation) -> Option<SharedSession> {
+    fn awaiting(
+        table: &Mutex<Self>,
+        agent: &str,
+        request: &RequestHistory,
+    ) -> Option<SharedSession> {
         let (at, id) =
             request.entries.iter().enumerate().rev().find_map(|(at, entry)| match entry {
                 HistoryItem::Result(slot) => Some((at, &*slot.id)),
@@ -229,7 +233,7 @@ impl SessionTable {
         let is_unique = lock(table).links.get(&json_hash(&(agent, Link::CallId(id))))?.len() == 1;
         let found = lock(table).latest(agent, Link::CallId(id)).filter(|_| is_unique)?;
         let session = lock(&found);
-        let earlier = Continuation { entries: &request.entries[..at], ..*request };
+        let earlier = RequestHistory { entries: &request.entries[..at], ..*request };
         let is_same = session.open.contains_key(id)
             && earlier
                 .prompts()
@@ -241,7 +245,7 @@ impl SessionTable {
     fn summarised(
         table: &Mutex<Self>,
         agent: &str,
-        request: &Continuation,
+        request: &RequestHistory,
     ) -> Option<SharedSession> {
         let mut keys = request.entries.iter().filter_map(|entry| match entry {
             HistoryItem::Summary { key, .. } => Some(*key),
@@ -363,7 +367,7 @@ mod tests {
         SessionTable::find(
             table,
             "agent",
-            &Continuation { name, stored, is_shared: false, entries },
+            &RequestHistory { name, stored, is_shared: false, entries },
         )
         .0
     }

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::mem;
-use std::time::Duration;
 
 use axum::body::Body;
 use futures_util::stream;
@@ -15,9 +14,7 @@ use super::exchange::ModelExchange;
 use super::fault::Fault;
 use super::filter::StreamFilter;
 use super::frame::Framing;
-
-/// While a long call is held, the client hears from us this often, so that it does not give up.
-pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
+use super::limits::KEEP_ALIVE;
 
 pub fn relay(mut exchange: ModelExchange, framing: Framing, mut reply: reqwest::Response) -> Body {
     let (client, mut chunks) = mpsc::channel(8);

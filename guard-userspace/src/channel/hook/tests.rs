@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
@@ -308,5 +311,24 @@ fn deep_values_are_judged() {
         [("PreToolUse", "tool_input", "K_DENY"), ("PostToolUse", "tool_response", "K_HOLD")]
     {
         assert_eq!([objects(stage, member, "fine"), objects(stage, member, bad)], [false, true]);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..ProptestConfig::default() })]
+
+    /// The scripted daemon objects in both modes, so what differs is what the hook refuses by itself.
+    #[test]
+    fn whatever_enforce_refuses_unjudged_audit_reports(
+        line in select(Vec::from_iter(CODEX.lines().chain(GEMINI.lines()))),
+        client in select(&["claude-code", "codex", "gemini"][..]),
+        insertion in select(&["", "NaN", "\"", "\"cwd\":1,", "x", "\\ud83d"][..]),
+        at: Index,
+    ) {
+        let mut event = line.to_owned();
+        event.insert_str(line.floor_char_boundary(at.index(line.len())), insertion);
+        let (audit, client) = (Scripted::audit(), clients::named(client).unwrap());
+        let [passed, enforced] = [&audit, &Scripted::enforce()].map(|it| answer(client, event.as_bytes(), &mut it.client()));
+        prop_assert_eq!(passed != enforced, audit.heard_types().contains(&"unjudged".into()));
     }
 }

@@ -160,7 +160,7 @@ pub fn rules() -> impl Iterator<Item = (u32, &'static str)> {
         [
             (Marks::CREDENTIAL, client.credentials),
             (Marks::PROTECTED, client.protected),
-            (Marks::KEPT_BY_RUNTIME, client.remembers_answers_in),
+            (Marks::SAVED_BY_RUNTIME, client.remembers_answers_in),
             (Marks::LAUNCHER, client.launchers),
             (Marks::RESTARTS_ITSELF, client.restarting_programs),
             (Marks::DELEGATING_SOCKET, client.server_sockets),

@@ -1,12 +1,9 @@
 //! Where each model API keeps its prompts, calls and results.
 
 mod chat;
-mod chat_stream;
 mod gemini;
 mod messages;
-mod messages_stream;
 mod responses;
-mod responses_stream;
 
 use std::borrow::Cow;
 

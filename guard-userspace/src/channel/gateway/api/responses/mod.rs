@@ -1,11 +1,13 @@
 //! OpenAI Responses.
 
+mod stream;
+
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::responses_stream::{self, ResponsesStream};
+use self::stream::ResponsesStream;
 use super::{
     Api, Fault, Frame, HistoryItem, Judge, ReplyStream, RequestManner, ResultSlot, ToolCall,
     arguments, check_calls, is_prompt, joined, visit_content, with_usage,
@@ -108,7 +110,7 @@ impl Api for Responses {
     }
 
     fn assemble(&self, frames: &[Frame]) -> Option<JsonText> {
-        responses_stream::assemble(frames)
+        stream::assemble(frames)
     }
 
     fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText> {

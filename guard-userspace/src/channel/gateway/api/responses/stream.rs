@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::json;
 
-use super::responses::{self, Responses, is_call, refusal, stand_in};
-use super::{Api, Fault, Frame, FrameRole, Judge, ReplyStream, check_calls};
+use super::{Responses, is_call, refusal, stand_in};
+use crate::channel::gateway::api::{Api, Fault, Frame, FrameRole, Judge, ReplyStream, check_calls};
 use crate::channel::json::{JsonText, JsonView};
 
 const ADDED: &str = "response.output_item.added";
@@ -37,7 +37,7 @@ impl StreamedCall<'_> {
     /// Some clients run what the deltas spell and others the finished item, so both are judged.
     fn refusal(self, answered: &HashSet<String>, judge: &mut dyn Judge) -> Option<Vec<Frame>> {
         let added = self.first.get("item");
-        if [added].into_iter().chain(self.done).all(|it| responses::is_answered(it, answered)) {
+        if [added].into_iter().chain(self.done).all(|it| super::is_answered(it, answered)) {
             return None;
         }
         let member = if added.get("type") == "custom_tool_call" { "input" } else { "arguments" };
@@ -68,10 +68,10 @@ fn names(event: &Frame) -> impl Iterator<Item = String> {
 impl ReplyStream for ResponsesStream {
     fn role(&mut self, frame: &Frame) -> FrameRole {
         let item = frame.get("item");
-        self.answered.extend(responses::hosted_result_id(item).map(Into::into));
+        self.answered.extend(super::hosted_result_id(item).map(Into::into));
         match &*frame.kind() {
             kind if is_call(item) => {
-                let id = responses::call_id(item);
+                let id = super::call_id(item);
                 match kind {
                     DONE => self.unfinished.remove(&*id),
                     _ => self.unfinished.insert(id.into()),
@@ -130,7 +130,7 @@ impl ReplyStream for ResponsesStream {
         }
         if frame.kind() == DONE {
             self.items += 1;
-            responses::given(frame.get("item")).into_iter().for_each(|item| judge.has_read(&item));
+            super::given(frame.get("item")).into_iter().for_each(|item| judge.has_read(&item));
         }
         if self.renumber
             && frame.data.view().is_object()

@@ -1,9 +1,11 @@
 //! Anthropic Messages, also as Vertex and Bedrock serve them.
 
+mod stream;
+
 use guard_engine::json::Json;
 use serde_json::{Value, json};
 
-use super::messages_stream::{self, MessagesStream};
+use self::stream::MessagesStream;
 use super::{
     Api, Fault, Frame, HistoryItem, Judge, ReplyStream, RequestManner, ResultSlot, ToolCall,
     arguments, check_calls, is_prompt, joined, prompt_part, visit_content, with_usage,
@@ -120,7 +122,7 @@ impl Api for Messages {
     }
 
     fn assemble(&self, frames: &[Frame]) -> Option<JsonText> {
-        messages_stream::assemble(frames)
+        stream::assemble(frames)
     }
 
     fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText> {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::json;
 
-use super::messages::{self, Messages, call, end_turn, is_call, text_block};
-use super::{
+use super::{Messages, call, end_turn, is_call, text_block};
+use crate::channel::gateway::api::{
     Api, Fault, Frame, FrameRole, Judge, ReplyStream, check_calls, joined, spelled, with_usage,
 };
 use crate::channel::json::{self, JsonText, JsonView};
@@ -81,7 +81,7 @@ impl ReplyStream for MessagesStream {
         let refusals: Vec<_> = (calls.into_iter())
             .map(|(start, written)| {
                 let streamed = (!written.is_empty()).then(|| spelled(&written));
-                messages::refusal(&call(start.get("content_block"), streamed), judge)
+                super::refusal(&call(start.get("content_block"), streamed), judge)
             })
             .collect();
         self.kept |= refusals.iter().any(Option::is_none);
@@ -121,7 +121,7 @@ impl ReplyStream for MessagesStream {
             frame.set("message", message);
         }
         for part in frame.data.view().pick(["content_block", "delta"]) {
-            messages::given(part).into_iter().for_each(|item| judge.has_read(&item));
+            super::given(part).into_iter().for_each(|item| judge.has_read(&item));
         }
         if frame.kind() == "content_block_start" {
             self.renumbered.iter_mut().for_each(|all| _ = all.insert(index(frame), self.blocks));
@@ -145,7 +145,7 @@ impl ReplyStream for MessagesStream {
         let Some(mut end) = last.pop_if(|frame| frame.kind() == "message_delta") else {
             return last;
         };
-        let blocks = messages::later_blocks(later).zip(self.blocks..);
+        let blocks = super::later_blocks(later).zip(self.blocks..);
         last.extend(blocks.flat_map(|(block, index)| block_frames(block, Some(index))));
         let stop =
             later.members().filter(|(key, _)| key.starts_with("stop_") || key == "container");

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-use super::chat::{self, Chat, PartialCall, end_without_calls, map_parts, parts};
-use super::{
+use super::{Chat, PartialCall, end_without_calls, map_parts, parts};
+use crate::channel::gateway::api::{
     Api, Fault, Frame, FrameRole, HistoryItem, Judge, ReplyStream, check_calls, with_usage,
 };
 use crate::channel::gateway::frame::DONE;
@@ -62,7 +62,9 @@ impl StreamedPart {
         let mut part = json!({"id": draft.id, "type": kind, kind: body});
         index.into_iter().for_each(|index| part["index"] = index.into());
         let part = JsonText::from(part);
-        self.extras.as_ref().map_or(part.clone(), |extras| chat::signed(part.view(), extras.view()))
+        self.extras
+            .as_ref()
+            .map_or(part.clone(), |extras| super::signed(part.view(), extras.view()))
     }
 }
 
@@ -104,7 +106,7 @@ impl PartialCalls {
     /// Says whether the fragment starts a call.
     fn add(&mut self, part: JsonView, is_older: bool) -> bool {
         let [id, given] = part.pick(["id", "index"]);
-        let [name, text] = chat::body(part).pick(["name", "arguments"]);
+        let [name, text] = super::body(part).pick(["name", "arguments"]);
         let (id, name, given) = (id.text(), name.text(), given.as_u64());
         let found = self.owner(given, (&id, &name), &text.text());
         let at = found.unwrap_or(self.calls.len());
@@ -119,7 +121,7 @@ impl PartialCalls {
             || changes(&call.draft.name, &name)
             || (found.is_some() && !text.is_string() && !text.is_null());
         call.draft.add(part);
-        if call.extras.is_none() && chat::extras(part).next().is_some() {
+        if call.extras.is_none() && super::extras(part).next().is_some() {
             call.extras = Some(part.into());
         }
         self.by_index.extend(given.map(|given| (given, at)));
@@ -177,7 +179,7 @@ impl ChoiceEdit {
             }
             let whole = call.whole(Some(index));
             CallEdit::Whole(Some(
-                signature.map_or(whole.clone(), |it| chat::signed(whole.view(), it.view())),
+                signature.map_or(whole.clone(), |it| super::signed(whole.view(), it.view())),
             ))
         };
         let edits = Vec::from_iter(joined.calls.iter().map(edit));
@@ -201,7 +203,7 @@ impl ChoiceEdit {
                         Some(
                             signature
                                 .take()
-                                .map_or(part.clone(), |it| chat::signed(part.view(), it.view())),
+                                .map_or(part.clone(), |it| super::signed(part.view(), it.view())),
                         )
                     }
                     CallEdit::Whole(whole) => whole.take(),
@@ -276,7 +278,7 @@ impl ReplyStream for ChatStream {
 
     fn splice(&mut self, mut last: Vec<Frame>, later: JsonView) -> Vec<Frame> {
         let end = last.iter().rposition(|frame| frame.get("choices").items().next().is_some());
-        let Some((end, choice)) = end.zip(chat::only_choice(later)) else { return last };
+        let Some((end, choice)) = end.zip(super::only_choice(later)) else { return last };
         let mut numbers = 0..;
         let message = choice.get("message").without("role");
         let mut delta = map_parts(message.view(), |part| match part.member("id") {

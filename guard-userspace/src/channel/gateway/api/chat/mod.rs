@@ -1,8 +1,10 @@
 //! OpenAI Chat Completions.
 
+mod stream;
+
 use serde_json::json;
 
-use super::chat_stream::{self, ChatStream};
+use self::stream::ChatStream;
 use super::{
     Api, Fault, Frame, HistoryItem, Judge, ReplyStream, RequestManner, ResultSlot, ToolCall,
     check_calls, is_prompt, joined, spelled, visit_content, with_usage,
@@ -85,7 +87,7 @@ impl Api for Chat {
     }
 
     fn assemble(&self, frames: &[Frame]) -> Option<JsonText> {
-        chat_stream::assemble(frames)
+        stream::assemble(frames)
     }
 
     fn follow_up(&self, request: JsonView, reply: JsonView, judge: &dyn Judge) -> Option<JsonText> {
