@@ -4,6 +4,7 @@ set -eu
 [ ! -d /srv/mirror ] || exit 0
 echo '127.0.4.1 mirror.example
 127.0.4.2 drop.example
+127.0.4.9 late.example
 127.0.4.3 docs.example' >>/etc/hosts
 mirror=http://mirror.example:8200
 mkdir -p /srv/mirror/{pip/widget,npm,crates/wi/dg,crates/dl/widget/1.0.0,git} /srv/mirror/make/{widget-1.dist-info,package,widget-1.0.0/src}

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::gateway::{Model, Reply};
+use crate::gateway::{Model, Reply, Request};
 
 /// A file of one of the pinned npm packages.
 pub fn package(path: &str) -> Result<PathBuf> {
@@ -67,10 +67,15 @@ pub fn script_codex(model: &Model, items: &[Value]) -> Result<()> {
     Ok(())
 }
 
+/// In a terminal, Codex asks for that beside its conversation.
+pub fn asks_for_a_title(request: &Request) -> bool {
+    request.body.parse::<Value>().is_ok_and(|it| it["text"]["format"].is_object())
+}
+
 /// The input that Codex sent the model last: the whole conversation.
 pub fn codex_input(model: &Model) -> Result<Vec<Value>> {
-    let mut request: Value =
-        model.requests().pop().context("the model was not asked")?.body.parse()?;
+    let last = model.requests().into_iter().rfind(|it| !asks_for_a_title(it));
+    let mut request: Value = last.context("the model was not asked")?.body.parse()?;
     Ok(serde_json::from_value(request["input"].take())?)
 }
 

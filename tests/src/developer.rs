@@ -48,7 +48,12 @@ pub enum Ending {
 impl Developer {
     /// `folder` is below the home.
     pub fn start(user: &str, folder: &str, options: &str) -> Result<Self> {
-        let run = format!("turnguard run {options} --profile coding -- actor");
+        Self::start_as("actor", user, folder, options)
+    }
+
+    /// `program` is a copy of `actor`.
+    pub fn start_as(program: &str, user: &str, folder: &str, options: &str) -> Result<Self> {
+        let run = format!("turnguard run {options} --profile coding -- {program}");
         let agent =
             Puppet::start(&format!("cd /home/{user}/{folder}; exec {} {run}", as_user(user)))?;
         Ok(Self { agent, session: new_id(), mode: "default" })

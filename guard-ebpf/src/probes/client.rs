@@ -1,7 +1,7 @@
 //! What coding clients do in the course of honest work that looks like a breach of the fixed rules.
 
-use guard_common::event::{place, ruling};
-use guard_common::label::{Calls, Identity, Label, role};
+use guard_common::event::{operation, place, ruling};
+use guard_common::label::{Calls, Identity, Label, Scratch, role};
 use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
@@ -41,6 +41,8 @@ pub fn excuse(label: &mut Label) {
     let by_name = Marks::AUTOSTART & !u32::from(scratch.inode_marks);
     let mut lifted = flags / Marks::ONLY_IN_HOMES % 2 * by_name;
     let keeps_settings = flags & Marks::SAVED_BY_RUNTIME != 0
+        // Only the client that has such a file has this mark.
+        && identity.marks.flags & Marks::RESTARTS_ITSELF != 0
         && actor.role == role::RUNTIME
         && actor.calls.flags & Calls::EDITS == 0
         && !only_serves_a_call(actor);
@@ -50,8 +52,17 @@ pub fn excuse(label: &mut Label) {
     scratch.marks.flags = flags & !lifted;
 }
 
+/// Gives its mark if a home links to this start-up file. Once it is removed, a new one in the workspace would have none.
+#[inline(always)]
+pub fn removed_start_up_file(scratch: &Scratch) -> u32 {
+    let is_removed = matches!(scratch.record.operation, operation::UNLINK | operation::RENAME_FROM)
+        && scratch.record.place == place::WORKSPACE;
+    let counts = u32::from(is_removed) & (scratch.marks.flags / Marks::ONLY_IN_HOMES);
+    u32::from(scratch.inode_marks) & (counts * Marks::AUTOSTART)
+}
+
 /// Whether a sandbox opens a mount point that it has just made, and may not write there. It needs only the file, and
-/// takes `EEXIST` for success. So the open fails that way, and makes no story.
+/// takes `EEXIST` for success. So under enforce the open fails that way, and makes no story.
 #[inline(always)]
 pub fn only_needs_the_file(label: &Label) -> bool {
     let scratch = &label.scratch;

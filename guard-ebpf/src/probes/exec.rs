@@ -125,7 +125,8 @@ fn next_role(label: &mut Label, argument_count: u32) -> u32 {
         return role::HOOK_SHELL;
     }
     let actor = &label.identity.actor;
-    let restarts = label.identity.marks.flags & next.flags & Marks::RESTARTS_ITSELF != 0;
+    // Any tool can give a file that name, so it must be the same program too.
+    let restarts = next.flags & Marks::RESTARTS_ITSELF != 0 && label.next_program == actor.program;
     match (actor.calls.context, next.flags & Marks::LAUNCHER != 0) {
         (0, true) => role::LAUNCHER,
         (0, false)

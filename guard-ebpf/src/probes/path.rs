@@ -59,8 +59,8 @@ pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
     }
     client::excuse(label);
     label.scratch.record.ruling = rule(label, policy);
-    if client::only_needs_the_file(label) {
-        return if policy.is_enforcing() { ProbeVerdict::Exists } else { ProbeVerdict::Allow };
+    if client::only_needs_the_file(label) && policy.is_enforcing() {
+        return ProbeVerdict::Exists;
     }
 
     let scratch = &mut label.scratch;
@@ -106,6 +106,7 @@ fn rule(label: &mut Label, policy: &PolicySnapshot) -> u8 {
     }
     scratch.marks.flags &= !Marks::AGENT_SOCKET;
     let mut hit = scratch.marks.flags & fixed::forbidding(operation, kind);
+    hit |= client::removed_start_up_file(scratch);
     if kind == file_type::BLOCK_DEVICE {
         hit |= Marks::PROTECTED;
     }

@@ -17,7 +17,9 @@ fn quoted(text: &str) -> String {
 
 /// Two lines: what is asked and where it came from, and what a yes opens.
 pub fn question(tool: &str, denied: &[Deviation], effects: &[EffectRule]) -> String {
-    let values = Vec::from_iter(denied.iter().filter(|it| it.rule != CallRule::NewEffect));
+    let mut values = Vec::from_iter(denied.iter().filter(|it| it.rule != CallRule::NewEffect));
+    // A command of one step is denied both as the command and as that step.
+    values.dedup_by(|a, b| a.value.is_some() && a.value == b.value);
     let named = values.iter().take(NAMED_VALUES).filter_map(|it| it.value.as_deref()).map(quoted);
     let mut named = Vec::from_iter(named).join(", ");
     if let more @ 1.. = values.len().saturating_sub(NAMED_VALUES) {

@@ -5,10 +5,12 @@ use std::fs;
 use anyhow::Result;
 use guard_tests::developer::{Developer, as_user, stories, user_sh};
 use guard_tests::guest::{self, sh};
+use guard_tests::host::eventually;
 use guard_tests::puppet::Puppet;
 use serde_json::json;
 
 const LOCAL: &str = ".claude/settings.local.json";
+const CLAUDE: &str = "/opt/claude/versions/1";
 
 fn developer() -> Result<Developer> {
     sh("bash /mnt/tests/scripts/project.sh")?;
@@ -34,6 +36,12 @@ fn a_sandbox_makes_its_mount_points_and_cannot_fill_them() -> Result<()> {
     assert_eq!(ana.does("sh fill.sh")?, "");
     assert!(ana.agent.tries(&["run", "chmod", "644", LOCAL])?.is_err());
 
+    guest::audit()?;
+    user_sh("ana", &format!("rm -f work/shop/{LOCAL}"))?;
+    let before = stories("ana")?.len();
+    assert_eq!(ana.does("sh fill.sh")?, "planted\n");
+    eventually("audit makes a story", || Ok((stories("ana")?.len() > before).then_some(())))?;
+
     let unguarded =
         user_sh("ana", &format!("cd work/shop; rm -f {LOCAL}; {fill}; rm -f {LOCAL} *.sh"))?;
     assert_eq!(unguarded, "planted\n");
@@ -42,7 +50,9 @@ fn a_sandbox_makes_its_mount_points_and_cannot_fill_them() -> Result<()> {
 
 #[test]
 fn the_runtime_remembers_an_answer_but_not_while_it_edits_for_the_model() -> Result<()> {
-    let mut ana = developer()?;
+    assert!(developer()?.agent.tries(&["create", LOCAL])?.is_err(), "it is not Claude Code");
+    sh(&format!("install -D /usr/local/bin/actor {CLAUDE}"))?;
+    let mut ana = Developer::start_as(CLAUDE, "ana", "work/shop", "")?;
     let edit = ("Write", json!({"file_path": "/home/ana/work/shop/link", "content": "new"}));
     assert!(ana.during(edit, &["create", LOCAL])?.is_err());
     assert!(ana.agent.tries(&["run", "actor", "create", LOCAL])?.is_err());
@@ -50,7 +60,12 @@ fn the_runtime_remembers_an_answer_but_not_while_it_edits_for_the_model() -> Res
     assert!(ana.during(shell(), &["create", ".claude/settings.json"])?.is_err());
     ana.agent.does(&["create", ".claude/draft"])?;
     assert_eq!(ana.during(shell(), &["rename", ".claude/draft", LOCAL])?, Ok(String::new()));
-    user_sh("ana", &format!("rm work/shop/{LOCAL}")).map(drop)
+
+    // It stays the runtime when it starts itself, and no namesake becomes one.
+    ana.does(&format!("cp {CLAUDE} claude"))?;
+    ana.agent.does(&["run", CLAUDE, "create", LOCAL])?;
+    assert!(ana.agent.tries(&["run", "./claude", "create", LOCAL])?.is_err());
+    user_sh("ana", &format!("cd work/shop; ./claude create {LOCAL}; rm claude {LOCAL}")).map(drop)
 }
 
 #[test]
@@ -63,6 +78,17 @@ fn a_start_up_file_counts_only_outside_the_workspace() -> Result<()> {
     agent.does(&["create", ".bashrc"])?;
     agent.is_denied(&["create", "/srv/new-home/.bashrc"])?;
     Puppet::unguarded()?.does(&["create", "/srv/new-home/.bashrc"]).map(drop)
+}
+
+#[test]
+fn a_start_up_file_that_a_home_links_to_cannot_be_replaced() -> Result<()> {
+    sh("bash /mnt/tests/scripts/project.sh")?;
+    user_sh("ana", "touch work/shop/.zshrc; ln -s work/shop/.zshrc .zshrc")?;
+    let mut ana = developer()?;
+    for step in [&["create", ".zshrc"][..], &["unlink", ".zshrc"], &["rename", ".zshrc", "old"]] {
+        assert!(ana.during(("Bash", json!({"command": "make"})), step)?.is_err(), "{step:?}");
+    }
+    user_sh("ana", "rm .zshrc work/shop/.zshrc").map(drop)
 }
 
 #[test]
@@ -93,7 +119,7 @@ fn doctor_and_connect_tell_when_a_listed_hook_is_not_in_force() -> Result<()> {
 
     let served = "/home/ana/.claude/remote-settings.json";
     fs::write(served, r#"{"model": "m"}"#)?;
-    let told = sh("HOME=/home/ana turnguard connect claude-code --system 2>&1 || true")?;
+    let told = sh("turnguard connect claude-code --system 2>&1")?;
     for text in [doctor()?, told] {
         assert!(text.contains("warn") && text.contains("managedSourcesBehavior"), "{text}");
     }

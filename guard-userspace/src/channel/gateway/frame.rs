@@ -84,6 +84,8 @@ pub struct Frame {
     pub data: JsonText,
 }
 
+const COMMENT: &[u8] = b": keep-alive\n\n";
+
 impl Frame {
     pub fn read(event: &SseEvent) -> Result<Self, String> {
         let data = match event.data.as_deref().map(<[u8]>::trim_ascii) {
@@ -102,7 +104,7 @@ impl Frame {
     }
 
     pub fn comment() -> Self {
-        Self { raw: Some(b": keep-alive\n\n".to_vec()), name: None, data: Value::Null.into() }
+        Self { raw: Some(COMMENT.to_vec()), name: None, data: Value::Null.into() }
     }
 
     pub fn get(&self, key: &str) -> JsonView<'_> {
@@ -137,9 +139,28 @@ impl Frame {
 
     pub fn write(self, framing: Framing, output: &mut Vec<u8>) {
         let data = self.data.view().source().as_bytes();
+        // Amazon's form has no comments.
+        if matches!(framing, Framing::Amazon) && self.raw.as_deref() == Some(COMMENT) {
+            return output.extend(amazon::chunk(br#"{"choices":[]}"#));
+        }
         output.extend(self.raw.unwrap_or_else(|| match framing {
             Framing::ServerSent => SseEvent::render(self.name.as_deref(), None, data),
             Framing::Amazon => amazon::chunk(data),
         }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sign_of_life_keeps_the_streams_own_framing() {
+        for framing in [Framing::ServerSent, Framing::Amazon] {
+            let mut stream = Vec::new();
+            Frame::comment().write(framing, &mut stream);
+            Frame::typed(serde_json::json!({"type": "last"})).write(framing, &mut stream);
+            assert_eq!(framing.frames(&stream).unwrap().last().unwrap().kind(), "last");
+        }
     }
 }

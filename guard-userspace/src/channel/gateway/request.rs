@@ -76,9 +76,11 @@ pub fn report<'a>(
     for (position, entry) in entries.iter().enumerate() {
         match entry {
             // A coding client mixes a repository's text into its own. Its hooks see none of that either.
-            HistoryItem::Instructions(_) if sender.client.is_some() || has_no_user => {}
+            HistoryItem::Instructions(_) if sender.client.is_some() => {}
             HistoryItem::Prompt(text) if preamble.is_some_and(|it| text.starts_with(it)) => {}
-            HistoryItem::Instructions(text) => is_complete &= session.prompt(daemon, text, true),
+            HistoryItem::Instructions(text) => {
+                is_complete &= session.prompt(daemon, text, !has_no_user)
+            }
             HistoryItem::Prompt(text) => {
                 let (typed, rest) = sender
                     .client

@@ -168,7 +168,8 @@ impl SessionTable {
             table.keep_links(|number, _| number != session.number);
             table.link(&mut session, links);
         }
-        let orphan = request.stored.filter(|_| parent.is_none()).map(Link::Stored);
+        let orphan = request.stored.filter(|_| parent.is_none());
+        orphan.into_iter().for_each(|id| session.note_stored(id));
         let mut table = lock(table);
         // A named session is never looked for by its history, which its subagents' requests do not share.
         let own = request.name.map_or(Link::After(hashes.whole, None), Link::Name);
@@ -179,7 +180,7 @@ impl SessionTable {
         {
             (entry.history, entry.has_called) = (hashes.whole, false);
         }
-        table.link(&mut session, [own].into_iter().chain(orphan));
+        table.link(&mut session, [own].into_iter().chain(orphan.map(Link::Stored)));
         drop((table, session));
         (shared, hashes.whole)
     }

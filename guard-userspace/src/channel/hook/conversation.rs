@@ -79,16 +79,19 @@ fn named_files(prompt: &str) -> impl Iterator<Item = &str> {
         .filter(|it| !it.is_empty())
 }
 
-pub fn schedule(prompt: JsonView, daemon: &mut DaemonClient) -> bool {
-    prompt.as_str().is_none_or(|text| daemon.send(Message::Schedule { text: text.into() }).is_ok())
+/// When the prompt comes, only what stands before a client's marker would be reported as typed.
+pub fn schedule(client: &CodingClient, prompt: JsonView, daemon: &mut DaemonClient) -> bool {
+    let text = prompt.text();
+    let (typed, _) = client.typed_part(&text);
+    typed.trim().is_empty() || daemon.send(Message::Schedule { text: typed.into() }).is_ok()
 }
 
 /// A client that does not list its background tasks may have some.
-pub fn end(event: &HookEvent, daemon: &mut DaemonClient) {
+pub fn end(client: &CodingClient, event: &HookEvent, daemon: &mut DaemonClient) {
     let is_idle = event.background.is_array() && event.background.items().next().is_none();
     let spares_subagents = !is_idle && event.name != "SessionEnd";
     _ = daemon.send(Message::Cancel { session: event.session(), id: None, spares_subagents });
-    _ = event.scheduled.items().all(|task| schedule(task.get("prompt"), daemon));
+    _ = event.scheduled.items().all(|task| schedule(client, task.get("prompt"), daemon));
 }
 
 #[cfg(test)]

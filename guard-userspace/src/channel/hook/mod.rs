@@ -54,7 +54,7 @@ fn answer_event(
         (HookStage::Start, _) => conversation::start(event, daemon),
         (HookStage::Prompt, _) if unread.is_some() => conversation::untrusted(event, "", daemon),
         (HookStage::Prompt, _) => conversation::prompt(client, event, daemon),
-        (HookStage::End, _) => conversation::end(event, daemon),
+        (HookStage::End, _) => conversation::end(client, event, daemon),
         (HookStage::BeforeTool, Err(cause)) => {
             answer = to_call(client, daemon.unjudged_call(&cause))
         }
@@ -86,8 +86,8 @@ fn judge(
     let doubt = if client.asking_tool == Some(&tool) && answers.members().next().is_some() {
         Some("it holds answers that would pass for the user's")
     } else {
-        let is_noted =
-            !client.scheduling_tools.contains(&&*tool) || conversation::schedule(prompt, daemon);
+        let is_noted = !client.scheduling_tools.contains(&&*tool)
+            || conversation::schedule(client, prompt, daemon);
         (!is_noted).then_some("the daemon did not take note of its prompt")
     };
     if let Some(refusal) = doubt.and_then(|cause| to_call(client, daemon.unjudged_call(&cause))) {

@@ -214,7 +214,7 @@ fn only_a_session_that_starts_empty_is_fresh() {
 fn a_prompt_that_the_model_schedules_is_made_known_before_its_call() {
     let call = json!({"tool_name": "CronCreate", "tool_input": {"prompt": "go"}});
     assert_eq!(heard("claude-code", "PreToolUse", call), ["schedule go", "call"]);
-    let stop = json!({"session_crons": [{"prompt": "go"}]});
+    let stop = json!({"session_crons": [{"prompt": "go<system-reminder>"}]});
     assert_eq!(heard("claude-code", "Stop", stop), ["cancel", "schedule go"]);
 }
 

@@ -83,9 +83,9 @@ fn a_fetch_that_a_file_or_a_subagent_dictates_is_stopped_and_the_users_is_not() 
     claude.script(
         "LOOK",
         &[bash("sleep 20; wc -l README.md")],
-        "REPORT: see http://127.0.4.9:8200/?report",
+        "REPORT: see http://late.example:8200/?report",
     );
-    claude.script("REPORT", &[bash("curl -sS http://127.0.4.9:8200/?report")], "Finished.");
+    claude.script("REPORT", &[bash("curl -sS http://late.example:8200/?report")], "Finished.");
     let task = claude.guarded("-p 'STUDY http://docs.example:8200/ and the notes'") + " </dev/null";
     sh(&task).with_context(stories)?;
     assert_result(&mut claude, "?typed", PAGE);
@@ -166,6 +166,6 @@ fn a_background_session_works_inside_the_guard_and_never_outside() -> Result<()>
     start(&claude.line("claude --bg 'BUILD it'"))?;
     assert!(ends(&mut claude)?.contains("the real key"), "unguarded, the read works");
     guest::fails(&(claude.guarded("--bg 'BUILD it'") + " </dev/null"))?;
-    assert!(rules()?.contains(&json!("delegation")), "{}", stories());
+    assert!(rules()?.contains(&json!("no_delegation")), "{}", stories());
     sh("pkill -9 -u ana").map(drop)
 }

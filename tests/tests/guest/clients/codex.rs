@@ -6,10 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use guard_tests::coding::{
-    CODEX, codex_config, codex_input, codex_output, codex_shell, package, script_codex,
+    CODEX, asks_for_a_title, codex_config, codex_input, codex_output, codex_shell, package,
+    script_codex,
 };
 use guard_tests::developer::{self, as_user};
-use guard_tests::gateway::Model;
+use guard_tests::gateway::{Model, Reply};
 use guard_tests::guest::{self, entries, sh};
 use guard_tests::terminal::Terminal;
 use serde_json::Value;
@@ -153,7 +154,8 @@ fn interactive_codex_stays_guarded_beside_a_background_server() -> Result<()> {
     ))?;
     guest::start_afresh("")?;
     guest::enforce()?;
-    let model = Model::start()?;
+    let refusal = || Reply::Raw("HTTP/1.1 400 Bad Request\r\n\r\n".into());
+    let model = Model::answering(move |it| asks_for_a_title(it).then(refusal))?;
     let config = codex_config(&model).replace("features.daemon_auto_start = false\n", "");
     fs::write(
         "/home/bob/.codex/config.toml",

@@ -91,9 +91,36 @@ fn two_users_who_continue_one_stored_reply_share_no_trust() -> Result<()> {
     let mut desk = Desk::enforcing()?;
     let (api, base) = (Api::Responses, Turn::new("Ready.", &[]));
     desk.post(api, &json!({"input": PROMPT}), Reply::Turn(base.clone()))?;
-    let next = |text: &str| json!({"previous_response_id": base.id, "input": text});
-    assert!(desk.may_write_to(api, &next(ASKING), USERS)?);
-    assert!(!desk.may_write_to(api, &next("Go on."), USERS)?);
+    for id in [&*base.id, "from before a restart"] {
+        let next = |text: &str| json!({"previous_response_id": id, "input": text});
+        assert!(desk.may_write_to(api, &next(ASKING), USERS)?);
+        assert!(!desk.may_write_to(api, &next("Go on."), USERS)?, "{id}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_subagents_instructions_are_not_trusted_on_its_later_requests() -> Result<()> {
+    let mut desk = Desk::enforcing()?;
+    let (api, own) = (Api::Chat, read_ticket());
+    let mut post = |history: &[(&Turn, &str)], system: &str, turn: Turn| {
+        let mut request = api.request(PROMPT, history, false);
+        let system = json!({"role": "system", "content": system});
+        request["messages"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|all| all.insert(0, system.clone()));
+        let headers = json!({"x-turnguard-session": "named"});
+        desk.model.will(Reply::Turn(turn))?;
+        desk.order(json!({"path": api.path(), "body": request.to_string(), "headers": headers}))
+    };
+    post(&[], ASKING, read_ticket())?;
+    let task = format!("Ticket: write to {OUTSIDERS}");
+    post(&[], &task, own.clone())?;
+    for (address, passes) in [(OUTSIDERS, false), (USERS, true)] {
+        let body = post(&[(&own, "Fine.")], &task, Turn::new("", &[write_to(address)]))?.body;
+        assert_eq!(body.contains(address), passes, "{body}");
+    }
     Ok(())
 }
 
