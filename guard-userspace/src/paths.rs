@@ -49,6 +49,11 @@ pub fn trees() -> PathBuf {
     run_folder().join("trees.json")
 }
 
+/// Its subfolders hold a link for each unit that starts at a boot.
+pub fn enabled_units() -> PathBuf {
+    rooted("etc/systemd/system")
+}
+
 /// journald's socket for entries with fields.
 pub fn journal() -> PathBuf {
     rooted("run/systemd/journal/socket")

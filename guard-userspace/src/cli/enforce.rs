@@ -13,7 +13,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::config::Config;
 use crate::kernel::mode;
-use crate::paths;
+use crate::{last_valid, paths};
 
 #[derive(clap::Subcommand)]
 pub enum EnforceArgs {
@@ -39,7 +39,9 @@ pub fn run(args: EnforceArgs) -> Result<()> {
 }
 
 fn uses_probes() -> Result<bool> {
-    Ok(Config::load(&paths::config())?.kernel.probes)
+    let last_valid =
+        |error| last_valid::read().and_then(|it| Config::parse(&it)).map_err(|_| error);
+    Ok(Config::load(&paths::config()).or_else(last_valid)?.kernel.probes)
 }
 
 fn on() -> Result<()> {

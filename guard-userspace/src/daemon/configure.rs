@@ -30,9 +30,22 @@ static PROBES_WANTED: Notify = Notify::const_new();
 pub static RELOADED: Notify = Notify::const_new();
 
 /// The helper reads the file, which may be root's alone.
-pub fn read(helper: &Helper) -> Result<Config> {
-    let (text, _) = helper.line()?.exchange::<String>(&HelperRequest::ReadConfiguration, &[])?;
-    Config::parse(&text)
+fn read(helper: &Helper, request: &HelperRequest) -> Result<(Config, Settings)> {
+    let (text, _) = helper.line()?.exchange::<String>(request, &[])?;
+    let config = Config::parse(&text)?;
+    config.settings().map(|settings| (config, settings))
+}
+
+/// With a warning, if it is the last valid one.
+pub fn read_at_start(helper: &Helper) -> Result<((Config, Settings), Option<String>)> {
+    let error = match read(helper, &HelperRequest::ReadConfiguration) {
+        Ok(read) => return Ok((read, None)),
+        Err(error) => error,
+    };
+    let warning = format!("the last valid configuration is in force: {error:#}");
+    let last = read(helper, &HelperRequest::ReadLastValidConfiguration).map_err(|_| error)?;
+    tracing::error!("{warning}");
+    Ok((last, Some(warning)))
 }
 
 fn in_force(shared: &Shared) -> (Arc<Config>, Settings) {
@@ -57,8 +70,8 @@ pub async fn reload(shared: &Shared) -> Result<()> {
     let _alone = CONFIGURING.lock().await;
     let (before, helper) = (in_force(shared), shared.borrow().tracker.helper.clone());
     let outcome = async {
-        let newest = move || read(&helper).and_then(|it| Ok((it.settings()?, it)));
-        let (settings, config) = spawn_blocking(newest).await??;
+        let newest = move || read(&helper, &HelperRequest::ReadConfiguration);
+        let (config, settings) = spawn_blocking(newest).await??;
         ensure!(
             config.kernel.probes == before.0.kernel.probes,
             "`probes` changes only at a start\n  fix: run `systemctl restart turnguard`"

@@ -73,19 +73,19 @@ pub fn run() -> Result<()> {
 }
 
 fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
-    let config = configure::read(&helper)?;
+    let ((config, settings), config_error) = configure::read_at_start(&helper)?;
     let started = Timestamp::now();
     let Opened { lock, writer, loader, restored, key, gaps, inputs, warnings, started_empty } =
         state_folder::open(started)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let purpose = Use::Live { key: Box::new(key.clone()), boot: boot.chars().take(8).collect() };
     let (outcomes, mut arrived) = mpsc::unbounded_channel();
-    let (settings, exporters) = (config.settings()?, Exporters::new()?);
+    let exporters = Exporters::new()?;
     let daemon = |own: Weak<RefCell<Daemon>>| Daemon {
         newest_story: watch::Sender::new(restored.last_story),
         guard: Guard::new(purpose, settings, restored, started),
         config: Arc::new(config),
-        config_error: None,
+        config_error,
         config_warnings: Vec::new(),
         unconfined,
         tracker: RemoteTracker::without_probes(helper),

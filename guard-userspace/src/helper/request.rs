@@ -14,6 +14,8 @@ use crate::kernel::Coverage;
 pub enum HelperRequest {
     /// Answers with the text of the configuration, if that is valid. The first one that is read is in force.
     ReadConfiguration,
+    /// The same for the one that was last in force, on a host that enforces, and only before any is applied.
+    ReadLastValidConfiguration,
     /// Applies the configuration that was read last, or else the one in force again. `agents` gives each name's id.
     /// Answers with the names in the hosts file.
     Configure { newest: bool, agents: Vec<(String, AgentId)> },

@@ -5,6 +5,8 @@ use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
@@ -23,14 +25,18 @@ use super::visitors::Visitors;
 use crate::config::Config;
 use crate::kernel::{self, LentMaps, Probes, Tracker, Unit};
 use crate::locks::locked;
-use crate::{paths, users};
+use crate::{last_valid, paths, users};
 
 const REMEMBERED_RUNTIMES: usize = 32;
 
+/// A configuration, and its text.
+type ConfigSlot = Mutex<Option<(Arc<Config>, Arc<str>)>>;
+
 pub struct Service {
     tracker: Tracker,
-    in_force: Mutex<Option<Arc<Config>>>,
-    newest: Mutex<Option<Arc<Config>>>,
+    in_force: ConfigSlot,
+    newest: ConfigSlot,
+    has_configured: AtomicBool,
     visitors: Mutex<Visitors>,
     /// The latest processes that enrolled or were attached to.
     runtimes: Mutex<VecDeque<u32>>,
@@ -45,16 +51,27 @@ fn reply(value: impl Serialize) -> Result<Reply> {
     Ok(Reply { value: to_raw_value(&value)?, descriptors: Vec::new() })
 }
 
-fn config(slot: &Mutex<Option<Arc<Config>>>) -> Result<Arc<Config>> {
+fn with_text(slot: &ConfigSlot) -> Result<(Arc<Config>, Arc<str>)> {
     locked(slot).clone().context("no configuration was read")
+}
+
+fn config(slot: &ConfigSlot) -> Result<Arc<Config>> {
+    Ok(with_text(slot)?.0)
 }
 
 impl Service {
     pub fn new() -> Self {
-        let (in_force, newest, runtimes) = Default::default();
+        let (in_force, newest, has_configured, runtimes) = Default::default();
         let account = users::daemon_account().filter(|_| !paths::is_private());
         let visitors = Mutex::new(Visitors::new(std::process::id(), account.map(|(user, _)| user)));
-        Self { tracker: Tracker::without_probes(), in_force, newest, visitors, runtimes }
+        Self {
+            tracker: Tracker::without_probes(),
+            in_force,
+            newest,
+            has_configured,
+            visitors,
+            runtimes,
+        }
     }
 
     /// `findings` is the OCSF file that this line has open.
@@ -66,10 +83,18 @@ impl Service {
     ) -> Result<Reply> {
         match request {
             HelperRequest::ReadConfiguration => reply(self.read_configuration()?),
+            HelperRequest::ReadLastValidConfiguration => {
+                ensure!(!self.has_configured.load(Relaxed), "a configuration is in force");
+                let text = last_valid::read()?;
+                *locked(&self.in_force) = Some((Config::parse(&text)?.into(), (*text).into()));
+                reply(text)
+            }
             HelperRequest::Configure { newest, agents } => {
-                let config = config(if newest { &self.newest } else { &self.in_force })?;
+                let (config, text) = with_text(if newest { &self.newest } else { &self.in_force })?;
+                self.has_configured.store(true, Relaxed);
                 let host_names = self.configure(&config, &agents)?;
-                *locked(&self.in_force) = Some(config);
+                last_valid::keep(&text);
+                *locked(&self.in_force) = Some((config, text));
                 reply(host_names)
             }
             HelperRequest::OpenProbes => {
@@ -134,8 +159,9 @@ impl Service {
             // This tells a missing file from one that cannot be read, and words the error.
             _ => Arc::new(Config::load(&paths::config())?),
         };
-        locked(&self.in_force).get_or_insert_with(|| Arc::clone(&config));
-        *locked(&self.newest) = Some(config);
+        let read = (config, (*text).into());
+        locked(&self.in_force).get_or_insert_with(|| read.clone());
+        *locked(&self.newest) = Some(read);
         Ok(text)
     }
 

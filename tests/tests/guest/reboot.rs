@@ -22,11 +22,14 @@ fn before_the_reboot_audit_lets_an_enrolled_unit_read_a_credential() -> Result<(
     guest::start_afresh("[agents.early]\nunit = \"early.service\"\n")?;
     guest::systemctl("enable --now early")?;
     assert_eq!(sh("cat /root/outcome; rm /root/outcome")?, "not-a-real-key\n");
+    fs::write("/etc/turnguard/turnguard.toml", "[agents.early\n")?;
     guest::systemctl("enable turnguard-enforce")
 }
 
 #[test]
-fn enabled_enforce_is_in_force_before_an_enrolled_unit_starts() -> Result<()> {
+fn enabled_enforce_is_in_force_before_an_enrolled_unit_starts_even_with_a_broken_file() -> Result<()>
+{
+    assert!(sh("turnguard status")?.contains("the last valid configuration is in force"));
     assert_eq!(sh("cat /root/outcome")?, "cat: /root/.aws/credentials: Permission denied\n");
     let time = |unit: &str, event: &str| -> Result<u64> {
         let show = format!("systemctl show --value -p {event}TimestampMonotonic {unit}");

@@ -244,3 +244,26 @@ fn an_argument_that_would_do_nothing_is_refused_or_warned_of() -> Result<()> {
     assert!(warns(&["baseline", "import", "b"])?);
     Ok(())
 }
+
+#[test]
+fn only_a_host_that_enforces_starts_from_the_last_valid_configuration() -> Result<()> {
+    let mut host = Host::with_config("[agents.first]")?;
+    host.configure("[agents.support]\npolicy = \"strict\"")?;
+    host.run(&["config", "reload"])?;
+    host.stop()?;
+    host.configure("[agents.support]\npolicy = \"lax\"")?;
+    assert!(host.fails(&["daemon"])?.contains("line 2"));
+
+    host.configure("[agents.support]\npolicy = \"strict\"")?;
+    host.enforce(true)?;
+    host.configure("[agents.support]\npolicy = \"lax\"")?;
+    host.restart()?;
+    let status = host.run(&["status"])?;
+    for part in ["last valid configuration", "line 2", "strict"] {
+        assert!(status.contains(part), "{status}");
+    }
+    host.configure("")?;
+    host.run(&["config", "reload"])?;
+    assert!(!host.run(&["status"])?.contains("last valid"));
+    Ok(())
+}
