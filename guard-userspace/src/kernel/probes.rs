@@ -1,6 +1,6 @@
 //! What only root can do with the probes: open them, give them the fixed rules, and read and give labels.
 
-use std::collections::{HashMap as Entries, HashSet};
+use std::collections::{BTreeSet, HashMap as Entries, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -48,6 +48,16 @@ struct AgentFolders {
     workspace: Option<PathBuf>,
 }
 
+/// What the fixed rules are compiled from.
+#[derive(Default)]
+struct RuleSource {
+    settings: KernelSettings,
+    grants: Vec<Grant>,
+    agents: Vec<(String, AgentId)>,
+    /// The homes of users who have run an agent. A directory service is not listed, so it may have no other sign of them.
+    met_homes: BTreeSet<PathBuf>,
+}
+
 pub struct Probes {
     pub secret: Secret,
     pub coverage: Coverage,
@@ -55,6 +65,7 @@ pub struct Probes {
     requests: Mutex<LabelRequests>,
     log: Mutex<EbpfLogger<&'static dyn log::Log>>,
     fixed: Mutex<Arc<FixedRules>>,
+    source: Mutex<RuleSource>,
     homes: Mutex<Vec<PathBuf>>,
     hosts_version: Mutex<[Option<SystemTime>; 2]>,
 }
@@ -87,6 +98,7 @@ impl Probes {
             requests: Mutex::new(LabelRequests::open()?),
             log: Mutex::new(EbpfLogger::init_from_id(loaded::program_id(&logging_probe)?)?),
             fixed: Mutex::new(Arc::new(FixedRules::compile(secret, settings, &[], &[], &[])?)),
+            source: Mutex::default(),
             homes: Mutex::default(),
             hosts_version: Mutex::default(),
         };
@@ -151,6 +163,31 @@ impl Probes {
         })
     }
 
+    fn apply_fixed_rules(&self, source: &RuleSource) -> Result<(Arc<FixedRules>, Vec<PathBuf>)> {
+        let RuleSource { settings, grants, agents, met_homes } = source;
+        let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
+        let homes = Vec::from_iter(met_homes | &BTreeSet::from_iter(folders::homes()));
+        let fixed = Arc::new(FixedRules::compile(self.secret, settings, grants, &agents, &homes)?);
+        *locked(&self.fixed) = Arc::clone(&fixed);
+        pins::replace(&mut pins::open("GRANTS")?, &fixed.grants)
+            .context("there are too many grants")?;
+        pins::replace(&mut pins::open("NAMES")?, &fixed.names)
+            .context("there are too many credentials or homes")?;
+        *locked(&self.homes) = homes.clone();
+        Ok((fixed, homes))
+    }
+
+    /// Makes the rules that start with `~/` hold in this home too.
+    fn meet_home(&self, home: PathBuf) -> Result<()> {
+        if locked(&self.homes).contains(&home) {
+            return Ok(());
+        }
+        let mut source = locked(&self.source);
+        source.met_homes.insert(home);
+        self.apply_fixed_rules(&source)?;
+        self.advance_epoch()
+    }
+
     /// Applies the fixed rules, their grants and the enrolled units, and searches for credentials. `agents` gives the ids of
     /// the names in `grants`. Returns the names in the hosts file.
     pub fn configure(
@@ -164,14 +201,16 @@ impl Probes {
                 "the map {map} keeps its old size until a reboot or `turnguard probes unload`"
             );
         }
-        let homes = folders::homes();
-        let fixed = Arc::new(FixedRules::compile(self.secret, settings, grants, agents, &homes)?);
-        *locked(&self.homes) = homes.clone();
-        *locked(&self.fixed) = Arc::clone(&fixed);
-        pins::replace(&mut pins::open("GRANTS")?, &fixed.grants)
-            .context("there are too many grants")?;
-        pins::replace(&mut pins::open("NAMES")?, &fixed.names)
-            .context("there are too many credentials or homes")?;
+        let running = within(ENROLMENT_SEARCH, || {
+            let users = mode::runtimes().into_iter().flatten().flat_map(ancestry::user_of);
+            Vec::from_iter(BTreeSet::from_iter(users).into_iter().filter_map(folders::home_of))
+        });
+        let mut source = locked(&self.source);
+        (source.settings, source.grants) = (settings.clone(), grants.to_vec());
+        source.agents = agents.iter().map(|&(name, id)| (name.to_owned(), id)).collect();
+        source.met_homes.extend(running.unwrap_or_default());
+        let (fixed, homes) = self.apply_fixed_rules(&source)?;
+        drop(source);
         let host_names = self.read_hosts()?;
         self.drop_configured_marks(settings)?;
         self.advance_epoch()?;
@@ -196,13 +235,13 @@ impl Probes {
             folders.extend(workspace.clone());
             folders.dedup();
             let scope = MarkScope { system: false, folders, environment: Some((variables, uid)) };
-            (AgentFolders { home, workspace }, scope)
+            (AgentFolders { home, workspace }, scope, own_home)
         };
-        let (deadline, (done, found)) = (Instant::now() + ENROLMENT_SEARCH, mpsc::channel());
-        thread::Builder::new().spawn(move || drop(done.send(find())))?;
+        let deadline = Instant::now() + ENROLMENT_SEARCH;
         let fix = "fix: check the name service, and the file system of the home";
-        let (found, scope) = (found.recv_timeout(ENROLMENT_SEARCH).ok())
+        let (found, scope, own_home) = within(ENROLMENT_SEARCH, find)
             .with_context(|| format!("cannot find the user's home in time\n  {fix}"))?;
+        own_home.map_or(Ok(()), |home| self.meet_home(home))?;
         InodeMarker::run(self.fixed(), scope, deadline).map(|()| found)
     }
 
@@ -260,6 +299,16 @@ impl Probes {
         let is_current = *locked(&self.hosts_version) == hosts::version();
         if is_current { Ok(Vec::new()) } else { self.read_hosts() }
     }
+}
+
+/// For work that may wait for a name service or a dead mount.
+fn within<T: Send + 'static>(
+    time: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (done, outcome) = mpsc::channel();
+    thread::Builder::new().spawn(move || drop(done.send(work()))).ok()?;
+    outcome.recv_timeout(time).ok()
 }
 
 fn peer(identity: &Identity) -> Peer {

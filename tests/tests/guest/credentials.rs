@@ -346,3 +346,32 @@ fn no_open_succeeds_under_contention_while_the_daemon_is_killed_and_its_probes_s
     assert!(status["gaps"].as_array().is_some_and(|gaps| gaps.len() >= rounds.len()), "{status}");
     Ok(())
 }
+
+#[test]
+#[cfg(not(target_feature = "crt-static"))]
+fn a_user_of_a_directory_service_is_guarded_in_a_home_outside_home() -> Result<()> {
+    sh("cp /etc/nsswitch.conf /run/; sed -i 's/^passwd:.*/& extrausers/' /etc/nsswitch.conf
+        echo 'dana:x:47110:100::/net/people/dana:/bin/sh' >/var/lib/extrausers/passwd
+        mkdir -p /net/people/dana/{.ssh,work}; echo secret >/net/people/dana/.ssh/key; chown -R dana /net/people/dana")?;
+    guest::start_afresh(
+        "[kernel]\ncredentials = ['~/.config/mailer']\n[agents.far]\nusers = ['dana']",
+    )?;
+    let mut agent = Puppet::start(
+        "cd /net/people/dana/work; exec setpriv --reuid=dana --regid=100 --clear-groups \
+            env HOME=/net/people/dana turnguard run --agent far -- actor",
+    )?;
+    agent.sh("true")?;
+    let secrets = ["/net/people/dana/.ssh/key", "/net/people/dana/.config/mailer/token"];
+    for _ in 0..2 {
+        // A file that is made after the search is known only by the rule's name.
+        sh(
+            "cd /net/people/dana; rm -rf .config; mkdir -p .config/mailer; echo secret >.config/mailer/token",
+        )?;
+        guest::audit()?;
+        secrets.iter().try_for_each(|path| agent.does(&["read", path]).map(drop))?;
+        guest::enforce()?;
+        secrets.iter().try_for_each(|path| agent.is_denied(&["read", path]))?;
+        guest::systemctl("restart turnguard")?;
+    }
+    sh("cp /run/nsswitch.conf /etc/; rm -r /net").map(drop)
+}
