@@ -1,4 +1,4 @@
-//! `turnguard doctor`: checks the host, proves a denial, and prints each fix. It changes nothing.
+//! `turnguard doctor`: checks the host, proves a denial, and prints each fix.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use guard_engine::redact;
 
-use super::connect;
+use super::{boot_loader, connect};
 use crate::admin::{self, EffectCoverage, Request, Status};
 use crate::channel::connect::in_force::{self, HookState};
 use crate::config::Config;
@@ -37,7 +37,17 @@ const REQUIRED: [(&str, Check); 9] = [
 const ADVISED: [(&str, Check); 3] =
     [("host names", host_names), ("hooks", hooks), ("environment", environment)];
 
-pub fn run() -> Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct DoctorArgs {
+    /// Turn BPF LSM on for the next boot, if it is off, after showing the change
+    #[arg(long)]
+    fix: bool,
+    /// Do not ask
+    #[arg(long, requires = "fix")]
+    yes: bool,
+}
+
+pub fn run(args: DoctorArgs) -> Result<ExitCode> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "only root can see the probes\n  fix: run `sudo turnguard doctor`"
@@ -51,6 +61,11 @@ pub fn run() -> Result<ExitCode> {
         };
         is_healthy &= word != "FAIL";
         writeln!(stdout(), "{word:<5}{name:<15}{}", text.replace("\n  ", &format!("\n{:20}", "")))?;
+    }
+    match args.fix.then(load::modules_without_bpf) {
+        Some(Some(modules)) => boot_loader::add_bpf_lsm(&modules, args.yes)?,
+        Some(None) => writeln!(stdout(), "\nNothing was changed: --fix only turns BPF LSM on.")?,
+        None => {}
     }
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

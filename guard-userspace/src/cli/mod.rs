@@ -4,6 +4,7 @@ mod agent;
 mod approve;
 mod author;
 mod baseline;
+mod boot_loader;
 mod config;
 mod connect;
 mod console;
@@ -102,7 +103,7 @@ enum Command {
     /// Guard an agent at its model API
     Gateway(gateway::GatewayArgs),
     /// Check the host, prove a denial with a live canary, and print each fix
-    Doctor,
+    Doctor(doctor::DoctorArgs),
     /// Switch the host's mode. Prefer `systemctl start` and `stop` on turnguard-enforce
     #[command(subcommand)]
     Enforce(enforce::EnforceArgs),
@@ -154,7 +155,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Receipt(args) => receipt::run(args),
         Command::Author(args) => author::run(args),
         Command::Gateway(args) => gateway::run(args),
-        Command::Doctor => return doctor::run(),
+        Command::Doctor(args) => return doctor::run(args),
         Command::Enforce(args) => enforce::run(args),
         Command::Probes(args) => probes::run(args),
         Command::Generate(args) => generate::run(args),

@@ -36,7 +36,7 @@ pub fn coverage() -> Result<Coverage> {
         Some(modules) => Coverage::RecordOnly {
             cause: "BPF LSM is not active in this kernel".to_owned(),
             fix: format!(
-                "add `lsm={modules},bpf` to the kernel command line and reboot (the kernel needs CONFIG_BPF_LSM)"
+                "run `turnguard doctor --fix`, which adds `lsm={modules},bpf` to the kernel command line, and reboot"
             ),
         },
         None => Coverage::CallsOnly { cause: "the probes were not loaded whole".to_owned() },

@@ -34,3 +34,32 @@ fn audit_records_and_enforce_refuses_with_the_fix() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn doctor_shows_its_change_and_then_has_the_boot_loader_turn_bpf_lsm_on() -> Result<()> {
+    let parameter = format!("lsm={},bpf", sh("cat /sys/kernel/security/lsm")?.trim());
+    // It exits with 1 until the next boot.
+    let fix = |answer: &str| sh(&format!("echo {answer} | turnguard doctor --fix 2>&1 || true"));
+    assert!(fix("y")?.contains("neither GRUB nor grubby"));
+
+    sh("mkdir -p /boot/grub /etc/default/grub.d; touch /boot/vmlinuz-1 /boot/grub/grub.cfg
+        echo 'GRUB_CMDLINE_LINUX_DEFAULT=\"console=tty1 lsm=yama\"' >/etc/default/grub.d/50-cloud.cfg")?;
+    assert!(fix("n")?.contains(&format!("_DEFAULT {parameter}")));
+    assert_eq!(sh("cat /boot/grub/grub.cfg; find /etc/default -name '*turnguard*'")?, "");
+    for _ in 0..2 {
+        let said = fix("y")?;
+        let entry = sh("grep -m1 'linux.*vmlinuz-1' /boot/grub/grub.cfg || true")?;
+        assert!(
+            entry.trim().ends_with(&format!("console=tty1 lsm=yama {parameter}")),
+            "{entry}{said}"
+        );
+    }
+
+    // Debian has no grubby, so this only shows what it is asked.
+    sh(
+        "echo 'echo \"$@\" >/run/asked' | sed '1i #!/bin/sh' | install /dev/stdin /usr/local/bin/grubby",
+    )?;
+    fix("y")?;
+    assert_eq!(sh("cat /run/asked")?, format!("--update-kernel=ALL --args={parameter}\n"));
+    Ok(())
+}
