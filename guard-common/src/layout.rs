@@ -49,10 +49,9 @@ fields! {
     MmArgStart = "mm_struct"."arg_start",
     MmEnvEnd = "mm_struct"."env_end",
     MmEnvStart = "mm_struct"."env_start",
-    // From Linux 6.18 `s_mounts` points at the mount itself, whose first member this is.
-    MountInstance = "mount"."mnt_instance|mnt_hash",
     MountMnt = "mount"."mnt",
     MountMountpoint = "mount"."mnt_mountpoint",
+    MountNextOfFilesystem = "mount"."mnt_instance|mnt_next_for_sb",
     MountNs = "mount"."mnt_ns",
     MountParent = "mount"."mnt_parent",
     MsgControl = "msghdr"."msg_control",
@@ -104,5 +103,13 @@ pub struct Constants {
     /// The hashes of the folders in which an agent's own files are `$TMP`.
     pub temporary: [u64; 3],
     pub ring_size: u64,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Layout {
     pub offsets: [u64; FIELDS.len()],
+    /// Where in a mount the links between a filesystem's mounts point: at the next link or, from Linux 6.18, at its start.
+    pub mount_link: u64,
 }

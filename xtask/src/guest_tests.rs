@@ -15,7 +15,10 @@ pub struct Args {
     /// Use this kernel alone
     #[arg(long)]
     pub kernel: Option<Kernel>,
-    /// Include the slow modules `clients` and `upgrade`, and the tests named `slow_…`
+    /// Use every kernel, and not only the oldest and the newest
+    #[arg(long, conflicts_with = "kernel")]
+    pub kernels: bool,
+    /// Include the slow modules `clients`, `rpm` and `upgrade`, and the tests named `slow_…`
     #[arg(long)]
     pub clients: bool,
     /// Run only the tests whose names contain one of these
@@ -24,10 +27,10 @@ pub struct Args {
 
 /// These are slow, and check the manual and not the probes. `--kernel` runs them on either.
 const ON_ONE_KERNEL: [(&str, Kernel); 2] =
-    [("manual::the_quick_start", Kernel::V6_12), ("manual::the_pages", Kernel::V6_1)];
+    [("manual::the_quick_start", Kernel::Newest), ("manual::the_pages", Kernel::V6_1)];
 
 /// The modules that need a long set-up, and the tests that take minutes. They run only with `--clients`.
-const SLOW: [&str; 3] = ["clients::", "upgrade::", "::slow_"];
+const SLOW: [&str; 4] = ["clients::", "rpm::", "upgrade::", "::slow_"];
 
 /// One guest's share of the tests.
 struct Suite {
@@ -41,7 +44,8 @@ struct Payload {
     package: PathBuf,
     programs: Vec<(String, PathBuf)>,
     clients: Option<PathBuf>,
-    released: Option<PathBuf>,
+    /// Further packages, with their names in the guest.
+    others: Vec<(&'static str, PathBuf)>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -51,19 +55,31 @@ pub fn run(args: &Args) -> Result<()> {
     let names = test_names(&tests.1, args)?;
     let runs = |prefix| names.iter().any(|name| name.starts_with(prefix));
     let clients = runs("clients::").then(clients::install).transpose()?;
-    let released = runs("upgrade::").then(package::released).transpose()?;
-    let payload = Payload { package, programs, clients, released };
+    let mut others = Vec::new();
+    if runs("upgrade::") {
+        others.push(("released.deb", package::released()?));
+    }
+    if runs("rpm::") {
+        others.extend([("first.rpm", package::rpm(1)?), ("second.rpm", package::rpm(2)?)]);
+    }
+    let payload = Payload { package, programs, clients, others };
 
-    let kernels = args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
+    let first = args.kernel.map_or(Kernel::OLDEST_AND_NEWEST.to_vec(), |kernel| vec![kernel]);
     let on_kernel = |kernel: Kernel| -> Vec<String> {
         let suites = suites(names.clone(), kernel, args);
         let outcomes = suites.iter().map(|suite| run_suite(suite, kernel, &payload));
         outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
     };
-    let failures: Vec<_> = thread::scope(|scope| {
-        let guests: Vec<_> = kernels.iter().map(|&k| scope.spawn(move || on_kernel(k))).collect();
-        guests.into_iter().flat_map(|guest| guest.join().expect("the rig does not panic")).collect()
-    });
+    let mut failures = Vec::new();
+    for kernels in [&first[..]].into_iter().chain(args.kernels.then_some(&Kernel::BETWEEN[..])) {
+        thread::scope(|scope| {
+            let guests =
+                Vec::from_iter(kernels.iter().map(|&it| scope.spawn(move || on_kernel(it))));
+            failures.extend(
+                guests.into_iter().flat_map(|it| it.join().expect("the rig does not panic")),
+            );
+        });
+    }
     ensure!(failures.is_empty(), "{}", failures.join("\nerror: "));
     Ok(())
 }
@@ -134,8 +150,8 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
     if let Some(folder) = &payload.clients {
         guest.mount("clients", folder)?;
     }
-    if let Some(package) = &payload.released {
-        std::fs::copy(package, guest.shared().join("released.deb"))?;
+    for (name, package) in &payload.others {
+        std::fs::copy(package, guest.shared().join(name))?;
     }
     let command = |tests: &Vec<String>| {
         // RUSTC_BOOTSTRAP lets the harness take --report-time. Uncaptured, a failure's cause is shown at once.
@@ -149,7 +165,7 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
     let scripts: Vec<_> = scripts.iter().map(String::as_str).collect();
 
     eprintln!("==> Booting Linux {kernel} for the suite {}", suite.name);
-    let passed = guest.run(&scripts, &mut |line| eprintln!("[{kernel:4}] {line}"))?;
+    let passed = guest.run(&scripts, &mut |line| eprintln!("[{kernel:6}] {line}"))?;
     ensure!(passed, "the {kernel} guest booted, and tests of the suite {} failed", suite.name);
     Ok(())
 }

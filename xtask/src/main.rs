@@ -30,7 +30,7 @@ enum Task {
     Guest(guest_tests::Args),
     /// Run each fuzz target
     Fuzz(fuzz::Args),
-    /// Write target/release/turnguard and target/debian/turnguard_*.deb
+    /// Write target/release/turnguard, target/debian/turnguard_*.deb and target/rpm/turnguard-*.rpm
     Package,
     /// Measure the overhead, in a guest's instructions
     Bench(bench::Args),
@@ -58,7 +58,11 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
-        Task::Package => package::build().map(|deb| println!("{}", deb.display())),
+        Task::Package => {
+            // Scripts read the one path on standard output.
+            println!("{}", package::build()?.display());
+            package::rpm(1).map(|rpm| eprintln!("==> Also wrote {}", rpm.display()))
+        }
         Task::Bench(args) => bench::run(&args),
         Task::Eval(args) => eval::run(&args),
         Task::Setup => setup::probe_toolchain(),

@@ -1,5 +1,6 @@
-//! Builds the Debian package, which guard-userspace/Cargo.toml describes, with cargo-deb.
+//! Builds the packages that guard-userspace/Cargo.toml describes, with cargo-deb and cargo-generate-rpm.
 
+use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -46,10 +47,25 @@ pub fn released() -> Result<PathBuf> {
     Ok(folder.join("turnguard.deb"))
 }
 
-fn pack(binary: &Path) -> Result<PathBuf> {
+/// Returns the path of an RPM of the files that [`build`] has prepared.
+pub fn rpm(release: u32) -> Result<PathBuf> {
+    let (target, version) = (target_folder()?, env!("CARGO_PKG_VERSION"));
+    let path = target.join(format!("rpm/turnguard-{version}-{release}.{ARCH}.rpm"));
+    fs::create_dir_all(target.join("rpm"))?;
+    let mut rpm = setup::cargo_generate_rpm()?;
+    rpm.args(["--package=guard-userspace", "--payload-compress=gzip", "--auto-req=builtin"]);
+    rpm.args(["--set-metadata", &format!("release = '{release}'"), "--target-dir"]).arg(target);
+    rpm.arg("--output").arg(&path).current_dir(workspace()).run().map(|()| path)
+}
+
+fn target_folder() -> Result<PathBuf> {
     let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
-    let target = Path::new(metadata["target_directory"].as_str().context("no target folder")?);
+    Ok(metadata["target_directory"].as_str().context("no target folder")?.into())
+}
+
+fn pack(binary: &Path) -> Result<PathBuf> {
+    let target = target_folder()?;
     let (promised, share) = (target.join("release/turnguard"), target.join("release/share"));
     // An earlier run may have left the page of a command that no longer exists.
     _ = fs::remove_dir_all(&share);

@@ -14,6 +14,7 @@ use crate::process::{Run, as_root, cargo, find, step};
 const BPF_LINKER: &str = "bpf-linker@^0.13";
 const CARGO_DEB: (&str, &str) = ("cargo-deb", "3.8.0");
 const CARGO_DENY: (&str, &str) = ("cargo-deny", "0.19.0");
+const CARGO_GENERATE_RPM: (&str, &str) = ("cargo-generate-rpm", "0.21.1");
 const CARGO_FUZZ: (&str, &str) = ("cargo-fuzz", "0.13.2");
 
 /// Makes sure of each `(program or absolute path, the Debian package that holds it)`.
@@ -111,6 +112,10 @@ pub fn probe_toolchain() -> Result<()> {
 pub fn cargo_deb() -> Result<Command> {
     system(&[("dpkg-shlibdeps", "dpkg-dev")])?;
     Ok(Command::new(compiled(CARGO_DEB)?))
+}
+
+pub fn cargo_generate_rpm() -> Result<Command> {
+    compiled(CARGO_GENERATE_RPM).map(Command::new)
 }
 
 pub fn cargo_fuzz() -> Result<PathBuf> {

@@ -24,6 +24,9 @@ pub struct Args {
     /// Also run the slow suites, which drive real agents and servers from npm and PyPI
     #[arg(long)]
     clients: bool,
+    /// Run the guest tests on every kernel, and not only on the oldest and the newest
+    #[arg(long, conflicts_with_all = ["lints", "host"])]
+    kernels: bool,
     /// Run the lints alone
     #[arg(long, conflicts_with = "clients")]
     lints: bool,
@@ -51,7 +54,8 @@ pub fn run(args: &Args) -> Result<()> {
             host_tests(args.clients)
         })
     })?;
-    guest_tests::run(&guest_tests::Args { clients: args.clients, ..Default::default() })?;
+    let Args { clients, kernels, .. } = *args;
+    guest_tests::run(&guest_tests::Args { clients, kernels, ..Default::default() })?;
     eprintln!("==> All checks passed");
     Ok(())
 }
@@ -115,7 +119,7 @@ fn python_tools() -> Result<PathBuf> {
     Ok(setup::venv("python-tools", PYTHON_TOOLS)?.join("bin"))
 }
 
-const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/debian/p* \
+const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/scripts/* \
     $(find . -name target -prune -o -name node_modules -prune -o -name '*.sh' -print)";
 
 /// A `PATH` with the programs that the host tests run.

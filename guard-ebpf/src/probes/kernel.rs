@@ -6,14 +6,14 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated as helpers;
 use guard_common::hash::Secret;
-use guard_common::layout::{Constants, FIELDS, Field};
+use guard_common::layout::{Constants, FIELDS, Field, Layout};
 
 #[unsafe(no_mangle)]
 static CONSTANTS: Constants = Constants {
     secret: Secret([0; 2]),
     temporary: [0; 3],
     ring_size: 0,
-    offsets: [0; FIELDS.len()],
+    layout: Layout { offsets: [0; FIELDS.len()], mount_link: 0 },
 };
 
 /// A read that the compiler may neither drop nor fold: the loader, the daemon or another CPU writes the value.
@@ -40,7 +40,12 @@ pub fn is_temporary_folder(path: u64) -> bool {
 
 #[inline(always)]
 pub fn offset(field: Field) -> u64 {
-    current_value(&CONSTANTS.offsets[field as usize])
+    current_value(&CONSTANTS.layout.offsets[field as usize])
+}
+
+#[inline(always)]
+pub fn mount_link() -> u64 {
+    current_value(&CONSTANTS.layout.mount_link)
 }
 
 /// The arguments of the function that a program is attached to.

@@ -14,8 +14,11 @@ use super::subject::{self, PolicySnapshot};
 use super::{ProbeVerdict, baseline, report, task};
 
 const PTRACE_MODE_ATTACH: u64 = 2;
-/// The kernel's reasons for reading a file, from a module to a kexec initramfs. Firmware, the first, is a driver's own need.
-const KERNEL_CODE: core::ops::RangeInclusive<u32> = 2..=4;
+/// The kernel's reasons for reading a file that bring no code into it: none given, firmware, a policy and a certificate.
+/// Any other counts as code, since new kernels add reasons, as 6.19 did for a compressed module.
+const fn is_kernel_code(reason: u32) -> bool {
+    !matches!(reason, 0 | 1 | 5 | 6)
+}
 
 #[inline(never)]
 fn forbid(label: &mut Label, operation: u8, target: u8, name: u64) -> ProbeVerdict {
@@ -121,7 +124,7 @@ pub fn use_bpf(_: ProbeArgs) -> ProbeVerdict {
 #[inline(always)]
 fn load_kernel_code(reason: u64) -> ProbeVerdict {
     match subject::current() {
-        Some(label) if KERNEL_CODE.contains(&(reason as u32)) => {
+        Some(label) if is_kernel_code(reason as u32) => {
             forbid(label, operation::LOAD_MODULE, target::KIND, word(b"kernel"))
         }
         _ => ProbeVerdict::Allow,

@@ -10,8 +10,8 @@ use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    at_most, copy, current_task, current_value, member, mount_namespace, offset, read, repeat,
-    secret,
+    at_most, copy, current_task, current_value, member, mount_link, mount_namespace, offset, read,
+    repeat, secret,
 };
 use super::maps::{MARKS, NAMES, entry};
 
@@ -94,7 +94,7 @@ fn find_whole_mount(scratch: &mut Scratch, identity: &Identity) {
         if link == filesystem + offset(Field::SbMounts) {
             return false;
         }
-        let mount = link.wrapping_sub(offset(Field::MountInstance));
+        let mount = link.wrapping_sub(mount_link());
         if (scratch.state & state::HIDDEN != 0
             || member::<u64>(mount, Field::MountNs) == identity.namespace)
             && root_of(mount) == member(filesystem, Field::SbRoot)
@@ -102,7 +102,7 @@ fn find_whole_mount(scratch: &mut Scratch, identity: &Identity) {
             scratch.mount = mount;
             return false;
         }
-        scratch.mount_root = read(link);
+        scratch.mount_root = member(mount, Field::MountNextOfFilesystem);
         scratch.mount_root != 0
     });
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
-use guard_common::layout::{FIELDS, Field};
+use guard_common::layout::{FIELDS, Field, Layout};
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
@@ -20,7 +20,7 @@ impl Readable for BtfBytes {
     }
 }
 
-pub fn offsets() -> Result<[u64; FIELDS.len()]> {
+pub fn layout() -> Result<Layout> {
     let bytes = fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}\n  fix: use a kernel built with CONFIG_DEBUG_INFO_BTF")
     })?;
@@ -34,17 +34,19 @@ pub fn offsets() -> Result<[u64; FIELDS.len()]> {
         })
         .collect();
 
+    let find = |structure: &str, member: &str| {
+        let mut ids = structures.iter().filter(|(_, name)| name == structure);
+        ids.find_map(|(id, _)| match types.offset_of(*id, member) {
+            Ok((_, Offset::ByteOffset(offset))) => Some(u64::from(offset)),
+            _ => None,
+        })
+    };
+
     let mut offsets = [0_u64; FIELDS.len()];
     for (offset, (structure, members)) in offsets.iter_mut().zip(FIELDS) {
-        let ids = || structures.iter().filter(|(_, name)| name == structure).map(|(id, _)| *id);
-        let found = members
-            .split('|')
-            .flat_map(|member| ids().map(move |id| (id, member)))
-            .find_map(|(id, member)| match types.offset_of(id, member) {
-                Ok((_, Offset::ByteOffset(offset))) => Some(offset),
-                _ => None,
-            });
-        *offset = found.with_context(|| format!("this kernel's `struct {structure}` has no `{members}`\n  fix: use Linux 6.1 or 6.12, or report this kernel's version"))?.into();
+        *offset = members.split('|').find_map(|member| find(structure, member)).with_context(|| {
+            format!("this kernel's `struct {structure}` has no `{members}`\n  fix: use a kernel that the README lists, and report this one's version")
+        })?;
     }
     let after_parent =
         |field: Field| offsets[field as usize].wrapping_sub(offsets[Field::DentryParent as usize]);
@@ -52,5 +54,5 @@ pub fn offsets() -> Result<[u64; FIELDS.len()]> {
         (after_parent(Field::DentryName), after_parent(Field::DentryInode)) == (8, 24),
         "this kernel's `struct dentry` has an unknown layout"
     );
-    Ok(offsets)
+    Ok(Layout { offsets, mount_link: find("mount", "mnt_instance").unwrap_or(0) })
 }

@@ -99,7 +99,7 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
         temporary: TEMPORARY_FOLDERS
             .map(|folder| secret.path(key::place(secret, place::FILESYSTEM), folder.as_bytes())),
         ring_size: pinned_size(ring).unwrap_or(ring_size).into(),
-        offsets: btf::offsets()?,
+        layout: btf::layout()?,
     };
 
     let btf = Btf::from_sys_fs()?;

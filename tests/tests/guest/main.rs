@@ -1,6 +1,6 @@
 //! Tests of the installed package on a real kernel. `cargo xtask guest` runs them, one at a time.
 //!
-//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients`, `upgrade` and the tests named
+//! The modules `without_bpf_lsm` and `reboot` get guests of their own, and `clients`, `rpm`, `upgrade` and the tests named
 //! `slow_…` run only with `--clients`.
 
 mod bad_input;
@@ -20,6 +20,7 @@ mod reader;
 mod real_work;
 mod reboot;
 mod recovery;
+mod rpm;
 mod support;
 mod units;
 mod upgrade;

@@ -100,6 +100,12 @@ fn a_root_agent_cannot_undo_its_guard() -> Result<()> {
     // Unguarded, the kernel gets as far as finding that this is no module.
     assert!(guest::fails("busybox insmod /srv/module.ko")?.contains("invalid module format"));
     agent.is_denied(&["run", "busybox", "insmod", "/srv/module.ko"])?;
+    // finit_module, with the flag for a compressed file.
+    let load = "import ctypes, os; c = ctypes.CDLL(None, use_errno=True); \
+        c.syscall(313, os.open('/srv/module.ko', 0), b'', 4); print(os.strerror(ctypes.get_errno()))";
+    let is_refusal = |text: String| text.contains("denied") || text.contains("not permitted");
+    assert!(!is_refusal(sh(&format!("python3 -c \"{load}\""))?));
+    assert!(is_refusal(agent.does(&["run", "python3", "-c", load])?));
 
     // Its own processes and its own mounts stay its own business.
     agent.sh("sleep 9 & kill $!; strace -o /dev/null true; bwrap --ro-bind / / --tmpfs /tmp --unshare-pid --proc /proc true")?;

@@ -28,18 +28,20 @@ pub enum Kernel {
     V6_1,
     #[value(name = "6.12")]
     V6_12,
+    #[value(name = "6.18")]
+    V6_18,
+    /// The newest of Debian's backports
+    Newest,
 }
 
 impl Kernel {
-    pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+    pub const OLDEST_AND_NEWEST: [Self; 2] = [Self::V6_1, Self::Newest];
+    pub const BETWEEN: [Self; 2] = [Self::V6_12, Self::V6_18];
 }
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::V6_1 => "6.1",
-            Self::V6_12 => "6.12",
-        })
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
     }
 }
 
