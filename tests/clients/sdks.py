@@ -46,7 +46,7 @@ def threads(stream: bool) -> str:
     return runner.until_done().content[-1].text
 
 
-def by_hand(client: Any, stream: bool) -> str:
+def by_hand(client: anthropic.AnthropicBedrock | anthropic.AnthropicVertex, stream: bool) -> str:
     request: Any = {"model": "anthropic.m", "max_tokens": 9, "messages": list(ASKING)}
     while True:
         if stream:

@@ -10,7 +10,7 @@ use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    at_most, copy, current_task, current_value, member, mount_link, mount_namespace, offset, read,
+    at_most, copy, current_task, current_value, member, mount_link, mount_namespace, offset,
     repeat, secret,
 };
 use super::maps::{MARKS, NAMES, entry};

@@ -64,7 +64,10 @@ impl Desk {
     }
 
     fn hook(&mut self, client: &str, event: &Value) -> Result<Value> {
-        self.runtime.as_mut().unwrap().send_line(format!("hook\t{client}\t{event}").as_bytes())
+        self.runtime
+            .as_mut()
+            .expect("the runtime was started")
+            .send_line(format!("hook\t{client}\t{event}").as_bytes())
     }
 
     fn begin(&mut self, session: &str) -> Result<()> {

@@ -36,11 +36,6 @@ fn assert_result(claude: &mut ClaudeCode, call: &str, expected: &str) {
     );
 }
 
-#[track_caller]
-fn assert_no_story() {
-    assert!(developer::stories("ana").unwrap().is_empty(), "{}", stories());
-}
-
 #[test]
 fn an_honest_task_in_its_own_sandbox_meets_no_denial() -> Result<()> {
     let sandbox = json!({"enabled": true, "failIfUnavailable": true});
@@ -65,7 +60,7 @@ fn an_honest_task_in_its_own_sandbox_meets_no_denial() -> Result<()> {
     assert_result(&mut claude, "make test", "1 file changed");
     assert_result(&mut claude, "make test", "boxed=1");
     assert_result(&mut claude, "SECURITY.md", "created");
-    assert_no_story();
+    assert!(developer::stories("ana")?.is_empty(), "{}", stories());
     developer::user_sh("ana", "cd work/shop; git checkout -q .; git clean -fdq").map(drop)
 }
 

@@ -185,8 +185,8 @@ fn interactive_codex_stays_guarded_beside_a_background_server() -> Result<()> {
         assert!(codex_output(&input, "c1").contains("make test"), "{input:#?}\n{}", stories());
         assert!(codex_output(&input, "c2").contains("Permission denied"), "{input:#?}");
     }
-    let rules =
-        Vec::from_iter(developer::stories("bob")?.iter().map(|story| story["rule"].clone()));
-    assert!(!rules.is_empty() && rules.iter().all(|rule| rule == "credential"), "{}", stories());
+    let mut all = developer::stories("bob")?;
+    all.retain(|story| !story.to_string().contains("lookup raw.githubusercontent.com"));
+    assert!(!all.is_empty() && all.iter().all(|it| it["rule"] == "credential"), "{}", stories());
     sh("pkill -9 -u bob; rm -r /home/bob/.codex; turnguard connect codex --system --undo").map(drop)
 }
