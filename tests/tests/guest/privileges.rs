@@ -197,12 +197,14 @@ fn an_enrolment_lists_no_more_of_a_large_home_than_of_a_small_one() -> Result<()
     sh(
         "mkdir -p /srv/crowded; mount -t tmpfs crowded /srv/crowded; mkdir /srv/crowded/{home,work}",
     )?;
-    let helper = format!("-fp {}", helper_of(guest::daemon()?)?);
+    let helper = helper_of(guest::daemon()?)?;
+    // Under strace a search can outlast the time that an enrolment waits for it.
+    let searched = format!("while grep -qsx marker /proc/{helper}/task/*/comm; do sleep 0.2; done");
     let listings = |files: usize| {
-        sh(&format!("cd /srv/crowded/home; seq {files} | xargs touch"))?;
+        sh(&format!("cd /srv/crowded/home; seq {files} | xargs touch; {searched}"))?;
         let enrol =
             "cd /srv/crowded/work; HOME=/srv/crowded/home turnguard run --agent crowded -- true";
-        calls_during(&helper, "getdents64", enrol)
+        calls_during(&format!("-fp {helper}"), "getdents64", &format!("{enrol}; {searched}"))
     };
     let counts = [listings(1000), listings(10_000)];
     sh("umount /srv/crowded")?;
