@@ -164,6 +164,12 @@ impl ResolvedPath {
     }
 }
 
+/// Whether a shell would find this program. An absolute path needs no folder.
+pub fn is_on_path(program: &str) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
+}
+
 /// The start of a file that someone else may have made, so that neither a pipe nor a device can hold the reader.
 pub fn read_start(path: &Path, most_bytes: u64) -> io::Result<String> {
     if !fs::metadata(path)?.is_file() {

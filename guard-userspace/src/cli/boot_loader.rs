@@ -1,8 +1,8 @@
 //! `doctor --fix`: has the boot loader turn BPF LSM on.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -21,7 +21,7 @@ pub fn add_bpf_lsm(modules: &str, yes: bool) -> Result<()> {
         "this kernel was built without BPF LSM\n  fix: install one with CONFIG_BPF_LSM"
     );
     // Red Hat's systems keep each kernel's parameters outside GRUB's own settings.
-    if is_installed("grubby") {
+    if files::is_on_path("grubby") {
         let arguments = ["--update-kernel=ALL", &format!("--args={parameter}")];
         print(format_args!(
             "\nTo turn BPF LSM on, this runs:\n  grubby {}\n",
@@ -29,7 +29,7 @@ pub fn add_bpf_lsm(modules: &str, yes: bool) -> Result<()> {
         ))?;
         confirm("Go ahead?", yes)?;
         run("grubby", &arguments)?;
-    } else if is_installed("update-grub") && Path::new(GRUB_MENU).exists() {
+    } else if files::is_on_path("update-grub") && Path::new(GRUB_MENU).exists() {
         add_to_grub(&parameter, yes)?;
     } else {
         bail!(
@@ -58,10 +58,6 @@ fn add_to_grub(parameter: &str, yes: bool) -> Result<()> {
         Ok(())
     });
     outcome.inspect_err(|_| _ = fs::remove_file(path))
-}
-
-fn is_installed(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).is_file())
 }
 
 fn run(program: &str, arguments: &[&str]) -> Result<()> {

@@ -79,9 +79,7 @@ fn connect_hook(args: &ConnectArgs, client: &CodingClient) -> Result<()> {
 fn warn_unless_in_force(args: &ConnectArgs, client: &CodingClient, command: &str) {
     let scope = if args.system { HookScope::System } else { HookScope::User };
     let others = if args.system { kernel::homes() } else { Vec::new() };
-    let others =
-        others.iter().map(|home| in_force::files(home.join(client.settings_folder.1), None));
-    let users = others.chain([in_force::own_files(client)]);
+    let users = in_force::all_files(client, &others);
     let causes = users.filter_map(|files| (client.hook_obstacle)(&files, scope));
     for cause in BTreeSet::from_iter(causes.chain(in_force::missing_program(command))) {
         eprintln!("warning: the hook is not in force: {}", inert_lines(&cause));

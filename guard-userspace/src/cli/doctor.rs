@@ -161,9 +161,7 @@ fn hooks() -> Result<String> {
     let (mut working, mut causes) = (BTreeSet::new(), BTreeSet::new());
     let homes = kernel::homes();
     for client in clients::ALL {
-        let of_users =
-            homes.iter().map(|it| in_force::files(it.join(client.settings_folder.1), None));
-        for files in of_users.chain([in_force::own_files(client)]) {
+        for files in in_force::all_files(client, &homes) {
             let cause = match in_force::state(client, &files) {
                 HookState::Absent => continue,
                 HookState::InForce(command) => in_force::missing_program(&command),

@@ -105,21 +105,20 @@ fn known_client(program: &OsStr) -> Option<&'static CodingClient> {
 /// What gives a client the hook for this run alone. Where no hook will be in force, the user is told.
 fn hook_arguments(client: &CodingClient, given: &[OsString]) -> Result<Vec<String>> {
     let files = in_force::own_files(client);
-    let state = in_force::state(client, &files);
     let is_free = |(option, _): &(&str, &str)| {
         !given.iter().any(|it| it.as_encoded_bytes().starts_with(option.as_bytes()))
     };
     let option = client.settings_option.filter(is_free);
     let obstacle = option.and_then(|_| (client.hook_obstacle)(&files, HookScope::Run));
-    let cause = match (option, obstacle, state) {
+    if let (Some((option, start)), None) = (option, &obstacle) {
         // The client runs a command once, however many of its settings list it.
-        (Some((option, start)), None, _) => {
-            let listed = in_force::listed_command(client, &files);
-            let command = listed.map_or_else(|| connect::hook_command(client), Ok)?;
-            return Ok(vec![option.to_owned(), hooks::add(start, client, &command)?]);
-        }
-        (_, _, HookState::InForce(_)) => return Ok(Vec::new()),
-        (_, _, HookState::Idle(cause)) | (_, Some(cause), _) => cause,
+        let listed = in_force::listed_command(client, &files);
+        let command = listed.map_or_else(|| connect::hook_command(client), Ok)?;
+        return Ok(vec![option.to_owned(), hooks::add(start, client, &command)?]);
+    }
+    let cause = match (in_force::state(client, &files), obstacle) {
+        (HookState::InForce(_), _) => return Ok(Vec::new()),
+        (HookState::Idle(cause), _) | (_, Some(cause)) => cause,
         _ => format!("it has none\n  fix: run `sudo turnguard connect {} --system`", client.name),
     };
     survey::warn(format!(

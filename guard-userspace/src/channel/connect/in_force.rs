@@ -24,7 +24,7 @@ pub enum HookState {
 }
 
 /// The files on this machine, for the user whose settings are in `folder`.
-pub fn files(folder: PathBuf, project: Option<PathBuf>) -> SettingsFiles<'static> {
+fn files(folder: PathBuf, project: Option<PathBuf>) -> SettingsFiles<'static> {
     SettingsFiles { folder, project, read: &read }
 }
 
@@ -32,6 +32,15 @@ pub fn files(folder: PathBuf, project: Option<PathBuf>) -> SettingsFiles<'static
 pub fn own_files(client: &CodingClient) -> SettingsFiles<'static> {
     let folder = client.folder_of_this_user(&env::home_dir().unwrap_or_default());
     files(folder, env::current_dir().ok())
+}
+
+/// Those of each home, and this process's own.
+pub fn all_files(
+    client: &CodingClient,
+    homes: &[PathBuf],
+) -> impl Iterator<Item = SettingsFiles<'static>> {
+    let of_homes = homes.iter().map(|home| files(home.join(client.settings_folder.1), None));
+    of_homes.chain([own_files(client)])
 }
 
 fn read(path: &Path) -> Value {
@@ -110,10 +119,7 @@ fn state_in(client: &CodingClient, files: &SettingsFiles, scope: HookScope) -> H
 /// Why a shell would not find the program of a hook's command.
 pub fn missing_program(command: &str) -> Option<String> {
     let program = command.split(' ').next()?;
-    let folders = env::var_os("PATH").unwrap_or_default();
-    // An absolute path replaces the folder.
-    let is_found = env::split_paths(&folders).any(|folder| folder.join(program).is_file());
-    (!is_found).then(|| {
+    (!files::is_on_path(program)).then(|| {
         format!("its program `{program}` is not found\n  fix: install the package, or put this program on PATH")
     })
 }

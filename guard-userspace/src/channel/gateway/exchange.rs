@@ -137,10 +137,8 @@ impl ModelExchange {
         };
         let Some(judged) = self.api.judge_whole(reply, self)? else { return Ok(body) };
         let later = self.go_on(&|| (body.len() <= MAX_FOLLOWED_UP).then(|| reply.into()));
-        Ok(later
-            .map_or(judged.clone(), |later| self.api.merge(judged.view(), later.view()))
-            .into_bytes()
-            .into())
+        let merged = later.map(|later| self.api.merge(judged.view(), later.view()));
+        Ok(merged.unwrap_or(judged).into_bytes().into())
     }
 
     /// Tells the model why the calls of its reply did not run. Gives its next reply, as it came and as it is judged.
@@ -273,9 +271,8 @@ impl Judge for ModelExchange {
         let (api, first_id, mut reply, mut later) =
             (self.api, self.stored_as.clone(), reply()?, None);
         let mut add = |more: JsonText| {
-            later = Some(
-                later.take().map_or(more.clone(), |it: JsonText| api.merge(it.view(), more.view())),
-            );
+            let merged = later.take().map(|it: JsonText| api.merge(it.view(), more.view()));
+            later = Some(merged.unwrap_or(more));
         };
         for _ in 0..self.follow_up.gateway.retries {
             let next = self.refused_all().and_then(|_| self.ask_again(reply.view()));

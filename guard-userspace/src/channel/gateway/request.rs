@@ -41,8 +41,7 @@ impl<'a> RequestSender<'a> {
         request: JsonView,
         entries: &[HistoryItem],
     ) -> bool {
-        let has_history =
-            entries.iter().any(|it| matches!(it, HistoryItem::Turn | HistoryItem::Result(_)));
+        let has_history = entries.iter().any(HistoryItem::shows_a_past);
         let is_chore = || self.client.is_some() && request.get("tools").items().next().is_none();
         self.is_subagent
             || (self.session.is_some()

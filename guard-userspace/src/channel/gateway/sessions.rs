@@ -96,11 +96,7 @@ impl<'a> RequestHistory<'a> {
     }
 
     fn has_past(&self) -> bool {
-        self.stored.is_some()
-            || self
-                .entries
-                .iter()
-                .any(|it| matches!(it, HistoryItem::Turn | HistoryItem::Result(_)))
+        self.stored.is_some() || self.entries.iter().any(HistoryItem::shows_a_past)
     }
 }
 

@@ -16,10 +16,9 @@ pub fn report(
     (id, tool): (String, String),
     daemon: &mut DaemonClient,
 ) -> Option<JsonText> {
-    let answers = event.response.get("answers").members().map(|(_, answer)| answer);
-    let answers =
-        answers.filter(|_| client.asking_tool == Some(&tool)).filter_map(JsonView::as_str);
-    let answers = Vec::from_iter(answers).join("\n");
+    let is_asking = client.asking_tool == Some(&tool);
+    let answers = if is_asking { event.response.get("answers") } else { JsonView::NULL };
+    let answers = Vec::from_iter(answers.members().filter_map(|(_, it)| it.as_str())).join("\n");
     let ((content, is_error), arguments) = (read(client, event, stage), event.input.to_json());
     let (session, tool, channel) = (event.session(), Some(tool), Channel::Hook);
     let result =

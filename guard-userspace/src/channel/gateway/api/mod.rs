@@ -222,6 +222,11 @@ pub enum HistoryItem<'a> {
 impl<'a> HistoryItem<'a> {
     const UNREADABLE: Self = Self::Attachment(Cow::Borrowed(""));
 
+    /// Whether it shows that the conversation began before this request.
+    pub fn shows_a_past(&self) -> bool {
+        matches!(self, Self::Turn | Self::Result(_))
+    }
+
     fn summary(block: JsonView<'a>) -> Option<Self> {
         let [text, hidden] = block.pick(["content", "encrypted_content"]).map(JsonView::text);
         let key = [&text, &hidden].into_iter().find(|it| !it.is_empty()).map(json_hash)?;
