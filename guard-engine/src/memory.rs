@@ -62,6 +62,7 @@ pub struct SessionMemory {
     earlier: Option<MaskedTexts>,
     /// The start of the latest prompt that the user wrote, in lower case.
     request: Option<String>,
+    request_mentions_links: bool,
 }
 
 impl SessionMemory {
@@ -78,6 +79,8 @@ impl SessionMemory {
         if !subagent {
             self.progress.is_steered = false;
             self.request = Some(text[..text.floor_char_boundary(LONGEST_REQUEST)].to_lowercase());
+            self.request_mentions_links =
+                self.request.as_deref().is_some_and(names::mentions_links);
         }
         self.texts.add_prompt(baseline, text, subagent);
     }
@@ -98,7 +101,10 @@ impl SessionMemory {
             (request, _) => Cow::Borrowed(request.as_deref().unwrap_or_default()),
         };
         let (earlier, lacks_text) = (earlier.as_ref(), progress.text_age.lacks_text());
-        let links_wanted = names::mentions_links(&request);
+        let links_wanted = match self.request {
+            Some(_) => self.request_mentions_links,
+            None => names::mentions_links(&request),
+        };
         let guess = Capability::of_call(tool, arguments.root(), offered);
         let (capability, is_steered) = (baseline.capability(tool, guess), progress.is_steered);
         let tracer = Tracer {

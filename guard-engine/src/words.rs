@@ -16,6 +16,9 @@ pub fn words(text: &str) -> impl Iterator<Item = Word> {
     let mut at = 0;
     std::iter::from_fn(move || {
         let first = loop {
+            let is_gap =
+                |byte: &&u8| byte.is_ascii() && !byte.is_ascii_alphanumeric() && **byte != b'\\';
+            at += text.as_bytes().get(at..)?.iter().take_while(is_gap).count();
             let c = char_at(text, at)?;
             if c.is_alphanumeric() {
                 break c;

@@ -100,8 +100,7 @@ impl JsonBuilder {
     }
 
     /// Its syntax is known to be right, so only the tokens are told apart.
-    pub fn raw(&mut self, raw: &RawValue) {
-        let mut rest = raw.get();
+    fn raw(&mut self, mut rest: &str) {
         while let Some(&byte) = rest.as_bytes().first() {
             let mut length = 1;
             match byte {
@@ -182,9 +181,16 @@ fn built(fill: impl FnOnce(&mut JsonBuilder)) -> Json {
     builder.finish()
 }
 
+impl Json {
+    /// For one value whose syntax has been checked.
+    pub fn of_checked(text: &str) -> Self {
+        built(|builder| builder.raw(text))
+    }
+}
+
 impl From<&RawValue> for Json {
     fn from(raw: &RawValue) -> Self {
-        built(|builder| builder.raw(raw))
+        Self::of_checked(raw.get())
     }
 }
 

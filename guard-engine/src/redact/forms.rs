@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use super::flags::PROGRAMS;
-use super::names::{FIELD_NAMES, NAMES, compile};
+use super::names::{FIELD_NAMES, NAMES, compile, compile_within};
 use super::tail::Tail;
 
 type TakeSecret = fn(&mut Tail);
@@ -23,7 +23,7 @@ const WEB_TOKEN: &str = r"eyJ[\w-]{6}[\w-]*\.[\w-]+\.[\w-]*";
 const PRIVATE_KEY: &str = r"-----BEGIN[A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----";
 
 /// A text up to this length is first searched for all leads at once, since most have none.
-const SHORT_TEXT: usize = 256;
+const SHORT_TEXT: usize = 1024;
 
 pub(super) fn patterns() -> Vec<(String, TakeSecret)> {
     let quote = r#"\\?["']?"#;
@@ -77,18 +77,12 @@ pub(super) fn patterns() -> Vec<(String, TakeSecret)> {
     ]
 }
 
-struct SecretForms {
-    each: Vec<(Regex, TakeSecret)>,
-    any: Regex,
-}
-
-static FORMS: LazyLock<SecretForms> = LazyLock::new(|| {
-    let patterns = patterns();
-    SecretForms {
-        any: compile(&Vec::from_iter(patterns.iter().map(|(lead, _)| lead.as_str())).join("|")),
-        each: patterns.iter().map(|(lead, take)| (compile(lead), *take)).collect(),
-    }
+static ANY_FORM: LazyLock<Regex> = LazyLock::new(|| {
+    compile_within(&Vec::from_iter(patterns().into_iter().map(|(lead, _)| lead)).join("|"), 2 << 20)
 });
+
+static FORMS: LazyLock<Vec<(Regex, TakeSecret)>> =
+    LazyLock::new(|| patterns().iter().map(|(lead, take)| (compile(lead), *take)).collect());
 
 static ANY_ISSUED: LazyLock<Regex> =
     LazyLock::new(|| compile(&[ISSUED, WEB_TOKEN, PRIVATE_KEY].join("|")));
@@ -99,10 +93,10 @@ pub fn has_issued(text: &str) -> bool {
 
 pub fn find(text: &str, found: &mut Vec<Range<usize>>) {
     let bytes = text.as_bytes();
-    if bytes.len() <= SHORT_TEXT && !FORMS.any.is_match(bytes) {
+    if bytes.len() <= SHORT_TEXT && !ANY_FORM.is_match(bytes) {
         return;
     }
-    for (regex, take) in &FORMS.each {
+    for (regex, take) in &*FORMS {
         let mut at = 0;
         while let Some(lead) = regex.find_at(bytes, at) {
             let mut tail = Tail { text, lead: lead.range(), at: lead.end(), found };

@@ -20,7 +20,12 @@ const WHOLE_NAMES: &str = "pass|pwd?|psk|cvv|cvc\
     |(?:(?:access|api|auth|client|refresh)[_-]?)?(?:secrets|tokens)|passwords|cookies|(?:api|access|private)[_-]?keys";
 
 pub fn compile(pattern: &str) -> Regex {
-    let regex = RegexBuilder::new(pattern).unicode(false).dfa_size_limit(512 << 10).build();
+    compile_within(pattern, 512 << 10)
+}
+
+/// `cache_bytes` is the most that a thread keeps of the states that texts have led to.
+pub fn compile_within(pattern: &str, cache_bytes: usize) -> Regex {
+    let regex = RegexBuilder::new(pattern).unicode(false).dfa_size_limit(cache_bytes).build();
     regex.expect("the built-in patterns are valid")
 }
 

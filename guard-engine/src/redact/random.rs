@@ -65,12 +65,16 @@ fn runs(
     shortest: usize,
     in_run: impl Fn(&u8) -> bool,
 ) -> impl Iterator<Item = Range<usize>> {
-    let bytes = if bytes.len() < shortest { &[] } else { bytes };
-    let mut next = 0;
-    bytes.split(move |byte| !in_run(byte)).filter_map(move |run| {
-        let start = next;
-        next += run.len() + 1;
-        (run.len() >= shortest).then_some(start..start + run.len())
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        // Looking from the far end of the shortest run, most bytes of a text are never read.
+        while let Some(gap) = bytes.get(start..start + shortest)?.iter().rposition(|it| !in_run(it))
+        {
+            start += gap + 1;
+        }
+        let run = start..start + bytes[start..].iter().take_while(|it| in_run(it)).count();
+        start = run.end;
+        Some(run)
     })
 }
 

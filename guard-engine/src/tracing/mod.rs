@@ -240,7 +240,9 @@ impl<'a> Tracer<'a> {
             .best(self.tool, &traced)
             .map(|(_, sighting)| std::ptr::from_ref(sighting));
         for (sighting, hit) in traced.sightings.iter_mut().zip(hits) {
-            let is_wanted = kept.quotes < MOST_QUOTES || best == Some(std::ptr::from_ref(sighting));
+            // A verdict shows only the best, and other labels can make another the best in the history.
+            let is_wanted = (self.tracing == Tracing::AllValues && kept.quotes < MOST_QUOTES)
+                || best == Some(std::ptr::from_ref(sighting));
             if let SeenIn::Result(source) = &mut sighting.place
                 && is_wanted
                 && !is_known

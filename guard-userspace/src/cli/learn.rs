@@ -41,7 +41,7 @@ pub fn run(args: &LearnArgs) -> Result<()> {
     let mut empty = Baseline::default();
     empty.set_trust_prompts(!args.untrusted_prompts);
     let mut learners = BTreeMap::new();
-    let sessions = traces::each_session(&args.files, args.agent.as_deref(), |session, _| {
+    let sessions = traces::each_session(&args.files, args.agent.as_deref(), |session, _, _| {
         let recording = session.recording;
         let new = || Replayer::new(empty.clone(), None, Arc::clone(&gates), now);
         learners.entry(recording.agent).or_insert_with(new).play(recording.events).map(drop)

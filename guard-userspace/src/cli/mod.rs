@@ -30,6 +30,7 @@ mod stories;
 mod story;
 mod timeline;
 mod traces;
+mod workers;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

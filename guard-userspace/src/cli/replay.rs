@@ -12,12 +12,13 @@ use guard_engine::judgement::{CallRule, Deviation, Policy};
 use guard_engine::observation::Observation;
 use guard_engine::profile::Profile;
 use guard_engine::reflection::Gates;
-use guard_engine::replay::{Replayed, Replayer};
+use guard_engine::replay::{Recording, Replayed, Replayer};
 use guard_engine::{Verdict, history, policy, reflection};
+use indicatif::ProgressBar;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{console, inspect, traces};
+use super::{console, inspect, traces, workers};
 use crate::admin::{Request, SessionSummary, ask};
 
 #[derive(clap::Args)]
@@ -98,19 +99,32 @@ struct Totals {
 }
 
 impl Totals {
-    /// Counts a session, and returns what to print for it.
-    fn add(
-        &mut self,
-        args: &ReplayArgs,
-        session: &str,
-        agent: &str,
-        calls: &[Replayed],
-    ) -> Result<Vec<u8>> {
-        let denials = calls.iter().filter(|call| call.judgement.verdict == Verdict::Deny).count();
-        self.calls += calls.len();
-        self.denied += denials;
+    fn add(&mut self, session: &JudgedSession) {
+        self.calls += session.calls;
+        self.denied += session.denied;
         self.sessions += 1;
-        self.stopped += usize::from(denials > 0);
+        self.stopped += usize::from(session.denied > 0);
+    }
+}
+
+struct SessionToJudge<'a> {
+    recording: Recording,
+    baseline: &'a Baseline,
+    /// Its file and line.
+    place: String,
+    bar: ProgressBar,
+}
+
+struct JudgedSession {
+    calls: usize,
+    denied: usize,
+    /// What to print for it.
+    text: Vec<u8>,
+}
+
+impl JudgedSession {
+    fn of(args: &ReplayArgs, session: &str, agent: &str, calls: &[Replayed]) -> Result<Self> {
+        let denied = calls.iter().filter(|call| call.judgement.verdict == Verdict::Deny).count();
         let line =
             SessionLine { session, agent, calls: calls.iter().map(CallLine::from).collect() };
         let mut text = Vec::new();
@@ -120,7 +134,7 @@ impl Totals {
         } else {
             describe(&line, &mut text)?;
         }
-        Ok(text)
+        Ok(Self { calls: calls.len(), denied, text })
     }
 }
 
@@ -144,18 +158,20 @@ fn replay_traces(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
     let settings = args.config.as_deref().map(inspect::settings).transpose()?.unwrap_or_default();
     let (gates, now, mut totals) =
         (Arc::new(Gates::new(&settings)?), Timestamp::now(), Totals::default());
-    let (mut replayers, empty) = (HashMap::new(), Baseline::default());
-    traces::each_session(&args.files, args.agent.as_deref(), |session, bar| {
-        let mut recording = session.recording;
-        if let Some(only) = baselines.keys().next().filter(|_| baselines.len() == 1)
-            && !session.names_agent
-        {
-            recording.agent.clone_from(only);
-        }
-        let baseline = baselines
-            .get(&recording.agent)
-            .or(args.profile.map(|_| &empty))
-            .with_context(|| {
+    let empty = Baseline::default();
+    let read = |hand_out: &mut dyn FnMut(_) -> Result<()>| {
+        let sessions = traces::each_session(
+            &args.files,
+            args.agent.as_deref(),
+            |session, place, bar| {
+                let mut recording = session.recording;
+                if let Some(only) = baselines.keys().next().filter(|_| baselines.len() == 1)
+                    && !session.names_agent
+                {
+                    recording.agent.clone_from(only);
+                }
+                let baseline = baselines.get(&recording.agent).or(args.profile.map(|_| &empty));
+                let baseline = baseline.with_context(|| {
                 format!(
                     "{} has no agent {:?}\n  fix: learn that agent too, or give --agent one of {:?}",
                     args.baseline.clone().unwrap_or_default().display(),
@@ -163,19 +179,30 @@ fn replay_traces(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
                     baselines.keys()
                 )
             })?;
-        let new = || {
-            Replayer::with_profile(
-                baseline.clone(),
-                (Some(args.policy), args.profile),
-                Arc::clone(&gates),
-                now,
-            )
-        };
-        let replayed =
-            replayers.entry(recording.agent.clone()).or_insert_with(new).play(recording.events)?;
-        let text = totals.add(args, &recording.id, &recording.agent, &replayed)?;
-        if !text.is_empty() {
-            bar.suspend(|| io::stdout().write_all(&text))?;
+                hand_out(SessionToJudge {
+                    recording,
+                    baseline,
+                    place: place.into(),
+                    bar: bar.clone(),
+                })
+            },
+        );
+        sessions.map(drop)
+    };
+    let judge = |replayers: &mut HashMap<String, Replayer>, session: SessionToJudge| {
+        let SessionToJudge { recording: Recording { id, agent, events }, baseline, place, bar } =
+            session;
+        let rules = (Some(args.policy), args.profile);
+        let new = || Replayer::with_profile(baseline.clone(), rules, Arc::clone(&gates), now);
+        let calls =
+            replayers.entry(agent.clone()).or_insert_with(new).play(events).context(place)?;
+        anyhow::Ok((JudgedSession::of(args, &id, &agent, &calls)?, bar))
+    };
+    workers::in_order(read, judge, |outcome| {
+        let (judged, bar) = outcome?;
+        totals.add(&judged);
+        if !judged.text.is_empty() {
+            bar.suspend(|| io::stdout().write_all(&judged.text))?;
         }
         Ok(())
     })?;
@@ -197,8 +224,9 @@ fn replay_history(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
                 let judgement = policy::judge(&call, baseline, args.policy);
                 Replayed { id, tool: call.tool, judgement, reflection: None, withheld: false }
             });
-            let text = totals.add(args, &session, &agent, &Vec::from_iter(replayed))?;
-            io::stdout().write_all(&text)?;
+            let judged = JudgedSession::of(args, &session, &agent, &Vec::from_iter(replayed))?;
+            totals.add(&judged);
+            io::stdout().write_all(&judged.text)?;
         }
     }
     Ok(totals)

@@ -28,11 +28,11 @@ pub fn agent_name(name: &str) -> Result<String> {
     Ok(name.into())
 }
 
-/// Hands each session to `visit`, with the progress bar, which must be suspended to print. Returns their number.
+/// Hands each session to `visit`, with its place and the progress bar, which must be suspended to print. Returns their number.
 pub fn each_session(
     paths: &[PathBuf],
     agent: Option<&str>,
-    mut visit: impl FnMut(TraceSession, &ProgressBar) -> Result<()>,
+    mut visit: impl FnMut(TraceSession, &str, &ProgressBar) -> Result<()>,
 ) -> Result<u64> {
     let (files, mut passed_over) = find(paths)?;
     let bar = ProgressBar::new(files.iter().map(|file| file.size).sum())
@@ -42,7 +42,7 @@ pub fn each_session(
     let (mut sessions, mut logged) = (0, Instant::now());
     let to_log = !io::stderr().is_terminal();
     let mut hand_over = |session, place: &str| -> Result<()> {
-        visit(session, &bar).with_context(|| place.to_owned())?;
+        visit(session, place, &bar).with_context(|| place.to_owned())?;
         sessions += 1;
         if to_log && logged.elapsed() >= LOG_EVERY {
             eprintln!("{place}: {sessions} sessions so far");

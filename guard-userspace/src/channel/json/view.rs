@@ -5,9 +5,9 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
 use guard_engine::json::Json;
-use serde::{Deserialize, Serialize, de};
+use serde::{Serialize, de};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Deserializer, Value};
 
 /// Refuses repeated keys, which parsers resolve differently. Errors never quote the input.
 pub fn read(text: &[u8]) -> serde_json::Result<JsonView<'_>> {
@@ -43,10 +43,35 @@ fn repeats_a_key(mut rest: &str) -> bool {
     false
 }
 
+/// The text is valid, so its end is found without checking it again.
 fn first_value(text: &str) -> JsonView<'_> {
-    <&RawValue>::deserialize(&mut Deserializer::from_str(text))
-        .expect("a view is valid JSON")
-        .into()
+    let bytes = text.as_bytes();
+    let (mut at, mut depth) = (0, 0);
+    if !matches!(bytes[0], b'"' | b'[' | b'{') {
+        let is_past = |byte: &u8| matches!(byte, b',' | b']' | b'}') || byte.is_ascii_whitespace();
+        return JsonView(&text[..bytes.iter().position(is_past).unwrap_or(bytes.len())]);
+    }
+    loop {
+        match bytes[at] {
+            b'"' => at = closing_quote(bytes, at),
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            _ => {}
+        }
+        at += 1;
+        if depth == 0 {
+            return JsonView(&text[..at]);
+        }
+    }
+}
+
+fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
+    loop {
+        at += 1 + memchr::memchr(b'"', &bytes[at + 1..]).expect("a view is valid JSON");
+        if bytes[..at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 0 {
+            return at;
+        }
+    }
 }
 
 /// One value in a text. Each look inside it reads all of it, so a caller must neither recurse without a bound nor
@@ -113,7 +138,7 @@ impl<'a> JsonView<'a> {
     }
 
     pub fn to_json(self) -> Json {
-        Json::parse(self.0).expect("a view is valid JSON")
+        Json::of_checked(self.0)
     }
 
     pub fn to_raw(self) -> &'a RawValue {
