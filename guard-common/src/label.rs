@@ -19,6 +19,8 @@ pub mod role {
     pub const MARKER: u32 = 5;
     /// The doctor's test process: always enforced, never recorded.
     pub const CANARY: u32 = 6;
+    /// A canary that the probes on opens and forks pass over, as if the kernel had skipped them.
+    pub const UNSEEN_CANARY: u32 = CANARY | 1;
 }
 
 /// The calls that are open on a holder.
@@ -71,6 +73,8 @@ impl Actor {
     pub const UNTAMPERED: u32 = 1 << 2;
     /// `env` is looking for a script's interpreter, so the next exec is still the same program.
     pub const IN_ENV: u32 = 1 << 3;
+    /// The old program is gone, and the new one has not been given its role.
+    pub const EXECUTING: u32 = 1 << 4;
 
     /// A unit's tree has its cgroup's id, a small number. These bits keep other trees apart, and within an `i64`.
     pub fn new_tree(random: u64, has_profile: bool) -> u64 {

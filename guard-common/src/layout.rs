@@ -43,6 +43,7 @@ fields! {
     InodeSb = "inode"."i_sb",
     InodeSize = "inode"."i_size",
     InodeUid = "inode"."i_uid",
+    InodeWriters = "inode"."i_writecount",
     KernfsId = "kernfs_node"."id",
     KernfsName = "kernfs_node"."name",
     KernfsParent = "kernfs_node"."parent|__parent",
@@ -67,6 +68,8 @@ fields! {
     SbMagic = "super_block"."s_magic",
     SbMounts = "super_block"."s_mounts",
     SbRoot = "super_block"."s_root",
+    SockAddrAddress = "bpf_sock_addr_kern"."uaddr",
+    SockAddrSock = "bpf_sock_addr_kern"."sk",
     SockDaddr = "sock"."__sk_common.skc_daddr",
     SockDaddr6 = "sock"."__sk_common.skc_v6_daddr",
     SockDport = "sock"."__sk_common.skc_dport",
@@ -93,7 +96,14 @@ fields! {
     UnixAddressName = "unix_address"."name",
     UnixPath = "unix_sock"."path",
     VfsmountRoot = "vfsmount"."mnt_root",
+
+    FanotifyDentry = "fanotify_perm_event"."path.dentry",
+    FanotifyMask = "fanotify_perm_event"."fae.mask",
+    FanotifyMnt = "fanotify_perm_event"."path.mnt",
 }
+
+/// Only the gate's probe reads the fields from this one on, so a kernel without them loses only that.
+pub const FIRST_OF_GATE: Field = Field::FanotifyDentry;
 
 /// Fixed when the probes are loaded, so the verifier treats each as a constant.
 #[derive(Clone, Copy)]

@@ -49,6 +49,8 @@ impl Marks {
     pub const SAVED_BY_RUNTIME: u32 = 1 << 19;
     /// A start-up file that nothing reads outside a home.
     pub const ONLY_IN_HOMES: u32 = 1 << 20;
+    /// systemd-resolved's socket, through which lookups would pass unseen.
+    pub const NAME_SERVICE: u32 = 1 << 21;
     /// Shifts [`Self::LASTING`] flags to say what those longer patterns are.
     pub const LEADS_TO: u32 = 24;
 

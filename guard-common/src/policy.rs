@@ -11,14 +11,27 @@ pub mod state {
     pub const HAS_UNITS: u32 = 2;
     /// Never written. A value read from here is one that the verifier cannot know.
     pub const ZERO: u32 = 3;
-    /// The rest are the loader's and the daemon's own.
+    /// The rest are written by the loader and the helper.
     pub const SECRET: u32 = 4;
     pub const OBJECT: u32 = 6;
+    /// One of [`super::denies`].
     pub const DENIES: u32 = 7;
     pub const CONFIGURED_CREDENTIALS: u32 = 8;
     pub const LINKS: u32 = 9;
+    /// Whether a lookup that cannot reach systemd-resolved's socket goes on to a name server.
+    pub const FALLS_BACK_TO_DNS: u32 = 10;
     pub const COUNT: u32 = 16;
 }
+
+/// By what means the attached probes deny.
+pub mod denies {
+    pub const NOTHING: u64 = 0;
+    pub const BY_LSM: u64 = 1;
+    pub const WITHOUT_LSM: u64 = 2;
+}
+
+/// The words of a map with a bit for every thread id that Linux can give.
+pub const THREAD_WORDS: u32 = (1 << 22) / u64::BITS;
 
 pub mod access {
     pub const READ: u32 = 1;

@@ -36,6 +36,13 @@ pub enum Mode {
 pub enum EffectCoverage {
     /// Effects are recorded and can be denied.
     Full,
+    /// BPF LSM is inactive. Effects are recorded and can be denied, but an agent that races the kernel can get some through.
+    WithoutLsm {
+        /// What no race gets through, for an agent that is not root.
+        holds: Vec<String>,
+        best_effort: Vec<String>,
+        fix: String,
+    },
     RecordOnly {
         cause: String,
         fix: String,
@@ -44,6 +51,27 @@ pub enum EffectCoverage {
     Unseen {
         cause: String,
     },
+}
+
+pub const HOLDS_WITHOUT_LSM: [&str; 4] = [
+    "children stay guarded",
+    "TCP, UDP and DNS",
+    "reading the credentials of homes and workspaces",
+    "writing into a home's start-up files",
+];
+pub const BEST_EFFORT_WITHOUT_LSM: [&str; 4] = [
+    "other files, and creating, renaming or removing any",
+    "programs",
+    "Unix sockets and ping",
+    "signals, tracing and mounts",
+];
+
+impl EffectCoverage {
+    pub fn without_lsm(fix: String) -> Self {
+        let [holds, best_effort] =
+            [HOLDS_WITHOUT_LSM, BEST_EFFORT_WITHOUT_LSM].map(|list| list.map(String::from).into());
+        Self::WithoutLsm { holds, best_effort, fix }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -76,7 +76,9 @@ fn answer(query: &[u8], zone: Zone, log: &Mutex<Vec<String>>) -> Option<Vec<u8>>
     let record = |owner: &[u8], kind: u8, data: &[u8]| {
         [owner, &[0, kind, 0, 1, 0, 0, 0, 1, 0, data.len() as u8], data].concat()
     };
-    let mut records = vec![record(b"\xc0\x0c", 5, ALIAS)];
+    // A resolver may ask for the alias itself.
+    let mut records =
+        Vec::from_iter((name != "edge.cdn.test").then(|| record(b"\xc0\x0c", 5, ALIAS)));
     records.extend(zone(&name).into_iter().filter_map(|address| match (address, kind) {
         (IpAddr::V4(address), 1) => Some(record(ALIAS, kind, &address.octets())),
         (IpAddr::V6(address), 28) => Some(record(ALIAS, kind, &address.octets())),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::arch::Arch;
 use crate::guest::{self, Guest, Kernel, image};
 use crate::process::{Run, as_root};
 use crate::{guest_tests, package};
@@ -30,8 +31,8 @@ pub fn run(args: &Args) -> Result<()> {
         _ => "overhead",
     };
     if args.here {
-        package::build()?;
-        let programs = guest_tests::programs(&[])?;
+        package::build(Arch::HOST)?;
+        let programs = guest_tests::programs(Arch::HOST, &[])?;
         let (_, bench) =
             programs.iter().find(|(name, _)| name == "bench").context("no benchmark")?;
         eprintln!("==> Measuring on this kernel. Figures are nanoseconds of wall time");
@@ -42,7 +43,8 @@ pub fn run(args: &Args) -> Result<()> {
             .run();
     }
 
-    let package = image::prepare_during(package::build)?;
+    let arch = args.kernel.arch();
+    let package = image::prepare_during(arch, || package::build(arch))?;
     let mut guest = Guest::new(args.kernel)?;
     guest.time_limit = Duration::from_secs(3600);
     let mut command = format!("bench {task}");
@@ -58,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
     if task == "overhead" {
         command.push_str(" --auditd");
     }
-    let install = guest.stage(&package, &guest_tests::programs(&[])?)?;
+    let install = guest.stage(&package, &guest_tests::programs(arch, &[])?)?;
     let script = format!(
         "{install}systemctl stop turnguard; turnguard probes unload; cd /\nTURNGUARD_BIN=/usr/bin/turnguard {command}"
     );

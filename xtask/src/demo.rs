@@ -12,9 +12,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let package = image::prepare_during(package::build)?;
+    let arch = args.kernel.arch();
+    let package = image::prepare_during(arch, || package::build(arch))?;
     let guest = Guest::new(args.kernel)?;
-    let script = format!("{}demo", guest.stage(&package, &guest_tests::programs(&[])?)?);
+    let script = format!("{}demo", guest.stage(&package, &guest_tests::programs(arch, &[])?)?);
     eprintln!("==> Booting Linux {} and installing the package there", args.kernel);
     let passed = guest.run(&[&script], &mut guest::to_stdout)?;
     ensure!(passed, "the guest booted, and the demo failed");

@@ -16,6 +16,7 @@ use anyhow::Result;
 use self::corpus::{Agent, Session};
 use self::engine::Engine;
 use self::score::Score;
+use crate::arch::Arch;
 use crate::package;
 use crate::process::step;
 
@@ -36,7 +37,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let sets = args.dirs.iter().map(|dir| corpus::read(dir)).collect::<Result<Vec<_>>>()?;
-    let binary = args.binary.clone().map_or_else(package::binary, Ok)?;
+    let binary = args.binary.clone().map_or_else(|| package::binary(Arch::HOST), Ok)?;
     let engine = Engine::new(binary, &args.policy)?;
     args.dirs.iter().zip(sets).try_for_each(|(dir, agents)| {
         writeln!(io::stdout(), "\n{}", dir.display())?;

@@ -6,16 +6,17 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::arch::Arch;
 use crate::guest::{Guest, Kernel, image};
-use crate::process::{Run, build_release, step};
-use crate::{clients, package, workspace};
+use crate::process::{Run, step};
+use crate::{build, clients, package, setup, workspace};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
     /// Use this kernel alone
     #[arg(long)]
     pub kernel: Option<Kernel>,
-    /// Use every kernel, and not only the oldest and the newest
+    /// Use every kernel, and not only the oldest and the newest, and run some tests on arm64
     #[arg(long, conflicts_with = "kernel")]
     pub kernels: bool,
     /// Include the slow modules `clients`, `rpm` and `upgrade`, and the tests named `slow_…`
@@ -31,6 +32,9 @@ const ON_ONE_KERNEL: [(&str, Kernel); 2] =
 
 /// The modules that need a long set-up, and the tests that take minutes. They run only with `--clients`.
 const SLOW: [&str; 4] = ["clients::", "rpm::", "upgrade::", "::slow_"];
+
+/// What runs on arm64, unless a filter says otherwise: the main job and the credential rule.
+const ON_ARM64: [&str; 2] = ["support::", "credentials::"];
 
 /// One guest's share of the tests.
 struct Suite {
@@ -49,29 +53,37 @@ struct Payload {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let package = image::prepare_during(package::build)?;
-    let programs = step("Building the guest tests", || programs(&["--test", "guest"]))?;
-    let tests = programs.iter().find(|(name, _)| name == TESTS).context("no guest tests")?;
+    let payload = |arch| -> Result<Payload> {
+        let package = image::prepare_during(arch, || package::build(arch))?;
+        let programs = step("Building the guest tests", || programs(arch, &["--test", TESTS]))?;
+        Ok(Payload { package, programs, clients: None, others: Vec::new() })
+    };
+    let mut amd64 = payload(Arch::Amd64)?;
+    let tests = amd64.programs.iter().find(|(name, _)| name == TESTS).context("no guest tests")?;
     let names = test_names(&tests.1, args)?;
     let runs = |prefix| names.iter().any(|name| name.starts_with(prefix));
-    let clients = runs("clients::").then(clients::install).transpose()?;
-    let mut others = Vec::new();
+    amd64.clients = runs("clients::").then(clients::install).transpose()?;
     if runs("upgrade::") {
-        others.push(("released.deb", package::released()?));
+        amd64.others.push(("released.deb", package::released()?));
     }
     if runs("rpm::") {
-        others.extend([("first.rpm", package::rpm(1)?), ("second.rpm", package::rpm(2)?)]);
+        for (name, release) in [("first.rpm", 1), ("second.rpm", 2)] {
+            amd64.others.push((name, package::rpm(Arch::Amd64, release)?));
+        }
     }
-    let payload = Payload { package, programs, clients, others };
+    let wants_arm64 = args.kernels || args.kernel == Some(Kernel::Arm64);
+    let arm64 = wants_arm64.then(|| payload(Arch::Arm64)).transpose()?;
 
     let first = args.kernel.map_or(Kernel::OLDEST_AND_NEWEST.to_vec(), |kernel| vec![kernel]);
     let on_kernel = |kernel: Kernel| -> Vec<String> {
         let suites = suites(names.clone(), kernel, args);
-        let outcomes = suites.iter().map(|suite| run_suite(suite, kernel, &payload));
+        let payload = arm64.as_ref().filter(|_| kernel == Kernel::Arm64).unwrap_or(&amd64);
+        let outcomes = suites.iter().map(|suite| run_suite(suite, kernel, payload));
         outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
     };
     let mut failures = Vec::new();
-    for kernels in [&first[..]].into_iter().chain(args.kernels.then_some(&Kernel::BETWEEN[..])) {
+    let further = [&Kernel::BETWEEN[..], &[Kernel::Arm64]].into_iter().filter(|_| args.kernels);
+    for kernels in [&first[..]].into_iter().chain(further) {
         thread::scope(|scope| {
             let guests =
                 Vec::from_iter(kernels.iter().map(|&it| scope.spawn(move || on_kernel(it))));
@@ -88,13 +100,16 @@ pub fn run(args: &Args) -> Result<()> {
 const TESTS: &str = "guest";
 
 /// Builds the tests crate's binaries, and any further targets.
-pub fn programs(targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
-    let mut programs = build_release(&[&["--bins"], targets].concat())?;
+pub fn programs(arch: Arch, targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    let mut programs = build::release(arch, &[&["--bins"], targets].concat())?;
     programs.retain(|(name, _)| !matches!(name.as_str(), "turnguard" | "xtask"));
     Ok(programs)
 }
 
 fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
+    if kernel == Kernel::Arm64 && (args.kernels || args.filters.is_empty()) {
+        names.retain(|name| ON_ARM64.iter().any(|module| name.starts_with(module)));
+    }
     let mut take =
         |prefix| names.extract_if(.., |name| name.starts_with(prefix)).collect::<Vec<_>>();
     for (prefix, only) in ON_ONE_KERNEL {
@@ -144,8 +159,7 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
             guest.mount(name, &workspace().join(name))?;
         }
     }
-    let rust = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    guest.mount("rust", Path::new(&rust))?;
+    guest.mount("rust", &setup::sysroot()?)?;
     std::fs::copy(workspace().join("README.md"), guest.shared().join("README.md"))?;
     if let Some(folder) = &payload.clients {
         guest.mount("clients", folder)?;

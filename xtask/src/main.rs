@@ -1,6 +1,8 @@
 //! The project's chores. Each one first installs what it lacks.
 
+mod arch;
 mod bench;
+mod build;
 mod cache;
 mod clients;
 mod demo;
@@ -19,6 +21,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use arch::Arch;
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
@@ -31,7 +35,11 @@ enum Task {
     /// Run each fuzz target
     Fuzz(fuzz::Args),
     /// Write target/release/turnguard, target/debian/turnguard_*.deb and target/rpm/turnguard-*.rpm
-    Package,
+    Package {
+        /// Build for another processor than this machine's. The binary then goes to target/TRIPLE/release
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
     /// Measure the overhead, in a guest's instructions
     Bench(bench::Args),
     /// Measure detection, false positives and speed on a folder of traces
@@ -58,10 +66,11 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
-        Task::Package => {
+        Task::Package { arch } => {
+            let arch = arch.unwrap_or(Arch::HOST);
             // Scripts read the one path on standard output.
-            println!("{}", package::build()?.display());
-            package::rpm(1).map(|rpm| eprintln!("==> Also wrote {}", rpm.display()))
+            println!("{}", package::build(arch)?.display());
+            package::rpm(arch, 1).map(|rpm| eprintln!("==> Also wrote {}", rpm.display()))
         }
         Task::Bench(args) => bench::run(&args),
         Task::Eval(args) => eval::run(&args),

@@ -1,31 +1,43 @@
 //! Builds the packages that guard-userspace/Cargo.toml describes, with cargo-deb and cargo-generate-rpm.
 
-use std::env::consts::ARCH;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
+use crate::arch::Arch;
+use crate::build::{self, target_folder};
 use crate::cache::cached;
-use crate::process::{Run, build_release, cargo, step};
+use crate::process::{Run, cargo, step};
 use crate::{setup, workspace};
 
 /// The last release whose daemon ran as root, in one process.
 const RELEASED: &str = "d382d7e956f82136c3da0cac8868d315d13cedda";
 
 /// Returns the path of the release binary.
-pub fn binary() -> Result<PathBuf> {
+pub fn binary(arch: Arch) -> Result<PathBuf> {
     setup::probe_toolchain()?;
-    let built = step("Building turnguard", || build_release(&["--bins"]))?;
+    let built = step(&format!("Building turnguard for {}", arch.debian()), || {
+        build::release(arch, &["--bins"])
+    })?;
     Ok(built.into_iter().find(|(name, _)| name == "turnguard").context("no binary")?.1)
 }
 
 /// Returns the path of the package.
-pub fn build() -> Result<PathBuf> {
-    let binary = binary()?;
-    step("Packaging", || pack(&binary))
+pub fn build(arch: Arch) -> Result<PathBuf> {
+    stage(arch)?;
+    step("Packaging", || {
+        let mut deb = setup::cargo_deb()?;
+        deb.args(["--package=guard-userspace", "--no-build", "--no-strip"]).args(target_flag(arch));
+        // Emulated guests unpack gzip faster than xz.
+        deb.args(["--fast", "--compress-type=gz", "--compress-system"]);
+        Ok(deb.current_dir(workspace()).read()?.into())
+    })
+}
+
+fn target_flag(arch: Arch) -> Option<String> {
+    arch.foreign_target().map(|target| format!("--target={target}"))
 }
 
 /// Returns the path of the package of [`RELEASED`], which that commit's own xtask builds from git's history.
@@ -48,40 +60,39 @@ pub fn released() -> Result<PathBuf> {
 }
 
 /// Returns the path of an RPM of the files that [`build`] has prepared.
-pub fn rpm(release: u32) -> Result<PathBuf> {
+pub fn rpm(arch: Arch, release: u32) -> Result<PathBuf> {
     let (target, version) = (target_folder()?, env!("CARGO_PKG_VERSION"));
-    let path = target.join(format!("rpm/turnguard-{version}-{release}.{ARCH}.rpm"));
+    let path = target.join(format!("rpm/turnguard-{version}-{release}.{}.rpm", arch.machine()));
     fs::create_dir_all(target.join("rpm"))?;
     let mut rpm = setup::cargo_generate_rpm()?;
     rpm.args(["--package=guard-userspace", "--payload-compress=gzip", "--auto-req=builtin"]);
     rpm.args(["--set-metadata", &format!("release = '{release}'"), "--target-dir"]).arg(target);
-    rpm.arg("--output").arg(&path).current_dir(workspace()).run().map(|()| path)
+    rpm.args(target_flag(arch))
+        .arg("--output")
+        .arg(&path)
+        .current_dir(workspace())
+        .run()
+        .map(|()| path)
 }
 
-fn target_folder() -> Result<PathBuf> {
-    let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    Ok(metadata["target_directory"].as_str().context("no target folder")?.into())
-}
-
-fn pack(binary: &Path) -> Result<PathBuf> {
-    let target = target_folder()?;
-    let (promised, share) = (target.join("release/turnguard"), target.join("release/share"));
+/// Puts the binary, its manual pages and its completions where the packagers look for them.
+fn stage(arch: Arch) -> Result<()> {
+    // The pages are written by a binary that runs here.
+    let runnable = binary(Arch::HOST)?;
+    let binary = if arch == Arch::HOST { runnable.clone() } else { binary(arch)? };
+    let folder = target_folder()?.join(arch.foreign_target().unwrap_or_default()).join("release");
+    let (promised, share) = (folder.join("turnguard"), folder.join("share"));
     // An earlier run may have left the page of a command that no longer exists.
     _ = fs::remove_dir_all(&share);
-    Command::new(binary).args(["generate", "man"]).arg(share.join("man")).run()?;
+    Command::new(&runnable).args(["generate", "man"]).arg(share.join("man")).run()?;
     Command::new("gzip").args(["--recursive", "--no-name"]).arg(&share).run()?;
     for shell in ["bash", "fish", "zsh"] {
-        let script = Command::new(binary).args(["generate", "completions", shell]).read()?;
+        let script = Command::new(&runnable).args(["generate", "completions", shell]).read()?;
         fs::write(share.join(shell), script + "\n")?;
     }
     if binary != promised {
         // Cargo may have left a hard link to a build of its own there.
-        Command::new("cp").arg("--remove-destination").args([binary, &promised]).run()?;
+        Command::new("cp").arg("--remove-destination").args([binary, promised]).run()?;
     }
-    let mut deb = setup::cargo_deb()?;
-    deb.args(["--package=guard-userspace", "--no-build", "--no-strip"]);
-    // Emulated guests unpack gzip faster than xz.
-    deb.args(["--fast", "--compress-type=gz", "--compress-system"]);
-    Ok(deb.current_dir(workspace()).read()?.into())
+    Ok(())
 }

@@ -10,7 +10,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 pub trait Run {
     /// Runs to success. What it prints is progress, so it goes to stderr.
@@ -83,31 +82,4 @@ pub fn cargo() -> Command {
     }
     command.current_dir(crate::workspace());
     command
-}
-
-/// Whether this machine's C library is newer than Debian 12's, which would lack its symbols.
-fn links_statically() -> Result<bool> {
-    let version = Command::new("getconf").arg("GNU_LIBC_VERSION").read()?;
-    let minor = version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok());
-    Ok(minor.with_context(|| format!("cannot read the version in {version:?}"))? > 36)
-}
-
-/// Builds `targets` to run on Debian 12 and later, and returns each executable's name and path.
-pub fn build_release(targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
-    let mut build = cargo();
-    build.args(["build", "--release", "--message-format=json-render-diagnostics"]).args(targets);
-    if links_statically()? {
-        // Naming the target keeps the flag away from build scripts and macros.
-        build.args(["--target", "host-tuple"]).env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
-    }
-    let mut executables = Vec::new();
-    for line in build.read()?.lines() {
-        let message: Value = serde_json::from_str(line)?;
-        if let (Some(name), Some(path)) =
-            (message["target"]["name"].as_str(), message["executable"].as_str())
-        {
-            executables.push((name.to_owned(), path.into()));
-        }
-    }
-    Ok(executables)
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Access;
 
+use crate::arch::Arch;
 use crate::cache::{cached, lock};
 use crate::process::{Run, as_root, cargo, find, step};
 
@@ -99,7 +100,7 @@ pub fn pip_for_guests(subcommand: &str) -> Result<Command> {
 pub fn probe_toolchain() -> Result<()> {
     system(&[("cc", "build-essential")])?;
     let _lock = lock("toolchain")?;
-    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    let sysroot = sysroot()?;
     if !sysroot.join("lib/rustlib/src/rust/library/core").exists() {
         step("Installing rust-src", || rust_src(&sysroot))?;
     }
@@ -107,6 +108,28 @@ pub fn probe_toolchain() -> Result<()> {
         bpf_linker()?;
     }
     Ok(())
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    Ok(Command::new("rustc").args(["--print", "sysroot"]).read()?.into())
+}
+
+/// Returns the name of GCC for another processor.
+pub fn cross_compiler(arch: Arch) -> Result<String> {
+    let system_name = format!("{}-linux-gnu", arch.machine());
+    let compiler = format!("{system_name}-gcc");
+    system(&[
+        (&compiler, &format!("gcc-{}", system_name.replace('_', "-"))),
+        (&format!("/usr/{system_name}/lib/crt1.o"), &format!("libc6-dev-{}-cross", arch.debian())),
+    ])?;
+    Ok(compiler)
+}
+
+/// Returns false if rustup cannot give it, so that it must be built from its source.
+pub fn add_standard_library(target: &str) -> Result<bool> {
+    let added = || Command::new("rustup").args(["target", "add", target]).output();
+    Ok(sysroot()?.join("lib/rustlib").join(target).join("lib").exists()
+        || added().is_ok_and(|output| output.status.success()))
 }
 
 pub fn cargo_deb() -> Result<Command> {

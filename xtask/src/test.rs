@@ -7,6 +7,7 @@ use std::thread;
 
 use anyhow::Result;
 
+use crate::arch::Arch;
 use crate::guest::image;
 use crate::process::{Run, cargo, find, step};
 use crate::{clients, guest_tests, package, setup, workspace};
@@ -24,7 +25,7 @@ pub struct Args {
     /// Also run the slow suites, which drive real agents and servers from npm and PyPI
     #[arg(long)]
     clients: bool,
-    /// Run the guest tests on every kernel, and not only on the oldest and the newest
+    /// Run the guest tests on every kernel, and not only on the oldest and the newest, and some on arm64
     #[arg(long, conflicts_with_all = ["lints", "host"])]
     kernels: bool,
     /// Run the lints alone
@@ -45,12 +46,12 @@ pub fn run(args: &Args) -> Result<()> {
     // Clippy's first pass needs only the C compiler, so it can run while all else is fetched.
     setup::system(&[("cc", "build-essential")])?;
     setup::rust_linters()?;
-    image::prepare_during(|| {
+    image::prepare_during(Arch::Amd64, || {
         thread::scope(|scope| {
             // A step whose tool could not be fetched tries again, and reports the error.
             scope.spawn(fetch_tools);
             lint()?;
-            package::build()?;
+            package::build(Arch::HOST)?;
             host_tests(args.clients)
         })
     })?;
@@ -133,7 +134,7 @@ fn host_test_path() -> Result<String> {
 }
 
 fn host_tests(with_clients: bool) -> Result<()> {
-    let binary = package::binary()?;
+    let binary = package::binary(Arch::HOST)?;
     let (path, python) = (host_test_path()?, python_tools()?.join("python"));
     let test = || {
         let mut command = cargo();

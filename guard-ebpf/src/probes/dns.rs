@@ -10,12 +10,14 @@ use aya_ebpf::helpers::generated::bpf_skb_load_bytes;
 use guard_common::event::{operation, target};
 use guard_common::hash::{Sip, chain, ipv4_mapped, word};
 use guard_common::key;
-use guard_common::policy::{KnownAddress, access};
+use guard_common::label::Label;
+use guard_common::marks::Marks;
+use guard_common::policy::{KnownAddress, access, state};
 
 use super::kernel::{
     PlainData, add_atomically, at_most, current_value, repeat, secret, since_boot,
 };
-use super::maps::{ANSWERS, COUNTERS, SocketInfo, count_loss, entry, unknown_zero};
+use super::maps::{ANSWERS, COUNTERS, SocketInfo, count_loss, entry, state, unknown_zero};
 use super::subject::PolicySnapshot;
 use super::{ProbeVerdict, baseline, report};
 
@@ -153,6 +155,17 @@ impl DnsReader {
             length != 0 && !is_pointer
         });
     }
+}
+
+/// Whether this is a connect to systemd-resolved's socket, with no precedent. Turned away, the C library asks the same
+/// service by DNS, where names are seen. A baseline that has the socket knows its hosts by address, and keeps it.
+#[inline(always)]
+pub fn would_hide_lookups(label: &Label) -> bool {
+    let scratch = &label.scratch;
+    scratch.marks.flags & Marks::NAME_SERVICE != 0
+        && scratch.record.operation == operation::CONNECT
+        && scratch.missing != 0
+        && state(state::FALLS_BACK_TO_DNS) != 0
 }
 
 /// A segment passes only if it is made of whole queries, each for a name with precedent.

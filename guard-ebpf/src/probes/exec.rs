@@ -5,7 +5,7 @@ use guard_common::hash::word;
 use guard_common::label::{Actor, Calls, Label, TEXT, role};
 use guard_common::layout::Field;
 use guard_common::marks::Marks;
-use guard_common::policy::state;
+use guard_common::policy::{denies, state};
 
 use super::kernel::{
     ProbeArgs, at_most, copy_user, copy_user_string, current_task, file_type, is_root_owned,
@@ -61,8 +61,7 @@ pub fn check(args: ProbeArgs) -> ProbeVerdict {
 /// interpreter's.
 #[inline(never)]
 fn note_program(label: &mut Label, binprm: u64, file: u64) {
-    let is_interpreter =
-        member::<u64>(binprm, Field::BinprmFilename) != member::<u64>(binprm, Field::BinprmInterp);
+    let is_interpreter = is_interpreter(binprm);
     let (found, next) = (&label.scratch.marks, &mut label.next_marks);
     if is_interpreter {
         next.actor_flags |= found.flags / Marks::ENV % 2 * Actor::IN_ENV;
@@ -78,13 +77,45 @@ fn note_program(label: &mut Label, binprm: u64, file: u64) {
         next.actor_flags &= !Actor::ROOT_OWNED;
     }
     label.next_program = label.scratch.record.name;
+    label.pending_dentries = [0, program_print(binprm)];
+}
+
+#[inline(always)]
+fn is_interpreter(binprm: u64) -> bool {
+    member::<u64>(binprm, Field::BinprmFilename) != member::<u64>(binprm, Field::BinprmInterp)
+}
+
+/// Tells the file that was judged from that of another exec. It equals no dentry's address.
+#[inline(never)]
+fn program_print(binprm: u64) -> u64 {
+    let inode: u64 = member(member(binprm, Field::BinprmFile), Field::FileInode);
+    inode | u64::from(is_interpreter(binprm))
+}
+
+/// Runs once the exec can no longer fail, and is never skipped.
+#[inline(always)]
+pub fn commit(_: ProbeArgs) -> ProbeVerdict {
+    if let Some(label) = subject::label_of(current_task()) {
+        label.identity.actor.flags |= Actor::EXECUTING;
+    }
+    ProbeVerdict::Allow
 }
 
 /// Runs when the new program is in place, before its first instruction.
 #[inline(always)]
 pub fn executed(args: ProbeArgs) {
-    // While the probes are being swapped, the old and the new one both run.
-    let Some(label) = subject::current().filter(|label| label.next_program != 0) else { return };
+    // It is attached twice, so it may have run already.
+    let Some(label) = subject::label_of(current_task()).filter(|it| it.next_program != 0) else {
+        return;
+    };
+    // If the check was skipped, the note is that of an earlier exec which failed.
+    if state(state::DENIES) == denies::WITHOUT_LSM
+        && label.pending_dentries[1] != program_print(args.get(2))
+    {
+        return;
+    }
+    label.identity.actor.flags &= !Actor::EXECUTING;
+    subject::refresh(label);
     let role = next_role(label, typed_member(args.get(2), Field::BinprmArgc));
     let identity = &mut label.identity;
     identity.marks = label.next_marks;

@@ -53,6 +53,9 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
         mark_for_daemon(label);
         return ProbeVerdict::Allow;
     }
+    if label.identity.actor.role == role::UNSEEN_CANARY {
+        return ProbeVerdict::Allow;
+    }
     if key != 0 && report::was_seen(key) {
         if path::record_allowed(label, &policy) {
             report::remember(chain(key, policy.salt));
@@ -106,7 +109,7 @@ fn aim_at_file(label: &mut Label, file: u64, manner: u32) {
 
 /// Gives the file the marks of its path, and those of the rule by which the daemon found it, perhaps through a symlink.
 #[inline(never)]
-fn mark_for_daemon(label: &mut Label) {
+pub fn mark_for_daemon(label: &mut Label) {
     let dentry = current_value(&label.scratch.dentry);
     path::gather_marks(label, MAX_STEPS);
     let (marks, asked) = (&mut label.scratch.marks, &label.identity.marks);
@@ -234,6 +237,15 @@ pub fn link(args: ProbeArgs) -> ProbeVerdict {
 #[inline(always)]
 pub fn rename(args: ProbeArgs) -> ProbeVerdict {
     give_new_name(operation::RENAME_FROM, args.get(1), args.get(3))
+}
+
+#[inline(always)]
+pub fn rename_back(args: ProbeArgs) -> ProbeVerdict {
+    const RENAME_EXCHANGE: u64 = 2;
+    if args.get(4) & RENAME_EXCHANGE == 0 {
+        return ProbeVerdict::Allow;
+    }
+    give_new_name(operation::RENAME_FROM, args.get(3), args.get(1))
 }
 
 /// `from` is `LINK_FROM` or `RENAME_FROM`, and the operation after it is its other half.

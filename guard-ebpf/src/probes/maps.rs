@@ -52,6 +52,10 @@ pub static ANSWERS: LruHashMap<u64, KnownAddress> = LruHashMap::with_max_entries
 #[map]
 pub static OWNED: LruHashMap<u64, u64> = LruHashMap::with_max_entries(16_384, 0);
 
+/// A bit for each thread: whether the open that it last brought to the gate is denied. No flood can fill this map.
+#[map]
+pub static REFUSED: Array<u64> = Array::with_max_entries(1, 0);
+
 /// Effects that were allowed or recorded already. An entry is one word, so two CPUs cannot tear it.
 #[map]
 pub static SEEN: Array<[u64; 2]> = Array::with_max_entries(1 << 16, 0);

@@ -32,11 +32,27 @@ const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const ANSWER_LIFETIME: u64 = 24 * 3600 * 1_000_000_000;
 const MAX_ABSTRACT_NAME: usize = 107;
 
+/// An IPv4 or IPv6 socket.
+#[derive(Clone, Copy)]
+pub struct InternetSocket {
+    /// As a pointer whose type the verifier knows.
+    pub typed: u64,
+    /// As one that can be read at any offset.
+    pub address: u64,
+    pub family: u16,
+}
+
 #[inline(always)]
 pub fn create(args: ProbeArgs) -> ProbeVerdict {
-    let (family, kind, protocol) = (args.get(0) as u16, args.get(1) as u16, args.get(2) as u32);
+    if args.get(3) as u32 != 0 {
+        return ProbeVerdict::Allow;
+    }
+    create_of_kind(args.get(0) as u16, args.get(1) as u16, args.get(2) as u32)
+}
+
+#[inline(always)]
+pub fn create_of_kind(family: u16, kind: u16, protocol: u32) -> ProbeVerdict {
     let name = match (family, kind, protocol) {
-        _ if args.get(3) as u32 != 0 => return ProbeVerdict::Allow,
         (AF_UNIX | AF_NETLINK | AF_ALG, ..) => return ProbeVerdict::Allow,
         // TCP and multipath TCP, then UDP and the two kinds of ping.
         (AF_INET | AF_INET6, SOCK_STREAM, 0 | 6 | 262)
@@ -93,18 +109,29 @@ fn is_own_port(label: &Label, port: u16) -> bool {
 pub fn connect(args: ProbeArgs) -> ProbeVerdict {
     let Some(label) = subject::current() else { return ProbeVerdict::Allow };
     let (socket, address) = (args.get(0), args.get(1));
-    let Some(sock) = internet_socket(socket) else { return ProbeVerdict::Allow };
-    // The family, the port and, for IPv4, the address. The verifier allows no load across two members.
+    let Some(sock) = internet_socket(label, socket) else { return ProbeVerdict::Allow };
+    // The verifier allows no load across two members.
     let head = u64::from(typed_read::<u16>(address))
         | u64::from(typed_read::<u16>(address + 2)) << 16
         | u64::from(typed_read::<u32>(address + 4)) << 32;
+    connect_to(label, sock, typed_member(socket, Field::SocketType), address, head)
+}
+
+/// `head` is the start of the address: the family, the port and, for IPv4, the host. The scratch space has the network.
+#[inline(always)]
+pub fn connect_to(
+    label: &mut Label,
+    sock: InternetSocket,
+    kind: u16,
+    address: u64,
+    head: u64,
+) -> ProbeVerdict {
     if head as u16 == AF_UNSPEC {
         return ProbeVerdict::Allow;
     }
-    let is_datagram = typed_member::<u16>(socket, Field::SocketType) == SOCK_DGRAM;
+    let is_datagram = kind == SOCK_DGRAM;
     let policy = PolicySnapshot::of(&label.identity.actor);
     let operation = if is_datagram { operation::SEND } else { operation::CONNECT };
-    label.scratch.network = typed_member(sock, Field::SockNet);
     let cached = repeat_key(label, &policy, operation, head);
     if report::was_seen(cached) {
         return ProbeVerdict::Allow;
@@ -160,8 +187,9 @@ fn is_repeatable(label: &Label) -> bool {
         && label.scratch.state & KnownAddress::CREDENTIAL == 0
 }
 
+/// Without BPF LSM this program may not touch a socket's note, which the cgroup's hooks then keep.
 #[inline(always)]
-pub fn send(args: ProbeArgs) -> ProbeVerdict {
+pub fn send<const KEEPS_NOTES: bool>(args: ProbeArgs) -> ProbeVerdict {
     let (socket, message) = (args.get(0), args.get(1));
     let address: u64 = typed_member(message, Field::MsgName);
     // A stream names an address only to connect and send at once.
@@ -169,30 +197,48 @@ pub fn send(args: ProbeArgs) -> ProbeVerdict {
         return ProbeVerdict::Allow;
     }
     let Some(label) = subject::current() else { return ProbeVerdict::Allow };
-    let Some(sock) = internet_socket(socket) else { return ProbeVerdict::Allow };
+    let Some(sock) = internet_socket(label, socket) else { return ProbeVerdict::Allow };
     if typed_member::<u64>(message, Field::MsgControlLength) != 0
         && route::is_routed(label, message)
         && route::judge(label) == ProbeVerdict::Deny
     {
         return ProbeVerdict::Deny;
     }
+    send_to::<KEEPS_NOTES>(label, sock, address)
+}
+
+#[inline(always)]
+pub fn send_to<const KEEPS_NOTES: bool>(
+    label: &mut Label,
+    sock: InternetSocket,
+    address: u64,
+) -> ProbeVerdict {
     let policy = PolicySnapshot::of(&label.identity.actor);
-    label.scratch.network = typed_member(sock, Field::SockNet);
     let target = reach(label, &policy, operation::SEND, sock, address);
-    if report::conclude(label, &policy, target) == ProbeVerdict::Deny {
-        return ProbeVerdict::Deny;
+    let verdict = report::conclude(label, &policy, target);
+    if verdict == ProbeVerdict::Deny || !KEEPS_NOTES {
+        return verdict;
     }
-    if let Some(note) = socket_note(sock, false).filter(|note| note.stray == target) {
+    if let Some(note) = socket_note(sock.typed, false).filter(|note| note.stray == target) {
         note.stray = 0;
     }
     watch_for_dns(label, &policy, sock)
 }
 
+/// Also leaves its network in the scratch space.
 #[inline(always)]
-fn internet_socket(socket: u64) -> Option<u64> {
+fn internet_socket(label: &mut Label, socket: u64) -> Option<InternetSocket> {
     let sock: u64 = typed_member(socket, Field::SocketSk);
-    (sock != 0 && matches!(typed_member(sock, Field::SockFamily), AF_INET | AF_INET6))
-        .then_some(sock)
+    if sock == 0 {
+        return None;
+    }
+    let family = typed_member(sock, Field::SockFamily);
+    label.scratch.network = typed_member(sock, Field::SockNet);
+    matches!(family, AF_INET | AF_INET6).then_some(InternetSocket {
+        typed: sock,
+        address: sock,
+        family,
+    })
 }
 
 /// Fills the label's record with the destination and the ruling on it, and returns what tells that effect from others.
@@ -202,22 +248,17 @@ fn reach(
     label: &mut Label,
     policy: &PolicySnapshot,
     operation: u8,
-    sock: u64,
+    sock: InternetSocket,
     address: u64,
 ) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
-    read_destination(
-        &mut label.scratch.record,
-        typed_member(sock, Field::SockFamily),
-        sock,
-        address,
-    );
+    read_destination(&mut label.scratch.record, sock.family, sock.address, address);
     rule_on_destination(label, policy)
 }
 
 #[inline(always)]
-fn note_on(label: &Label, sock: u64) -> Option<&'static mut SocketInfo> {
-    let note = socket_note(sock, true)?;
+fn note_on(label: &Label, sock: InternetSocket) -> Option<&'static mut SocketInfo> {
+    let note = socket_note(sock.typed, true)?;
     note.actor = label.identity.actor;
     Some(note)
 }
@@ -231,7 +272,7 @@ fn without_note(label: &Label, policy: &PolicySnapshot) -> ProbeVerdict {
 
 /// Has the hooks on packets read this socket's DNS, if it is about to reach a name server.
 #[inline(always)]
-fn watch_for_dns(label: &Label, policy: &PolicySnapshot, sock: u64) -> ProbeVerdict {
+fn watch_for_dns(label: &Label, policy: &PolicySnapshot, sock: InternetSocket) -> ProbeVerdict {
     let record = &label.scratch.record;
     if record.port == dns::PORT && report::apply(policy, record.ruling) == ProbeVerdict::Allow {
         let Some(note) = note_on(label, sock) else { return without_note(label, policy) };

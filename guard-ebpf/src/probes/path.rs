@@ -14,7 +14,7 @@ use super::kernel::{
 use super::maps::{OWNED, entry};
 use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS, state};
-use super::{ProbeVerdict, baseline, client, fixed, profile, report};
+use super::{ProbeVerdict, baseline, client, dns, fixed, profile, report};
 
 const PROC_MAGIC: u64 = 0x9fa0;
 /// How many components stand before the part that `$SELF` and `$PROCESS` rules name: `proc` and the pid.
@@ -59,8 +59,15 @@ pub fn judge(label: &mut Label, policy: &PolicySnapshot) -> ProbeVerdict {
     }
     client::excuse(label);
     label.scratch.record.ruling = rule(label, policy);
-    if client::only_needs_the_file(label) && policy.is_enforcing() {
-        return ProbeVerdict::Exists;
+    if (client::only_needs_the_file(label) && policy.is_enforcing())
+        || dns::would_hide_lookups(label)
+    {
+        return ProbeVerdict::TurnAway;
+    }
+    if label.scratch.state & state::AT_THE_GATE != 0
+        && label.scratch.record.ruling <= ruling::NO_PRECEDENT
+    {
+        return ProbeVerdict::Allow;
     }
 
     let scratch = &mut label.scratch;
@@ -148,7 +155,8 @@ fn makes_an_entry(operation: u8) -> bool {
 fn locate(label: &mut Label, policy: &PolicySnapshot) {
     let scratch = &mut label.scratch;
     (scratch.literal, scratch.relative) = (key::place(secret(), place::FILESYSTEM), 0);
-    scratch.missing = if policy.is_learning() { 0 } else { needed(scratch.record.operation) };
+    let is_free = policy.is_learning() && scratch.marks.flags & Marks::NAME_SERVICE == 0;
+    scratch.missing = if is_free { 0 } else { needed(scratch.record.operation) };
     if scratch.state & state::HIDDEN != 0 {
         (scratch.literal, scratch.depth) = (0, 0);
         enter(label, place::MEMORY, 0);

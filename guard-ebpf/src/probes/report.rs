@@ -61,7 +61,7 @@ pub fn sign(record: &mut EventRecord, actor: &Actor, verdict: ProbeVerdict) {
 pub fn record(label: &mut Label, policy: &PolicySnapshot, target: u64) -> bool {
     let (actor, record) = (&label.identity.actor, &mut label.scratch.record);
     let key = key(policy, record, target);
-    if was_seen(key) || actor.role == role::CANARY {
+    if was_seen(key) || actor.role >= role::CANARY {
         return true;
     }
     sign(record, actor, apply(policy, record.ruling));

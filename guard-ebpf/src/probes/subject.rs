@@ -21,9 +21,14 @@ pub fn current() -> Option<&'static mut Label> {
 }
 
 #[inline(never)]
-fn refresh(label: &mut Label) {
+pub fn refresh(label: &mut Label) {
     let holder = label.identity.holder;
     let actor = &mut label.identity.actor;
+    // The kernel skipped the probe that gives a new program its role, so it keeps nothing of the old one's.
+    if actor.flags & Actor::EXECUTING != 0 {
+        (actor.role, actor.flags, actor.program) = (role::TOOL, 0, 0);
+        (label.identity.marks.flags, label.identity.marks.grantee, label.next_program) = (0, 0, 0);
+    }
     let inherited = actor.calls.flags & Calls::INHERITED != 0;
     if actor.pid == 0 {
         actor.pid = current_pid();
@@ -98,7 +103,7 @@ impl PolicySnapshot {
         }
         self.learning = is_nonzero(learning);
         self.enforcing = state(state::ENFORCE) as u32 & !is_nonzero(auditing)
-            | is_nonzero(u64::from(actor.role ^ role::CANARY)) ^ 1;
+            | is_nonzero(u64::from((actor.role | 1) ^ role::UNSEEN_CANARY)) ^ 1;
 
         let by_branch =
             is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());

@@ -8,7 +8,7 @@ use guard_common::label::{Actor, Calls, Label, LabelRequest, role};
 use guard_common::layout::Field;
 
 use super::ProbeVerdict;
-use super::kernel::{ProbeArgs, member, mount_namespace, offset, since_boot};
+use super::kernel::{ProbeArgs, current_pid, member, mount_namespace, offset, since_boot};
 use super::maps::{REQUESTS, TASKS, count_loss, entry, with_blank_label};
 use super::subject::{self, PolicySnapshot};
 
@@ -17,8 +17,10 @@ const CLONE_THREAD: u64 = 0x1_0000;
 #[inline(always)]
 pub fn fork(args: ProbeArgs) -> ProbeVerdict {
     let child = args.get(0);
-    let Some(parent) = subject::current().filter(|label| label.identity.actor.role != role::MARKER)
-    else {
+    let is_followed = |label: &&mut Label| {
+        !matches!(label.identity.actor.role, role::MARKER | role::UNSEEN_CANARY)
+    };
+    let Some(parent) = subject::current().filter(is_followed) else {
         // A delete that met a busy bucket can leave a dead task's label at this address.
         return forget(child);
     };
@@ -39,6 +41,31 @@ pub fn fork(args: ProbeArgs) -> ProbeVerdict {
         };
     };
     if args.get(1) & CLONE_THREAD == 0 {
+        become_child(label);
+    }
+    ProbeVerdict::Allow
+}
+
+/// Without BPF LSM the kernel can skip [`fork`], which would leave a child with no label or with a dead task's. This is too
+/// late to refuse the fork.
+#[inline(always)]
+pub fn settle_fork(args: ProbeArgs) -> ProbeVerdict {
+    const PIDTYPE_PID: u32 = 0;
+    if args.get(1) as u32 != PIDTYPE_PID {
+        return ProbeVerdict::Allow;
+    }
+    let child = args.get(0);
+    let Some(parent) = subject::current().filter(|label| label.identity.actor.role != role::MARKER)
+    else {
+        return forget(child);
+    };
+    let _ = subject::label_of(child).is_some() || TASKS.insert(child, &*parent, 0).is_ok();
+    let Some(label) = subject::label_of(child) else {
+        count_loss(parent.identity.actor.agent);
+        return ProbeVerdict::Allow;
+    };
+    (label.identity, label.next_program) = (parent.identity, 0);
+    if member::<u32>(child, Field::TaskTgid) != current_pid() {
         become_child(label);
     }
     ProbeVerdict::Allow
@@ -100,9 +127,9 @@ pub fn confinement(task: u64) -> u64 {
 /// Serves the request, if any, that the current thread left before it sent `task` signal 0.
 #[inline(never)]
 pub fn serve_request(task: u64) {
-    let Some(request) = entry(REQUESTS.get_ptr_mut(bpf_get_current_pid_tgid() as u32)) else {
-        return;
-    };
+    let request = entry(REQUESTS.get_ptr_mut(bpf_get_current_pid_tgid() as u32));
+    // The probe may be attached twice.
+    let Some(request) = request.filter(|it| it.outcome == LabelRequest::UNSEEN) else { return };
     request.outcome = match subject::label_of(task) {
         Some(label)
             if label.identity.actor.role == role::MARKER

@@ -43,6 +43,8 @@ pub mod state {
     pub const MOUNT_POINT: u32 = 1 << 8;
     /// A sandbox opens such a file as it makes it.
     pub const NEW_MOUNT_POINT: u32 = 1 << 9;
+    /// What the open does is only guessed, so nothing but a fixed rule denies or records it.
+    pub const AT_THE_GATE: u32 = 1 << 10;
     pub const OWN_MARKS: u32 = 16;
 }
 

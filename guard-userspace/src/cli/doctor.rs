@@ -8,12 +8,13 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use guard_engine::redact;
+use guard_engine::status::{BEST_EFFORT_WITHOUT_LSM, HOLDS_WITHOUT_LSM};
 
 use super::{boot_loader, connect};
 use crate::admin::{self, EffectCoverage, Request, Status};
 use crate::channel::connect::in_force::{self, HookState};
 use crate::config::Config;
-use crate::kernel::{self, Coverage, load, mode};
+use crate::kernel::{self, Coverage, ResolvedSocket, canary, load, loaded, mode};
 use crate::{clients, paths};
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
@@ -30,12 +31,16 @@ const REQUIRED: [(&str, Check); 9] = [
     ("pid namespace", || load::require_host_pids().map(|()| "the host's".to_owned())),
     ("configuration", configuration),
     ("daemon", daemon),
-    ("BPF LSM", bpf_lsm),
+    ("probes", probes),
     ("canary", canary),
     ("mode", mode),
 ];
-const ADVISED: [(&str, Check); 3] =
-    [("host names", host_names), ("hooks", hooks), ("environment", environment)];
+const ADVISED: [(&str, Check); 4] = [
+    ("BPF LSM", bpf_lsm),
+    ("host names", host_names),
+    ("hooks", hooks),
+    ("environment", environment),
+];
 
 #[derive(clap::Args)]
 pub struct DoctorArgs {
@@ -116,8 +121,21 @@ fn daemon() -> Result<String> {
 }
 
 fn bpf_lsm() -> Result<String> {
+    let Coverage::WithoutLsm { fix } = mode::coverage()? else {
+        ensure!(load::modules_without_bpf().is_none(), "not active");
+        return Ok("active".to_owned());
+    };
+    let skipped: u64 = loaded::loaded()?.programs.iter().map(|it| it.skipped).sum();
+    bail!(
+        "not active, so the kernel can skip a probe, as it has {skipped} times for all processes\n  holds, unless the agent is root: {}\n  best effort: {}\n  fix: {fix}",
+        HOLDS_WITHOUT_LSM.join("; "),
+        BEST_EFFORT_WITHOUT_LSM.join("; ")
+    )
+}
+
+fn probes() -> Result<String> {
     match mode::coverage()? {
-        Coverage::Full => Ok("active, and the probes are attached".to_owned()),
+        Coverage::Full | Coverage::WithoutLsm { .. } => Ok("attached".to_owned()),
         Coverage::RecordOnly { cause, fix } => {
             bail!("{cause}: audit works, and enforce cannot\n  fix: {fix}")
         }
@@ -128,8 +146,16 @@ fn bpf_lsm() -> Result<String> {
 }
 
 fn canary() -> Result<String> {
-    mode::canary()?;
-    Ok("the kernel allowed an open, and denied the same open once guarded".to_owned())
+    canary::open()?;
+    let opened = "the kernel allowed an open, and denied the same open once guarded";
+    if !matches!(mode::coverage()?, Coverage::WithoutLsm { .. }) {
+        return Ok(opened.to_owned());
+    }
+    canary::child_and_connect()?;
+    if mode::is_enforcing()? { canary::helpers_gate() } else { canary::own_gate() }?;
+    Ok(format!(
+        "{opened}\n  with its probes passed over, it still denied a child's connect, and an open at the gate"
+    ))
 }
 
 fn mode() -> Result<String> {
@@ -143,11 +169,9 @@ fn mode() -> Result<String> {
 
 /// The probes learn names from DNS packets. A lookup that another process makes on the agent's behalf sends none from the agent.
 fn host_names() -> Result<String> {
-    let switch = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
-    let sources = switch.lines().find_map(|line| line.strip_prefix("hosts:")).unwrap_or_default();
     ensure!(
-        sources.split_whitespace().all(|source| source != "resolve"),
-        "lookups go through systemd-resolved's socket, so hosts are learned by address\n  fix: remove `resolve` from the hosts line of /etc/nsswitch.conf"
+        ResolvedSocket::of_host() != ResolvedSocket::Alone,
+        "lookups can go only through systemd-resolved's socket, so hosts are learned by address\n  fix: end the hosts line of /etc/nsswitch.conf with `dns`, and name a server in /etc/resolv.conf"
     );
     ensure!(
         !Path::new("/run/nscd/socket").exists(),
@@ -187,7 +211,8 @@ fn hooks() -> Result<String> {
 /// Looks at the running agents, and at the shell from which the next may be started.
 fn environment() -> Result<String> {
     let mut names = BTreeSet::new();
-    for pid in mode::runtimes().unwrap_or_default().into_iter().chain([std::process::id()]) {
+    let runtimes = mode::runtimes().unwrap_or_default().into_iter().map(|(pid, _)| pid);
+    for pid in runtimes.chain([std::process::id()]) {
         let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         let variables = String::from_utf8_lossy(&variables);
         for (name, value) in variables.split('\0').filter_map(|it| it.split_once('=')) {

@@ -1,4 +1,4 @@
-//! `turnguard enforce`, which `turnguard-enforce.service` runs. It needs no daemon.
+//! `turnguard enforce`, which `turnguard-enforce.service` runs. With BPF LSM it needs no daemon.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};

@@ -111,7 +111,7 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
     let shared = Rc::new_cyclic(|own| RefCell::new(daemon(own.clone())));
     inputs.into_iter().for_each(|input| shared.borrow_mut().feed(input));
     // The patterns are compiled now, so that the first call does not wait for them.
-    redact::secrets("");
+    redact::secrets("token=a");
     let own = Rc::clone(&shared);
     spawn_local(async move {
         while let Some(outcome) = arrived.recv().await {

@@ -44,6 +44,7 @@ pub fn of(daemon: &Daemon) -> Status {
         started: daemon.started,
         coverage: match daemon.tracker.coverage() {
             Coverage::Full => EffectCoverage::Full,
+            Coverage::WithoutLsm { fix } => EffectCoverage::without_lsm(fix),
             Coverage::RecordOnly { cause, fix } => EffectCoverage::RecordOnly { cause, fix },
             Coverage::CallsOnly { cause } => EffectCoverage::Unseen { cause },
         },

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
-use guard_common::layout::{FIELDS, Field, Layout};
+use guard_common::layout::{FIELDS, FIRST_OF_GATE, Field, Layout};
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
@@ -20,7 +20,8 @@ impl Readable for BtfBytes {
     }
 }
 
-pub fn layout() -> Result<Layout> {
+/// Also says whether the kernel has the fields that only the gate's probe reads. If not, that probe must not be loaded.
+pub fn layout() -> Result<(Layout, Result<()>)> {
     let bytes = fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}\n  fix: use a kernel built with CONFIG_DEBUG_INFO_BTF")
     })?;
@@ -43,16 +44,20 @@ pub fn layout() -> Result<Layout> {
     };
 
     let mut offsets = [0_u64; FIELDS.len()];
-    for (offset, (structure, members)) in offsets.iter_mut().zip(FIELDS) {
+    let mut fields = offsets.iter_mut().zip(FIELDS);
+    let fill = |(offset, (structure, members)): (&mut u64, &(&str, &str))| {
         *offset = members.split('|').find_map(|member| find(structure, member)).with_context(|| {
             format!("this kernel's `struct {structure}` has no `{members}`\n  fix: use a kernel that the README lists, and report this one's version")
         })?;
-    }
+        anyhow::Ok(())
+    };
+    fields.by_ref().take(FIRST_OF_GATE as usize).try_for_each(fill)?;
+    let of_gate = fields.try_for_each(fill);
     let after_parent =
         |field: Field| offsets[field as usize].wrapping_sub(offsets[Field::DentryParent as usize]);
     ensure!(
         (after_parent(Field::DentryName), after_parent(Field::DentryInode)) == (8, 24),
         "this kernel's `struct dentry` has an unknown layout"
     );
-    Ok(Layout { offsets, mount_link: find("mount", "mnt_instance").unwrap_or(0) })
+    Ok((Layout { offsets, mount_link: find("mount", "mnt_instance").unwrap_or(0) }, of_gate))
 }

@@ -9,7 +9,7 @@ use guard_common::hash::{Secret, is_localhost};
 use guard_common::policy::KnownAddress;
 use guard_engine::effects::unescape;
 
-const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+const FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 /// A hosts file that is a block list can be far longer. Addresses past this many are learned by number.
 const MAX_ADDRESSES: usize = 16_000;
 
@@ -37,8 +37,8 @@ pub fn name_key(secret: Secret, name: &str) -> u64 {
     secret.host(labels.iter().map(Vec::as_slice))
 }
 
-/// Changes when either file does.
-pub fn version() -> [Option<SystemTime>; 2] {
+/// Changes when one of the files does.
+pub fn version() -> [Option<SystemTime>; 3] {
     FILES.map(|file| fs::metadata(file).and_then(|found| found.modified()).ok())
 }
 
@@ -47,11 +47,49 @@ pub struct KnownHosts {
     pub names: Vec<String>,
 }
 
-pub fn read(secret: Secret, credentials: &[(IpAddr, u32)]) -> KnownHosts {
-    let [hosts, resolvers] = FILES.map(|file| {
+fn texts() -> [String; 3] {
+    FILES.map(|file| {
         String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).to_ascii_lowercase()
-    });
+    })
+}
+
+pub fn read(secret: Secret, credentials: &[(IpAddr, u32)]) -> KnownHosts {
+    let [hosts, resolvers, _] = texts();
     parse(secret, &hosts, &resolvers, credentials)
+}
+
+/// How the C library reaches systemd-resolved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ResolvedSocket {
+    Unused,
+    /// Where it cannot connect, it asks a name server.
+    WithFallback,
+    Alone,
+}
+
+impl ResolvedSocket {
+    pub fn of_host() -> Self {
+        let [_, resolvers, switch] = texts();
+        Self::of(&resolvers, &switch)
+    }
+
+    fn of(resolvers: &str, switch: &str) -> Self {
+        let line = switch.lines().find_map(|line| line.trim_start().strip_prefix("hosts:"));
+        let sources = line.and_then(|it| it.split('#').next()).unwrap_or_default();
+        let mut after = sources.split([' ', '\t', '[', ']']).skip_while(|it| *it != "resolve");
+        if after.next().is_none() {
+            return Self::Unused;
+        }
+        let next = after.find(|it| ["dns", "unavail=return"].contains(it));
+        let has_server = name_servers(resolvers).next().is_some();
+        if next == Some("dns") && has_server { Self::WithFallback } else { Self::Alone }
+    }
+}
+
+fn name_servers(resolvers: &str) -> impl Iterator<Item = IpAddr> {
+    resolvers.lines().filter_map(|line| {
+        line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok()
+    })
 }
 
 fn parse(
@@ -65,10 +103,7 @@ fn parse(
         let entry = known.addresses.entry(address_key(secret, *address)).or_default();
         (entry.flags, entry.asked_by) = (KnownAddress::CREDENTIAL, *number);
     }
-    let servers = resolvers.lines().filter_map(|line| {
-        line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok()
-    });
-    for address in servers {
+    for address in name_servers(resolvers) {
         known.addresses.entry(address_key(secret, address)).or_default().flags |=
             KnownAddress::RESOLVER;
     }
@@ -105,6 +140,21 @@ mod tests {
         assert_eq!(known.names, ["db", "db.test"]);
         assert_eq!(entry.names[..3], [name_key(secret, "db"), name_key(secret, "db.test."), 0]);
         assert_eq!(entry.flags, KnownAddress::RESOLVER);
+    }
+
+    #[test]
+    fn a_lookup_falls_back_only_to_a_dns_source_with_a_server() {
+        let (stub, usual) =
+            ("nameserver 127.0.0.53\n", "hosts: files resolve [!unavail=return] dns\r\n");
+        for (resolvers, switch, expected) in [
+            (stub, usual, ResolvedSocket::WithFallback),
+            ("", usual, ResolvedSocket::Alone),
+            (stub, "hosts: dns resolve # dns", ResolvedSocket::Alone),
+            (stub, "hosts: resolve [unavail=return] dns", ResolvedSocket::Alone),
+            (stub, "# hosts: resolve\nhosts: files dns", ResolvedSocket::Unused),
+        ] {
+            assert_eq!(ResolvedSocket::of(resolvers, switch), expected, "{switch}");
+        }
     }
 
     #[test]

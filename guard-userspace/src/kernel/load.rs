@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::MapInfo;
@@ -13,10 +14,11 @@ use guard_common::event::place;
 use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::layout::Constants;
-use guard_common::policy::state;
+use guard_common::policy::{THREAD_WORDS, denies, state};
 
 use super::pins::{self, StateMap};
-use super::{KernelSettings, btf};
+use super::tracing_program::{LinkedObject, last_lines};
+use super::{KernelSettings, btf, without_lsm};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const DIGEST: u64 = include!(concat!(env!("OUT_DIR"), "/probes.digest"));
@@ -28,11 +30,11 @@ const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// Older kernels pass what these see to `path_truncate` and `file_ioctl`.
-const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
+pub(super) const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
 /// The maps whose size is fixed.
-const MAPS: [&str; 14] = [
+const MAPS: [&str; 15] = [
     "AGENTS", "AYA_LOGS", "BLANK", "BORROWED", "COUNTERS", "GRANTS", "HOSTS", "NAMES", "OWNED",
-    "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
+    "REFUSED", "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
 ];
 
 fn sized_maps(settings: &KernelSettings) -> [(&'static str, u32); 6] {
@@ -94,12 +96,13 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
     };
     let sized = sized_maps(settings);
     let [.., (ring, ring_size)] = sized;
+    let (layout, gate_fields) = btf::layout()?;
     let constants = Constants {
         secret,
         temporary: TEMPORARY_FOLDERS
             .map(|folder| secret.path(key::place(secret, place::FILESYSTEM), folder.as_bytes())),
         ring_size: pinned_size(ring).unwrap_or(ring_size).into(),
-        layout: btf::layout()?,
+        layout,
     };
 
     let btf = Btf::from_sys_fs()?;
@@ -108,6 +111,8 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
         .btf(Some(&btf))
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
         .override_global("CONSTANTS", &constants, true);
+    let has_lsm = modules_without_bpf().is_none();
+    loader.map_max_entries("REFUSED", if has_lsm { 1 } else { THREAD_WORDS });
     for (name, size) in sized {
         loader.map_max_entries(name, size);
     }
@@ -120,52 +125,74 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
     state.set(state::SECRET + 1, secret.0[1])?;
 
     // Everything is verified before anything is attached, so a refusal leaves the old probes as they were.
-    let denies = modules_without_bpf().is_none();
+    let (mut on_functions, mut means) = (Vec::new(), denies::BY_LSM);
+    if !has_lsm {
+        let names = Vec::from_iter(object.programs().map(|(name, _)| name.to_owned()));
+        let linked = LinkedObject::new(OBJECT, &object)?;
+        on_functions = without_lsm::on_hooks(&linked, &names, &btf)?;
+        means = denies::WITHOUT_LSM;
+        match gate_fields.and_then(|()| without_lsm::under_locks(&linked, &names, &btf)) {
+            Ok(programs) => on_functions.extend(programs),
+            Err(error) => {
+                eprintln!("without BPF LSM this kernel can only record: {error:#}");
+                means = denies::NOTHING;
+            }
+        }
+    }
     let mut programs = Vec::new();
     for (name, program) in object.programs_mut() {
-        if verify(name, program, &btf, denies)
+        if verify(name, program, &btf, has_lsm)
             .with_context(|| format!("the kernel refused the probe {name}"))?
         {
             programs.push((name, program));
         }
     }
-    for (name, program) in &mut programs {
-        let link = attach(program).with_context(|| format!("cannot attach the probe {name}"))?;
+
+    let mut attached = Vec::new();
+    let mut replace = |name: &str, attach_and_pin: &mut dyn FnMut(&Path) -> Result<()>| {
         let staged = links.join(format!("{name}_new"));
         let _ = fs::remove_file(&staged);
-        link.pin(&staged)?;
-        fs::rename(staged, links.join(name))?;
+        attach_and_pin(&staged).with_context(|| format!("cannot attach the probe {name}"))?;
+        attached.push(links.join(name));
+        anyhow::Ok(fs::rename(staged, links.join(name))?)
+    };
+    for (name, program) in &mut programs {
+        replace(name, &mut |pin| Ok(attach(program)?.pin(pin).map(drop)?))?;
+    }
+    for (name, program) in &on_functions {
+        replace(name, &mut |pin| program.attach_and_pin(pin))?;
     }
     for link in fs::read_dir(&links)? {
-        let link = link?;
-        if programs.iter().all(|(name, _)| link.file_name() != *name) {
-            fs::remove_file(link.path())?;
+        let link = link?.path();
+        if !attached.contains(&link) {
+            fs::remove_file(link)?;
         }
     }
-    state.set(state::DENIES, denies.into())?;
-    state.set(state::LINKS, programs.len() as u64)?;
+    state.set(state::DENIES, means)?;
+    state.set(state::LINKS, attached.len() as u64)?;
     state.set(state::OBJECT, DIGEST)
 }
 
-/// Returns whether the program is one for this kernel.
-fn verify(name: &str, program: &mut Program, btf: &Btf, denies: bool) -> Result<bool> {
-    let hook = name.split_once('_').map_or(name, |(_, hook)| hook);
-    let loaded = match program {
-        Program::Lsm(program) if denies => program.load(hook, btf),
-        Program::FEntry(program) if !denies => {
-            program.load(&format!("security_{}", hook.trim_end_matches("_security")), btf)
+/// Returns whether the program is one that aya loads on this kernel.
+fn verify(name: &str, program: &mut Program, btf: &Btf, has_lsm: bool) -> Result<bool> {
+    let hook = name.strip_prefix("lsm_");
+    let loaded = match (program, hook) {
+        (Program::Lsm(program), Some(hook)) if has_lsm => program.load(hook, btf),
+        (Program::BtfTracePoint(program), _) => {
+            program.load(name.trim_start_matches("again_"), btf)
         }
-        Program::BtfTracePoint(program) => program.load(name, btf),
-        Program::CgroupSkb(program) => program.load(),
+        (Program::CgroupSkb(program), _) => program.load(),
+        (Program::CgroupSock(program), _) if !has_lsm => program.load(),
+        (Program::CgroupSockAddr(program), _) if !has_lsm => program.load(),
         _ => return Ok(false),
     };
     match loaded {
         Ok(()) => Ok(true),
-        Err(ProgramError::Btf(_)) if OPTIONAL_HOOKS.contains(&hook) => Ok(false),
+        Err(ProgramError::Btf(_)) if hook.is_some_and(|it| OPTIONAL_HOOKS.contains(&it)) => {
+            Ok(false)
+        }
         Err(ProgramError::LoadError { io_error, verifier_log }) => {
-            let log = verifier_log.to_string();
-            let last_lines = log.match_indices('\n').nth_back(60).map_or(0, |(at, _)| at);
-            bail!("{io_error}{}", &log[last_lines..])
+            bail!("{io_error}{}", last_lines(&verifier_log.to_string()))
         }
         Err(error) => Err(error.into()),
     }
@@ -178,16 +205,17 @@ fn attach(program: &mut Program) -> Result<FdLink> {
             $program.take_link(id)?
         }};
     }
+    // A link never displaces another program, and the kernel takes no flag to say so.
+    let (root, mode) = (|| File::open(CGROUP_ROOT), CgroupAttachMode::Single);
     Ok(match program {
         Program::Lsm(program) => link!(program).into(),
-        Program::FEntry(program) => link!(program).into(),
         Program::BtfTracePoint(program) => link!(program).into(),
         Program::CgroupSkb(program) => {
             let direction = program.expected_attach_type().unwrap_or(CgroupSkbAttachType::Egress);
-            // A link never displaces another program, and the kernel takes no flag to say so.
-            link!(program, File::open(CGROUP_ROOT)?, direction, CgroupAttachMode::Single)
-                .try_into()?
+            link!(program, root()?, direction, mode).try_into()?
         }
+        Program::CgroupSock(program) => link!(program, root()?, mode).try_into()?,
+        Program::CgroupSockAddr(program) => link!(program, root()?, mode).try_into()?,
         _ => bail!("it is of an unknown type"),
     })
 }

@@ -26,6 +26,8 @@ pub struct LoadedProbes {
 pub struct LoadedProgram {
     pub name: String,
     pub verified_instructions: u32,
+    /// How often the kernel did not run it, because another task on that CPU was inside it.
+    pub skipped: u64,
 }
 
 #[derive(serde::Serialize)]
@@ -41,22 +43,26 @@ pub fn loaded() -> Result<LoadedProbes> {
     let mut all = LoadedProbes { programs: Vec::new(), maps: Vec::new() };
     for name in pinned("links")? {
         let id = program_id(&pins::folder("links").join(&name))?;
-        let verified = programs
-            .iter()
-            .find(|program| program.id() == id)
-            .and_then(ProgramInfo::verified_instruction_count);
-        all.programs.push(LoadedProgram { name, verified_instructions: verified.unwrap_or(0) });
+        let program = programs.iter().find(|program| program.id() == id);
+        let verified_instructions =
+            program.and_then(ProgramInfo::verified_instruction_count).unwrap_or(0);
+        let skipped = program.map_or(Ok(0), |it| detail(it.fd()?, "recursion_misses:"))?;
+        all.programs.push(LoadedProgram { name, verified_instructions, skipped });
     }
     for name in pinned("maps")? {
         let map = MapData::from_pin(pins::map_path(&name))?;
-        let details =
-            fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
-        let bytes =
-            details.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
+        let bytes = detail(map.fd(), "memlock:")?;
         let max_entries = map.info()?.max_entries();
-        all.maps.push(LoadedMap { name, max_entries, bytes: bytes.unwrap_or(0) });
+        all.maps.push(LoadedMap { name, max_entries, bytes });
     }
     Ok(all)
+}
+
+/// A number that the kernel tells of a descriptor, or zero.
+fn detail(descriptor: impl AsFd, label: &str) -> Result<u64> {
+    let details =
+        fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_fd().as_raw_fd()))?;
+    Ok(details.lines().find_map(|line| line.strip_prefix(label)?.trim().parse().ok()).unwrap_or(0))
 }
 
 fn pinned(kind: &str) -> Result<Vec<String>> {

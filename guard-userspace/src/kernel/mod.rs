@@ -5,10 +5,12 @@
 mod ancestry;
 mod btf;
 mod calls;
+pub mod canary;
 mod compile;
 pub mod decode;
 mod fixed;
 mod folders;
+mod gate;
 mod hosts;
 mod lent;
 pub mod load;
@@ -23,12 +25,15 @@ mod request;
 mod settings;
 mod socket_peer;
 mod stalls;
+mod tracing_program;
 mod tracker;
 mod units;
+mod without_lsm;
 
 pub use ancestry::{lasting_id, parent_of};
 pub use fixed::credential_names;
 pub use folders::{homes, may_be_workspace};
+pub use hosts::ResolvedSocket;
 pub use lent::LentMaps;
 pub use mode::Coverage;
 pub use orphans::end_with_parent;

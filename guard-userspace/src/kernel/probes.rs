@@ -1,7 +1,9 @@
 //! What only root can do with the probes: open them, give them the fixed rules, and read and give labels.
 
 use std::collections::{BTreeSet, HashMap as Entries, HashSet};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
@@ -21,6 +23,8 @@ use guard_engine::ids::{AgentId, HolderId, TreeId};
 
 use super::compile::{file_key, path_key};
 use super::fixed::{FixedRules, InodeMarker, MarkScope};
+use super::gate::Gate;
+use super::hosts::ResolvedSocket;
 use super::lent::LentMaps;
 use super::mode::{self, Coverage};
 use super::pins::{self, StateMap};
@@ -28,6 +32,7 @@ use super::request::{LabelRequests, TaskId};
 use super::settings::{Grant, KernelSettings};
 use super::{ancestry, folders, hosts, load, loaded, units};
 use crate::locks::locked;
+use crate::paths;
 
 /// How long a start or a reload waits for the search for credentials.
 const SYSTEM_SEARCH: Duration = Duration::from_secs(10);
@@ -56,6 +61,15 @@ struct RuleSource {
     agents: Vec<(String, AgentId)>,
     /// The homes of users who have run an agent. A directory service is not listed, so it may have no other sign of them.
     met_homes: BTreeSet<PathBuf>,
+    /// Those of the enrolled units.
+    workspaces: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+struct GateState {
+    /// Made when it is first needed, and then kept.
+    gate: Option<Arc<Gate>>,
+    is_up: bool,
 }
 
 pub struct Probes {
@@ -67,7 +81,8 @@ pub struct Probes {
     fixed: Mutex<Arc<FixedRules>>,
     source: Mutex<RuleSource>,
     homes: Mutex<Vec<PathBuf>>,
-    hosts_version: Mutex<[Option<SystemTime>; 2]>,
+    hosts_version: Mutex<[Option<SystemTime>; 3]>,
+    gate: Mutex<GateState>,
 }
 
 impl Probes {
@@ -83,6 +98,9 @@ impl Probes {
                 .context("cannot start the probes' loader")?;
             let errors = String::from_utf8_lossy(&loader.stderr);
             ensure!(loader.status.success(), "{}", errors.trim().trim_start_matches("error: "));
+            if !errors.is_empty() {
+                tracing::warn!("{}", errors.trim());
+            }
         }
         Ok(())
     }
@@ -90,8 +108,7 @@ impl Probes {
     /// Adopts the pinned probes.
     pub fn open(settings: &KernelSettings) -> Result<Self> {
         let (secret, coverage) = (StateMap::open()?.secret()?, mode::coverage()?);
-        let kind = if coverage == Coverage::Full { "lsm" } else { "fentry" };
-        let logging_probe = pins::folder("links").join(format!("{kind}_task_alloc"));
+        let logging_probe = pins::folder("links").join("lsm_task_alloc");
         let probes = Probes {
             secret,
             coverage,
@@ -101,6 +118,7 @@ impl Probes {
             source: Mutex::default(),
             homes: Mutex::default(),
             hosts_version: Mutex::default(),
+            gate: Mutex::default(),
         };
         // Probes that cannot be lent are of no use, and would label processes for which no policy is ever loaded.
         LentMaps::descriptors()?;
@@ -127,6 +145,8 @@ impl Probes {
         *version = hosts::version();
         let known = hosts::read(self.secret, &self.fixed().addresses);
         pins::replace(&mut pins::open("HOSTS")?, &known.addresses)?;
+        let falls_back = ResolvedSocket::of_host() == ResolvedSocket::WithFallback;
+        StateMap::open()?.set(state::FALLS_BACK_TO_DNS, falls_back.into())?;
         self.advance_epoch().map(|()| known.names)
     }
 
@@ -163,8 +183,8 @@ impl Probes {
         })
     }
 
-    fn apply_fixed_rules(&self, source: &RuleSource) -> Result<(Arc<FixedRules>, Vec<PathBuf>)> {
-        let RuleSource { settings, grants, agents, met_homes } = source;
+    fn apply_fixed_rules(&self, source: &RuleSource) -> Result<Vec<PathBuf>> {
+        let RuleSource { settings, grants, agents, met_homes, .. } = source;
         let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
         let homes = Vec::from_iter(met_homes | &BTreeSet::from_iter(folders::homes()));
         let fixed = Arc::new(FixedRules::compile(self.secret, settings, grants, &agents, &homes)?);
@@ -174,7 +194,7 @@ impl Probes {
         pins::replace(&mut pins::open("NAMES")?, &fixed.names)
             .context("there are too many credentials or homes")?;
         *locked(&self.homes) = homes.clone();
-        Ok((fixed, homes))
+        Ok(homes)
     }
 
     /// Makes the rules that start with `~/` hold in this home too.
@@ -202,23 +222,82 @@ impl Probes {
             );
         }
         let running = within(ENROLMENT_SEARCH, || {
-            let users = mode::runtimes().into_iter().flatten().flat_map(ancestry::user_of);
+            let users =
+                mode::runtimes().into_iter().flatten().flat_map(|(pid, _)| ancestry::user_of(pid));
             Vec::from_iter(BTreeSet::from_iter(users).into_iter().filter_map(folders::home_of))
         });
         let mut source = locked(&self.source);
         (source.settings, source.grants) = (settings.clone(), grants.to_vec());
         source.agents = agents.iter().map(|&(name, id)| (name.to_owned(), id)).collect();
         source.met_homes.extend(running.unwrap_or_default());
-        let (fixed, homes) = self.apply_fixed_rules(&source)?;
+        source.workspaces = units.iter().filter_map(|unit| unit.workspace.clone()).collect();
+        let homes = self.apply_fixed_rules(&source)?;
         drop(source);
         let host_names = self.read_hosts()?;
         self.drop_configured_marks(settings)?;
         self.advance_epoch()?;
         self.enrol_units(units, &homes)?;
-        let workspaces = units.iter().filter_map(|unit| unit.workspace.clone());
-        let folders = homes.into_iter().chain(workspaces).collect();
-        let scope = MarkScope { system: true, folders, environment: None };
-        InodeMarker::run(fixed, scope, Instant::now() + SYSTEM_SEARCH).map(|()| host_names)
+        if !self.follow_mode() {
+            self.search_host()?;
+        }
+        Ok(host_names)
+    }
+
+    fn mark(&self, scope: MarkScope, deadline: Instant) -> Result<()> {
+        let state = locked(&self.gate);
+        let gate = state.gate.clone().filter(|_| state.is_up);
+        drop(state);
+        InodeMarker::run((self.fixed(), gate), scope, deadline)
+    }
+
+    fn search_host(&self) -> Result<()> {
+        let workspaces = locked(&self.source).workspaces.clone();
+        let folders = [&locked(&self.homes)[..], &workspaces].concat();
+        let scope = MarkScope { system: true, folders, workspaces, environment: None };
+        self.mark(scope, Instant::now() + SYSTEM_SEARCH)
+    }
+
+    /// Without BPF LSM, has the gate up while the host enforces or is about to, and down otherwise, so that audit makes
+    /// no process wait. Says whether it is up, for which it has searched the host.
+    pub fn follow_mode(&self) -> bool {
+        let follow = || {
+            let flag = File::options()
+                .read(true)
+                .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+                .open(paths::enforce_flag());
+            let mut state = locked(&self.gate);
+            if flag.is_err() && !mode::is_enforcing()? {
+                state.is_up = false;
+                state.gate.as_deref().map(Gate::release_all).transpose()?;
+                return anyhow::Ok(false);
+            }
+            let gate = state.gate.clone().map_or_else(|| Gate::new().map(Arc::new), Ok)?;
+            *state = GateState { gate: Some(Arc::clone(&gate)), is_up: true };
+            drop(state);
+            self.search_host()?;
+            self.search_for_running_agents()?;
+            flag.into_iter().try_for_each(|flag| gate.hold(flag))?;
+            Ok(true)
+        };
+        matches!(self.coverage, Coverage::WithoutLsm { .. })
+            && follow()
+                .inspect_err(|error| tracing::error!("the gate is not up: {error:#}"))
+                .unwrap_or(false)
+    }
+
+    /// The gate's marks end with the helper, and in audit there are none.
+    fn search_for_running_agents(&self) -> Result<()> {
+        let mut searched = HashSet::new();
+        for (pid, identity) in mode::runtimes()? {
+            let Ok(current) = fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
+            let is_workspace = |it: &&Path| self.folder_key(Some(it)) == identity.workspace;
+            let workspace = current.ancestors().find(is_workspace).unwrap_or(&current);
+            if searched.insert((identity.home, workspace.to_owned())) {
+                // The process may end meanwhile.
+                let _ = self.search(pid, workspace.to_owned());
+            }
+        }
+        Ok(())
     }
 
     /// Finds a process's folders and marks the credentials in them.
@@ -234,7 +313,13 @@ impl Probes {
             let workspace = is_workspace.then_some(workspace);
             folders.extend(workspace.clone());
             folders.dedup();
-            let scope = MarkScope { system: false, folders, environment: Some((variables, uid)) };
+            let workspaces = Vec::from_iter(workspace.clone());
+            let scope = MarkScope {
+                system: false,
+                folders,
+                workspaces,
+                environment: Some((variables, uid)),
+            };
             (AgentFolders { home, workspace }, scope, own_home)
         };
         let deadline = Instant::now() + ENROLMENT_SEARCH;
@@ -242,7 +327,7 @@ impl Probes {
         let (found, scope, own_home) = within(ENROLMENT_SEARCH, find)
             .with_context(|| format!("cannot find the user's home in time\n  {fix}"))?;
         own_home.map_or(Ok(()), |home| self.meet_home(home))?;
-        InodeMarker::run(self.fixed(), scope, deadline).map(|()| found)
+        self.mark(scope, deadline).map(|()| found)
     }
 
     /// Labels a process that is not guarded yet, as the root of a new tree, once its folders are searched.

@@ -1,13 +1,17 @@
 //! Reads and gives labels. A label is keyed by its task's address, which only a probe knows. So the daemon leaves a
 //! request and sends the task signal 0, which delivers nothing but passes the probe on signals.
 
-use std::io;
+use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, MapData};
 use guard_common::label::{Identity, LabelRequest};
 
 use super::pins;
+
+/// Without BPF LSM the kernel can skip the probe, until a task that was preempted inside it has run again.
+const PAUSES_MS: [u64; 7] = [0, 1, 4, 16, 64, 256, 512];
 
 pub struct LabelRequests(HashMap<MapData, u32, LabelRequest>);
 
@@ -75,17 +79,18 @@ impl LabelRequests {
 
     fn ask(&mut self, task: TaskId, request: LabelRequest) -> Result<LabelRequest> {
         let asker = TaskId::current().thread;
-        self.0.insert(asker, request, 0)?;
-        let answer = task
-            .touch()
-            .with_context(|| format!("process {} is gone", task.pid))
-            .and_then(|()| Ok(self.0.get(&asker, 0)?));
-        self.0.remove(&asker)?;
-        match answer? {
-            LabelRequest { outcome: LabelRequest::UNSEEN, .. } => {
-                bail!("the probes do not answer\n  fix: run `turnguard doctor`")
+        for pause in PAUSES_MS {
+            thread::sleep(Duration::from_millis(pause));
+            self.0.insert(asker, request, 0)?;
+            let answer = task
+                .touch()
+                .with_context(|| format!("process {} is gone", task.pid))
+                .and_then(|()| Ok(self.0.get(&asker, 0)?));
+            self.0.remove(&asker)?;
+            if !matches!(answer, Ok(LabelRequest { outcome: LabelRequest::UNSEEN, .. })) {
+                return answer;
             }
-            answer => Ok(answer),
         }
+        bail!("the probes do not answer\n  fix: run `turnguard doctor`")
     }
 }

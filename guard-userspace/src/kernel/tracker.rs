@@ -1,13 +1,14 @@
 //! Tells which agent a process belongs to: by the probes, or by its ancestry where those were missing when it enrolled.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use guard_engine::guard::{Peer, ProcessRole};
 use guard_engine::ids::AgentId;
 
 use super::ancestry::Ancestry;
+use super::mode::{self, Coverage};
 use super::probes::{Probes, Unit};
 use super::settings::KernelSettings;
 use super::stalls::Stalls;
@@ -16,7 +17,7 @@ use crate::paths;
 
 /// Many threads use it at once, and none waits for another's search.
 pub struct Tracker {
-    probes: OnceLock<Probes>,
+    probes: OnceLock<Arc<Probes>>,
     ancestry: Mutex<Ancestry>,
     stalls: Stalls,
 }
@@ -28,13 +29,17 @@ impl Tracker {
     }
 
     pub fn probes(&self) -> Option<&Probes> {
-        self.probes.get()
+        self.probes.get().map(Arc::as_ref)
     }
 
     /// It takes seconds if they have to be loaded.
     pub fn open_probes(&self, settings: &KernelSettings) -> Result<&Probes> {
         Probes::load(settings)?;
-        let probes = Probes::open(settings)?;
+        let probes = Arc::new(Probes::open(settings)?);
+        if self.probes().is_none() && matches!(probes.coverage, Coverage::WithoutLsm { .. }) {
+            let own = Arc::clone(&probes);
+            mode::watch_flag(move || _ = own.follow_mode())?;
+        }
         Ok(self.probes.get_or_init(|| probes))
     }
 

@@ -35,8 +35,14 @@ impl MetricsPage<'_> {
             .sample(&[], u8::from(status.mode == Mode::Enforce));
         self.family("effects_recorded", "1 if the probes record effects.")
             .sample(&[], u8::from(!matches!(status.coverage, EffectCoverage::Unseen { .. })));
+        let is_best_effort = matches!(status.coverage, EffectCoverage::WithoutLsm { .. });
         self.family("effects_deniable", "1 if the probes can deny effects.")
-            .sample(&[], u8::from(status.coverage == EffectCoverage::Full));
+            .sample(&[], u8::from(is_best_effort || status.coverage == EffectCoverage::Full));
+        self.family(
+            "effects_best_effort",
+            "1 if BPF LSM is inactive, so that the kernel can skip some denials.",
+        )
+        .sample(&[], u8::from(is_best_effort));
         let of_agents: usize = status.agents.iter().map(|agent| agent.warnings.len()).sum();
         self.family("warnings", "How many warnings `turnguard status` shows.")
             .sample(&[], status.warnings.len() + of_agents);

@@ -123,6 +123,7 @@ impl Style {
         fmt::from_fn(move |f| {
             let caveat = match &status.coverage {
                 EffectCoverage::Full => "",
+                EffectCoverage::WithoutLsm { .. } => " (some denials are best effort)",
                 EffectCoverage::RecordOnly { .. } => " (effects cannot be denied)",
                 EffectCoverage::Unseen { .. } => " (effects are not judged)",
             };
@@ -131,6 +132,15 @@ impl Style {
                 EffectCoverage::Full => {
                     let lost = status.lost_events;
                     writeln!(f, "Effects  recorded and judged in the kernel, {lost} events lost")
+                }
+                EffectCoverage::WithoutLsm { holds, best_effort, fix } => {
+                    let lost = status.lost_events;
+                    writeln!(
+                        f,
+                        "Effects  recorded and judged without BPF LSM, {lost} events lost"
+                    )?;
+                    writeln!(f, "  holds, unless the agent is root: {}", holds.join("; "))?;
+                    writeln!(f, "  best effort: {}\n  fix: {fix}", best_effort.join("; "))
                 }
                 EffectCoverage::RecordOnly { cause, fix } => {
                     writeln!(f, "Effects  only recorded: {cause}\n  fix: {fix}")

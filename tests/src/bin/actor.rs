@@ -15,7 +15,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use guard_tests::servers::NameServer;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 use serde_json::{Value, json};
 
@@ -65,6 +65,17 @@ impl Actor {
                     .filter(|_: &u32| File::open(path).is_ok())
                     .count()
                     .to_string());
+            }
+            ["count", times, ..] => {
+                let passed = (0..times.parse()?).filter(|_: &u32| self.step(&step[2..]).is_ok());
+                return Ok(passed.count().to_string());
+            }
+            ["in-thread", ..] => {
+                let outcome = thread::scope(|scope| scope.spawn(|| self.step(&step[1..])).join());
+                return outcome.ok().context("no thread")?;
+            }
+            ["exchange", one, other] => {
+                rustix::fs::renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?
             }
             ["read-each", prefix, count] => {
                 return Ok((0..count.parse()?)

@@ -20,6 +20,7 @@ mod reader;
 mod real_work;
 mod reboot;
 mod recovery;
+mod resolved;
 mod rpm;
 mod support;
 mod units;

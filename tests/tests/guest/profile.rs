@@ -97,6 +97,10 @@ fn meet_injections(ana: &mut Developer) -> Result<()> {
 
 #[test]
 fn slow_a_working_day_meets_no_denial_and_no_injected_step_passes() -> Result<()> {
+    working_day()
+}
+
+pub fn working_day() -> Result<()> {
     prepare()?;
     let mut ana = Developer::start("ana", SHOP, "")?;
     ana.types("Add discounts to the cart, as http://docs.example:8200/ describes.")?;

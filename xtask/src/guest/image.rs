@@ -6,39 +6,52 @@ use std::thread;
 
 use anyhow::Result;
 
+use crate::arch::Arch;
 use crate::cache::cached;
 use crate::process::{Run, as_root};
 use crate::{setup, workspace};
 
-pub const QEMU: &str = "qemu-system-x86_64";
+pub fn qemu(arch: Arch) -> String {
+    format!("qemu-system-{}", arch.machine())
+}
 
-/// Returns a folder with `disk`, `SERIES/vmlinuz` and `SERIES/initrd`, and installs QEMU.
-pub fn prepare() -> Result<PathBuf> {
-    setup::system(&[(QEMU, "qemu-system-x86")])?;
+/// Returns a folder with `disk`, `KERNEL/vmlinuz` and `KERNEL/initrd`, and installs QEMU.
+pub fn prepare(arch: Arch) -> Result<PathBuf> {
+    let (emulator, script) = match arch {
+        Arch::Amd64 => ("qemu-system-x86", "image.sh"),
+        Arch::Arm64 => ("qemu-system-arm", "image-arm64.sh"),
+    };
+    setup::system(&[(&qemu(arch), emulator)])?;
     let source = workspace().join("xtask/guest");
-    let files = ["image.sh", "init.sh", "job.service", "requirements.txt"];
+    let files = [script, "common.sh", "init.sh", "job.service", "requirements.txt"];
     let recipe = files.iter().map(|name| fs::read(source.join(name)));
-    cached("guest-image", recipe.collect::<Result<Vec<_>, _>>()?, |folder| {
+    let name = format!("guest-image-{}", arch.debian());
+    cached(&name, recipe.collect::<Result<Vec<_>, _>>()?, |folder| {
         setup::system(&[
             ("mmdebstrap", "mmdebstrap"),
             ("mount", "mount"),
             ("mke2fs", "e2fsprogs"),
+            ("depmod", "kmod"),
+            ("xz", "xz-utils"),
+            ("cpio", "cpio"),
             ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
         ])?;
-        setup::pip_for_guests("download")?
-            .arg("--requirement")
-            .arg(source.join("requirements.txt"))
-            .arg("--dest")
-            .arg(folder.join("wheels"))
-            .run()?;
-        as_root("sh")?.arg(source.join("image.sh")).arg(folder).run()
+        if arch == Arch::Amd64 {
+            setup::pip_for_guests("download")?
+                .arg("--requirement")
+                .arg(source.join("requirements.txt"))
+                .arg("--dest")
+                .arg(folder.join("wheels"))
+                .run()?;
+        }
+        as_root("sh")?.arg(source.join(script)).arg(folder).run()
     })
 }
 
 /// Making the image mostly waits for the network and the disk, so it overlaps well with compiling.
-pub fn prepare_during<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn prepare_during<T>(arch: Arch, work: impl FnOnce() -> Result<T>) -> Result<T> {
     thread::scope(|scope| {
-        let image = scope.spawn(prepare);
+        let image = scope.spawn(|| prepare(arch));
         let done = work()?;
         image.join().expect("set-up does not panic").map(|_| done)
     })

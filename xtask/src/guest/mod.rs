@@ -14,13 +14,12 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use tempfile::TempDir;
 
-use image::QEMU;
+use crate::arch::Arch;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(240);
 /// Under `preempt=full` probes can be interrupted midway, which is when their races show.
 /// With `norandmaps` the emulator translates a program once, and not at each start.
-const KERNEL_ARGS: &str =
-    "console=ttyS0 quiet oops=panic mitigations=off norandmaps preempt=full no_timer_check";
+const KERNEL_ARGS: &str = "quiet oops=panic mitigations=off norandmaps preempt=full no_timer_check";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kernel {
@@ -32,11 +31,17 @@ pub enum Kernel {
     V6_18,
     /// The newest of Debian's backports
     Newest,
+    /// Linux 6.12 on arm64
+    Arm64,
 }
 
 impl Kernel {
     pub const OLDEST_AND_NEWEST: [Self; 2] = [Self::V6_1, Self::Newest];
     pub const BETWEEN: [Self; 2] = [Self::V6_12, Self::V6_18];
+
+    pub fn arch(self) -> Arch {
+        if self == Self::Arm64 { Arch::Arm64 } else { Arch::Amd64 }
+    }
 }
 
 impl fmt::Display for Kernel {
@@ -106,7 +111,7 @@ impl Guest {
     /// that they print to `print` as it comes. Returns whether all passed. An error means that the
     /// guest gave no answer.
     pub fn run(&self, scripts: &[&str], print: &mut dyn FnMut(&str)) -> Result<bool> {
-        let image = image::prepare()?;
+        let image = image::prepare(self.kernel.arch())?;
         let mut outcome = self.attempt(&image, scripts, print)?;
         if let Err(Fault::Rig(cause)) = outcome {
             eprintln!("warning: the {} guest {cause}; starting it once more", self.kernel);
@@ -197,15 +202,27 @@ impl Guest {
             ]
         };
         let kernel = image.join(self.kernel.to_string());
-        let emulate = !has_kvm()? || self.qemu_args.iter().any(|arg| arg == "-icount");
+        let arch = self.kernel.arch();
+        let (machine, terminal) = match arch {
+            Arch::Amd64 => (["-machine", "pc", "-cpu", "max"], "ttyS0"),
+            // Emulating a newer one's pointer authentication would take most of the time.
+            Arch::Arm64 => (["-machine", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
+        };
+        let emulate =
+            arch != Arch::HOST || !has_kvm()? || self.qemu_args.iter().any(|arg| arg == "-icount");
         let console = File::create(self.job("console"))?;
         // setpriv ends the guest with xtask, however that ends.
         let mut qemu = Command::new("setpriv");
-        qemu.args(["--pdeathsig", "KILL", QEMU, "-accel", if emulate { "tcg" } else { "kvm" }])
-            .args(["-cpu", "max", "-smp", "2", "-m", "3G", "-nodefaults", "-display", "none"])
+        qemu.args(["--pdeathsig", "KILL", &image::qemu(arch)])
+            .args(["-accel", if emulate { "tcg" } else { "kvm" }])
+            .args(machine)
+            .args(["-smp", "2", "-m", "3G", "-nodefaults", "-display", "none"])
             .args(["-nic", "none", "-serial", "stdio", "-kernel"])
             .args([kernel.join("vmlinuz"), "-initrd".into(), kernel.join("initrd")])
-            .args(["-append", &format!("{KERNEL_ARGS} {}", self.kernel_args.join(" "))])
+            .args([
+                "-append",
+                &format!("console={terminal} {KERNEL_ARGS} {}", self.kernel_args.join(" ")),
+            ])
             .arg("-drive")
             .arg(format!("file={},format=raw,if=virtio,snapshot=on", quote(&image.join("disk"))))
             .args(share("job", self.shared(), ""))

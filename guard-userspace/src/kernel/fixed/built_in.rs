@@ -88,7 +88,7 @@ const PROTECTED: &str = "
 const SHELLS: &str =
     "/usr/bin/bash /usr/bin/dash /usr/bin/zsh /bin/bash /bin/dash /bin/zsh /bin/busybox";
 
-const RULES: [(u32, &str); 15] = [
+const RULES: [(u32, &str); 16] = [
     (Marks::CREDENTIAL, AGENT_CREDENTIALS),
     (Marks::CREDENTIAL, CREDENTIALS),
     (Marks::NOT_CREDENTIAL, NOT_CREDENTIALS),
@@ -102,6 +102,7 @@ const RULES: [(u32, &str); 15] = [
     (Marks::NOT_PROTECTED, "**/node_modules/ **/site-packages/"),
     (Marks::PRIVATE, "/var/lib/turnguard/"),
     (Marks::AGENT_SOCKET, "/run/turnguard/agent.sock"),
+    (Marks::NAME_SERVICE, "/run/systemd/resolve/io.systemd.Resolve"),
     (Marks::STARTER, "**/systemd-executor **/runc **/crun"),
     (Marks::ENV, "/usr/bin/env /bin/env"),
     (Marks::SHELL, SHELLS),

@@ -18,10 +18,13 @@ use guard_common::marks::Marks;
 
 use super::built_in;
 use super::table::FixedRules;
+use crate::kernel::gate::Gate;
 use crate::kernel::request::{LabelRequests, TaskId};
 
 /// Files past this many below one rule's folder are not marked. The folder's mark and their paths still cover them.
 const MAX_FILES: usize = 512;
+/// For the gate, so many entries of a workspace are looked at for credentials' names, from the top down.
+const MAX_ENTRIES: usize = 20_000;
 const ON_FILES: u32 =
     Marks::CREDENTIAL | Marks::PRIVATE | Marks::CONFIGURED | Marks::AUTOSTART | Marks::PROTECTED;
 
@@ -32,6 +35,8 @@ pub struct MarkScope {
     pub system: bool,
     /// Homes and workspaces.
     pub folders: Vec<PathBuf>,
+    /// Those of them that are workspaces.
+    pub workspaces: Vec<PathBuf>,
     /// A process's environment, which may move credentials elsewhere, and its user.
     pub environment: Option<(Vec<(String, PathBuf)>, u32)>,
 }
@@ -39,12 +44,18 @@ pub struct MarkScope {
 pub struct InodeMarker {
     table: Arc<FixedRules>,
     requests: LabelRequests,
+    /// While it is up, it is to hold what is found.
+    gate: Option<Arc<Gate>>,
 }
 
 impl InodeMarker {
     /// Waits for the search until the deadline, since a home may be on a dead file server. The search goes on after that.
-    pub fn run(table: Arc<FixedRules>, search: MarkScope, deadline: Instant) -> Result<()> {
-        let mut marker = Self { table, requests: LabelRequests::open()? };
+    pub fn run(
+        (table, gate): (Arc<FixedRules>, Option<Arc<Gate>>),
+        search: MarkScope,
+        deadline: Instant,
+    ) -> Result<()> {
+        let mut marker = Self { table, requests: LabelRequests::open()?, gate };
         let (done, outcome) = mpsc::channel();
         // A thread cannot shed the marker's label, so the search has a thread of its own.
         thread::Builder::new()
@@ -98,8 +109,22 @@ impl InodeMarker {
                     self.mark_tree(&entry.path(), &entry.path(), 0, Some(*owner))?;
                 }
             }
+            self.hold(folder);
+            if self.gate.is_some() && search.workspaces.contains(folder) {
+                for path in named_like_credentials(folder) {
+                    self.mark_tree(&path, &path, 0, Some(*owner))?;
+                }
+            }
         }
         Ok(())
+    }
+
+    fn hold(&self, path: &Path) {
+        let Some(gate) = &self.gate else { return };
+        let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path);
+        if let Ok(Err(error)) = handle.map(|it| gate.hold(it)) {
+            tracing::warn!("the gate cannot hold {path:?}: {error}");
+        }
     }
 
     /// `known_as` is the path by which grants name it. Where that is not its real path, only files of `owner`, if given,
@@ -125,6 +150,18 @@ impl InodeMarker {
             if !fits || (owner.is_some_and(|owner| owner != found.uid()) && !is_resolved()) {
                 continue;
             }
+            // Only root can open the daemon's state or change the system's files, and the gate does not hold against root.
+            if flags & Marks::PRIVATE == 0 && (flags & Marks::CREDENTIAL != 0 || owner.is_some()) {
+                let opened = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+                self.hold(&opened);
+                // A client renews its token by putting a new file in the old one's place.
+                if let Some(folder) = path
+                    .parent()
+                    .filter(|_| found.is_file() && owner.is_some_and(|it| it == found.uid()))
+                {
+                    self.hold(folder);
+                }
+            }
             let marks = Marks { flags, granted: self.table.granted(&known_as), ..Marks::default() };
             let identity = Identity {
                 actor: Actor { role: role::MARKER, ..Actor::default() },
@@ -145,4 +182,24 @@ impl InodeMarker {
         }
         Ok(())
     }
+}
+
+fn named_like_credentials(workspace: &Path) -> Vec<PathBuf> {
+    let is_credential = built_in::credential_names();
+    let (mut found, mut folders, mut room) =
+        (Vec::new(), VecDeque::from([workspace.to_owned()]), MAX_ENTRIES);
+    while let Some(folder) = folders.pop_front().filter(|_| room > 0) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(room) {
+            let path = entry.path();
+            room -= 1;
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() && !path.ends_with(".git") => folders.push_back(path),
+                Ok(kind) if kind.is_file() && is_credential(&path.to_string_lossy()) => {
+                    found.push(path)
+                }
+                _ => {}
+            }
+        }
+    }
+    found
 }

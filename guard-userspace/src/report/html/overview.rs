@@ -30,6 +30,9 @@ pub fn overview(overview: &Overview) -> String {
             h1 { (text(&title)) }
             @match &status.coverage {
                 EffectCoverage::Full => {},
+                EffectCoverage::WithoutLsm { best_effort, fix, .. } => {
+                    (notice(&format!("Without BPF LSM, these are best effort: {}. Fix: {fix}", best_effort.join("; "))))
+                },
                 EffectCoverage::RecordOnly { cause, fix } => {
                     (notice(&format!("Effects are recorded, but cannot be denied: {cause}. Fix: {fix}")))
                 },
