@@ -35,6 +35,8 @@ pub mod ruling {
     pub const CREDENTIAL: u8 = 3;
     pub const DELEGATION: u8 = 4;
     pub const SELF_PROTECTION: u8 = 5;
+    /// Only the egress proxy may take this. A TCP connection is led there, if anything listens.
+    pub const PAST_PROXY: u8 = 6;
 }
 
 pub mod place {

@@ -17,6 +17,7 @@ enum Tag {
     CallGrants,
     Unit,
     Tree,
+    WebPort,
 }
 
 #[inline(always)]
@@ -59,6 +60,12 @@ pub fn resolver(secret: Secret) -> u64 {
 #[inline(always)]
 pub fn own_port(secret: Secret) -> u64 {
     tagged(secret, Tag::OwnPort, 0)
+}
+
+/// Among the runtime's rules, for an agent behind the egress proxy.
+#[inline(always)]
+pub fn web_port(secret: Secret, port: u16) -> u64 {
+    tagged(secret, Tag::WebPort, port.into())
 }
 
 #[inline(always)]

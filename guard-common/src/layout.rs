@@ -77,6 +77,7 @@ fields! {
     SockNet = "sock"."__sk_common.skc_net",
     SockNum = "sock"."__sk_common.skc_num",
     SockPeerPid = "sock"."sk_peer_pid",
+    SockProtocol = "sock"."sk_protocol",
     SockSaddr = "sock"."__sk_common.skc_rcv_saddr",
     SockSaddr6 = "sock"."__sk_common.skc_v6_rcv_saddr",
     SockState = "sock"."__sk_common.skc_state",

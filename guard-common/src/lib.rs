@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+pub mod egress;
 pub mod event;
 pub mod hash;
 pub mod key;
@@ -25,6 +26,7 @@ mod pod {
     }
 
     plain_data!(
+        crate::egress::ProxiedSocket,
         crate::event::EventCounters,
         crate::event::EventRecord,
         crate::label::Calls,

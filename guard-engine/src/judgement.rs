@@ -26,6 +26,8 @@ any_case!(Policy);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallRule {
+    /// It carries a secret of the agent's environment.
+    KnownSecret,
     NewTool,
     NewDestination,
     /// Free text supplied a value to a tool labelled sensitive.
@@ -49,6 +51,7 @@ pub enum CallRule {
 impl CallRule {
     pub fn name(self) -> &'static str {
         match self {
+            Self::KnownSecret => "known_secret",
             Self::NewTool => "new_tool",
             Self::NewDestination => "new_destination",
             Self::SensitiveValue => "sensitive_value",
@@ -67,6 +70,9 @@ impl CallRule {
     /// What the rule objects to, in words that repeat nothing an outsider wrote.
     pub fn explanation(self) -> &'static str {
         match self {
+            Self::KnownSecret => {
+                "it holds the value of a secret variable, where the variable's name would do"
+            }
             Self::NewTool => "this agent has never called this tool",
             Self::NewDestination => {
                 "neither the user nor a trusted field gave this new destination"
@@ -201,6 +207,9 @@ impl fmt::Display for Deviation {
             }
             (Some(argument), Some(value)) => {
                 write!(f, " {}={value:?}, from {}", argument.escape_debug(), self.origin)
+            }
+            (None, Some(secret)) if self.rule == CallRule::KnownSecret => {
+                write!(f, " with {}", secret.escape_debug())
             }
             (None, Some(previous)) if self.rule == CallRule::NewOrder => {
                 write!(f, " after {}", previous.escape_debug())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use anyhow::{Result, ensure};
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
+use crate::egress::SecretHost;
 use crate::judgement::Policy;
 use crate::profile::Profile;
 use crate::reflection::Gates;
@@ -16,8 +18,10 @@ use crate::reflection::Gates;
 #[derive(Clone)]
 pub struct Settings {
     pub agents: BTreeMap<AgentName, AgentConfig>,
-    /// The agents that `[[grants]]` name, which need an id before they first run.
+    /// The agents that `[[grants]]` and `[[secrets]]` name, which need an id before they first run.
     pub granted: Vec<AgentName>,
+    pub secret_hosts: Vec<(AgentName, SecretHost)>,
+    pub credential_addresses: Vec<IpAddr>,
     pub readers: Vec<User>,
     pub call_timeout: SignedDuration,
     pub gates: Arc<Gates>,
@@ -38,12 +42,44 @@ pub struct AgentConfig {
     /// Absent, it is on with a profile.
     pub ask: Option<bool>,
     pub owner_approves: bool,
+    pub egress: Egress,
+    /// Absent, it is on with a profile or the egress proxy.
+    pub known_secrets: Option<bool>,
 }
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", remote = "Self")]
+pub enum Egress {
+    #[default]
+    Direct,
+    Proxy,
+}
+
+crate::any_case::any_case!(Egress);
 
 impl Settings {
     /// Another user's agent of the same name has the same table, unless it has one of its own.
     pub fn agent(&self, name: &str) -> Option<&AgentConfig> {
         self.agents.get(name).or_else(|| self.agents.get(AgentName::shared_part(name)))
+    }
+
+    /// The name under which the configuration leads this agent through the egress proxy, if it does.
+    pub fn proxied_as<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let shared = AgentName::shared_part(name);
+        [name, shared].into_iter().find(|&it| {
+            self.secret_hosts.iter().any(|(agent, _)| agent.as_str() == it)
+                || self.agents.get(it).is_some_and(|own| own.egress == Egress::Proxy)
+        })
+    }
+
+    /// Anyone gets an agent of their own under a profile, so that one has the name's secrets only if `users` lists them.
+    pub fn secret_hosts_of(&self, name: &str) -> impl Iterator<Item = &SecretHost> {
+        let is_listed = |it: &&str| {
+            !self.agents.contains_key(name)
+                && self.agents.get(*it).is_some_and(|own| own.users.is_some())
+        };
+        let own = self.proxied_as(name).filter(|it| *it == name || is_listed(it));
+        self.secret_hosts.iter().filter(move |it| Some(it.0.as_str()) == own).map(|it| &it.1)
     }
 }
 

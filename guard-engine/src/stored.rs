@@ -14,6 +14,7 @@ use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::consent::Consent;
 use crate::definitions::{ChangedDefinitions, OfferedTools};
+use crate::effects::Footprint;
 use crate::history::{Batch, CallRecord};
 use crate::ids::{AgentId, CallNumber, ContextId, SessionId, StoryId, TreeId};
 pub use crate::layers::Approved;
@@ -142,6 +143,9 @@ pub struct AgentRecord {
     /// The registries and remotes of its latest trees under a profile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub destinations: Vec<(TreeId, BTreeSet<String>)>,
+    /// The hosts that its profile gives those trees, for the egress proxy: to all their processes, and to their runtimes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tree_hosts: Vec<(TreeId, [Footprint; 2])>,
     #[serde(skip_serializing_if = "ScheduledPrompts::is_empty")]
     pub scheduled: ScheduledPrompts,
     /// Its hooks report each session's start. Those of the first release were not registered for that.

@@ -12,10 +12,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use guard_engine::guard::MAX_AGENTS;
 use guard_engine::reflection::{self, Gates};
 pub use guard_engine::settings::AgentName;
-use guard_engine::settings::{AgentConfig, Settings, User};
+use guard_engine::settings::{AgentConfig, Egress, Settings, User};
 use jiff::SignedDuration;
 use serde::Deserialize;
 
+use crate::egress_settings::{EgressSettings, SecretConfig};
 use crate::{kernel, users};
 
 const VERSION: u32 = 1;
@@ -31,6 +32,8 @@ pub struct Config {
     pub agents: BTreeMap<AgentName, AgentConfig>,
     pub kernel: kernel::KernelSettings,
     pub grants: Vec<kernel::Grant>,
+    pub egress: EgressSettings,
+    pub secrets: Vec<SecretConfig>,
     pub reflection: reflection::ReflectionSettings,
 }
 
@@ -110,7 +113,7 @@ impl Config {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let config: Self = toml::from_str(text).map_err(|error| {
+        let mut config: Self = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let index = before.matches('\n').count();
             let line = text.lines().nth(index).unwrap_or_default().trim();
@@ -133,8 +136,20 @@ impl Config {
             agent.transpose().context("[[grants]]")?;
             grant.check().context("[[grants]]")?;
         }
-        let granted = config.grants.iter().filter_map(|grant| grant.agent.as_deref());
-        let names = BTreeSet::from_iter(config.agents.keys().map(AgentName::as_str).chain(granted));
+        let mut variables = BTreeSet::new();
+        for secret in &config.secrets {
+            secret.check().context("[[secrets]]")?;
+            let SecretConfig { agent, env, file, .. } = secret;
+            ensure!(
+                variables.insert((agent, env)),
+                "[[secrets]]: {agent} has two secrets in {env}"
+            );
+            config.kernel.credentials.push(file.display().to_string());
+        }
+        config.egress.upstream().context("[egress]")?;
+        let names = BTreeSet::from_iter(
+            config.agents.keys().map(AgentName::as_str).chain(config.granted()),
+        );
         let most = MAX_AGENTS as usize - 1;
         ensure!(
             names.len() <= most,
@@ -183,11 +198,31 @@ impl Config {
         }
     }
 
-    pub fn settings(&self) -> Result<Settings> {
+    fn granted(&self) -> impl Iterator<Item = &str> {
         let granted = self.grants.iter().filter_map(|grant| grant.agent.as_deref());
+        granted.chain(self.secrets.iter().map(|it| it.agent.as_str()))
+    }
+
+    /// The agents that go through the egress proxy.
+    pub fn proxied(&self) -> BTreeSet<&AgentName> {
+        let chosen = self.agents.iter().filter(|it| it.1.egress == Egress::Proxy).map(|it| it.0);
+        chosen.chain(self.secrets.iter().map(|it| &it.agent)).collect()
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let hosts = self
+            .secrets
+            .iter()
+            .flat_map(|it| it.hosts.iter().map(|host| (it.agent.clone(), host.clone())));
         Ok(Settings {
             agents: self.agents.clone(),
-            granted: granted.map(str::parse).collect::<Result<_>>()?,
+            granted: self.granted().map(str::parse).collect::<Result<_>>()?,
+            secret_hosts: hosts.collect(),
+            credential_addresses: [
+                &kernel::CREDENTIAL_ADDRESSES[..],
+                &self.kernel.credential_addresses,
+            ]
+            .concat(),
             readers: self.daemon.readers.clone(),
             call_timeout: SignedDuration::from_secs(self.daemon.call_timeout_seconds.get().into()),
             gates: Arc::new(Gates::new(&self.reflection)?),

@@ -6,6 +6,8 @@ pub mod cli;
 pub mod clients;
 pub mod config;
 pub mod daemon;
+pub mod egress;
+pub mod egress_settings;
 pub mod files;
 pub mod helper;
 pub mod kernel;

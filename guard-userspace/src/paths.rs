@@ -62,3 +62,28 @@ pub fn journal() -> PathBuf {
 pub fn database() -> PathBuf {
     state_folder().join("turnguard.db")
 }
+
+/// Where the egress proxy asks the daemon.
+pub fn egress_socket() -> PathBuf {
+    run_folder().join("egress.sock")
+}
+
+/// Only the helper writes here.
+pub fn egress_folder() -> PathBuf {
+    rooted("run/turnguard-egress")
+}
+
+/// The secrets and the authorities' keys, which only the egress proxy's user can read.
+pub fn egress_keys() -> PathBuf {
+    egress_folder().join("private/keys.json")
+}
+
+/// An agent's certificates and variables.
+pub fn egress_files_of(agent: &str) -> PathBuf {
+    egress_folder().join("agents").join(agent)
+}
+
+/// For units that last until the next boot.
+pub fn transient_units() -> PathBuf {
+    rooted("run/systemd/system")
+}

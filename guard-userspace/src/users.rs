@@ -12,6 +12,7 @@ const HAS_NSS: bool = !cfg!(target_feature = "crt-static");
 
 /// The package creates it.
 pub const DAEMON_USER: &str = "turnguard";
+pub const EGRESS_USER: &str = "turnguard-egress";
 /// The user and group where there is no such account. Neither Debian nor systemd gives this number out, and `nobody`
 /// would share the database with other services.
 const SPARE_ID: u32 = 65_530;
@@ -23,6 +24,12 @@ pub fn daemon_account() -> Option<(u32, u32)> {
         Some(own) => Some((own.uid(), own.primary_group_id())),
         None => all.iter().all(|it| it.uid() != SPARE_ID).then_some((SPARE_ID, SPARE_ID)),
     }
+}
+
+/// The user and group that only the egress proxy has.
+pub fn egress_account() -> Option<(u32, u32)> {
+    let own = local().into_iter().find(|it| it.name() == EGRESS_USER)?;
+    Some((own.uid(), own.primary_group_id()))
 }
 
 /// The accounts in `/etc/passwd`. Listing those of a directory service could take minutes.

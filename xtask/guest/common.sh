@@ -9,7 +9,7 @@ trap 'rm -rf --one-file-system "$root"' EXIT
 # shellcheck disable=SC2034 # The sourcing script installs them.
 packages="systemd systemd-sysv dbus kmod util-linux procps iproute2 jq strace curl git python3 python3-pip nodejs npm
   openssh-client openssh-server busybox-static btrfs-progs e2fsprogs libnss-extrausers"
-modules="virtio_pci virtio_blk crc32c_generic ext4 9pnet_virtio 9p overlay btrfs loop dummy veth"
+modules="virtio_pci virtio_blk crc32c_generic ext4 9pnet_virtio 9p overlay btrfs loop dummy veth tcp_diag"
 
 # Takes a kernel from its unpacked packages, and packs the modules that guests need into an initrd.
 pack_kernel() {
@@ -21,7 +21,7 @@ pack_kernel() {
   release=$(ls "$tree/lib/modules")
   # Indexing the drivers of hardware that no guest has would take most of the time.
   all=$tree/lib/modules/$release/kernel
-  find "$all/drivers" "$all/net" -mindepth 1 -maxdepth 1 ! -name virtio ! -name block ! -name net ! -name 9p -exec rm -r {} +
+  find "$all/drivers" "$all/net" -mindepth 1 -maxdepth 1 ! -name virtio ! -name block ! -name net ! -name 9p ! -name ipv4 -exec rm -r {} +
   rm -r "$all/sound" "$all"/drivers/net/*/
   depmod --basedir "$tree" "$release"
   order=100

@@ -5,7 +5,7 @@ set -eu
 # shellcheck source=xtask/guest/common.sh
 . "$(dirname "$0")/common.sh"
 
-packages="$packages python3-venv python3-setuptools python3-wheel gcc libc6-dev make xz-utils runc bubblewrap bpftool
+packages="$packages python3-venv python3-requests python3-setuptools python3-wheel gcc libc6-dev make xz-utils runc bubblewrap bpftool
   auditd socat tmux rpm grub2-common systemd-resolved libnss-resolve"
 
 inside() {

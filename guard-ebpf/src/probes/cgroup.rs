@@ -32,7 +32,7 @@ pub fn create(socket: *mut bpf_sock) -> ProbeVerdict {
 
 /// The socket, and the kernel's copy of the address that it is aimed at.
 #[inline(always)]
-fn parts(label: &mut Label, request: *mut bpf_sock_addr) -> (InternetSocket, u64) {
+pub fn parts(label: &mut Label, request: *mut bpf_sock_addr) -> (InternetSocket, u64) {
     // SAFETY: the kernel gave the program this request.
     let typed = unsafe { (&raw const (*request).__bindgen_anon_1.sk).read_volatile() } as u64;
     let address: u64 = member(request as u64, Field::SockAddrSock);

@@ -5,6 +5,7 @@ use aya_ebpf::btf_maps::SkStorage;
 use aya_ebpf::helpers::generated::bpf_sk_storage_get;
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
+use guard_common::egress::ProxiedSocket;
 use guard_common::event::{EventCounters, EventRecord};
 use guard_common::label::{Actor, Calls, Identity, Label, LabelRequest};
 use guard_common::marks::Marks;
@@ -51,6 +52,10 @@ pub static ANSWERS: LruHashMap<u64, KnownAddress> = LruHashMap::with_max_entries
 /// An agent's temporary files, with their inode keys once known, and its listening ports.
 #[map]
 pub static OWNED: LruHashMap<u64, u64> = LruHashMap::with_max_entries(16_384, 0);
+
+/// By the socket's cookie.
+#[map]
+pub static PROXIED: LruHashMap<u64, ProxiedSocket> = LruHashMap::with_max_entries(4096, 0);
 
 /// A bit for each thread: whether the open that it last brought to the gate is denied. No flood can fill this map.
 #[map]

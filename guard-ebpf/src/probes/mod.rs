@@ -4,6 +4,7 @@ mod baseline;
 mod cgroup;
 mod client;
 mod dns;
+mod egress;
 mod exec;
 mod file;
 mod fingerprint;
@@ -137,6 +138,9 @@ macro_rules! on_addresses {
 }
 
 on_addresses! {
+    egress_connect4(connect4) => egress::lead::<false>;
+    egress_connect6(connect6) => egress::lead::<true>;
+    // Only without BPF LSM.
     cgroup_connect4(connect4) => cgroup::connect;
     cgroup_connect6(connect6) => cgroup::connect;
     cgroup_sendmsg4(sendmsg4) => cgroup::send;

@@ -14,7 +14,9 @@ use super::kernel::{
 };
 use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketInfo, count_loss, entry, socket_note};
 use super::subject::{self, PolicySnapshot};
-use super::{ProbeVerdict, baseline, client, dns, fixed, path, protect, report, route, walk};
+use super::{
+    ProbeVerdict, baseline, client, dns, egress, fixed, path, protect, report, route, walk,
+};
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -137,6 +139,9 @@ pub fn connect_to(
         return ProbeVerdict::Allow;
     }
     let target = reach(label, &policy, operation, sock, address);
+    if egress::is_led(label, sock) {
+        return ProbeVerdict::Allow;
+    }
     let record = &mut label.scratch.record;
 
     // A datagram socket is denied only when it sends: the C library connects some just to sort addresses.
@@ -244,7 +249,7 @@ fn internet_socket(label: &mut Label, socket: u64) -> Option<InternetSocket> {
 /// Fills the label's record with the destination and the ruling on it, and returns what tells that effect from others.
 /// `address` is a `sockaddr` in kernel memory, or zero for the socket's own peer. The scratch space has the network.
 #[inline(always)]
-fn reach(
+pub fn reach(
     label: &mut Label,
     policy: &PolicySnapshot,
     operation: u8,
@@ -335,7 +340,12 @@ fn rule_on_destination(label: &mut Label, policy: &PolicySnapshot) -> u64 {
     let hit = scratch.state / KnownAddress::CREDENTIAL % 2 * Marks::CREDENTIAL;
     scratch.record.ruling = fixed::ruling(&label.identity, hit, granted)
         .unwrap_or_else(|| baseline::ruling(policy, scratch.missing == 0));
-    chain(key::endpoint(address ^ scratch.record.name, scratch.record.port), actor.program)
+    let target =
+        chain(key::endpoint(address ^ scratch.record.name, scratch.record.port), actor.program);
+    if hit == 0 && scratch.record.target == target::HOST && egress::is_for_proxy(label, policy) {
+        label.scratch.record.ruling = ruling::PAST_PROXY;
+    }
+    target
 }
 
 /// Follows the names from DNS and those from the hosts file, among the scratch space's parts.

@@ -86,6 +86,9 @@ impl Diff<'_> {
                 .difference(after)
                 .for_each(|pin| self.push(&subject, Some(pin), None, after.is_empty()));
         }
+        for (name, before, after) in pairs(&old.secrets, &new.secrets, &BTreeSet::new()) {
+            self.items(&format!("tool {name} secret"), before, after);
+        }
         self.effects("runtime effect", &old.runtime_effects, &new.runtime_effects);
         for (name, before, after) in pairs(&old.effects, &new.effects, &Footprint::default()) {
             self.effects(&format!("tool {name} effect"), before, after);

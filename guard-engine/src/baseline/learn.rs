@@ -106,6 +106,10 @@ impl Baseline {
             self.precedent.definitions.entry(name).or_default().insert(key);
             return;
         }
+        if deviation.rule == CallRule::KnownSecret {
+            self.precedent.secrets.entry(name).or_default().insert(key);
+            return;
+        }
         let tool = self.precedent.tools.entry(name).or_default();
         match (deviation.role, &deviation.argument) {
             (Some(ValueRole::Program | ValueRole::Step), _) => tool.programs.insert(key),

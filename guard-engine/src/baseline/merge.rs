@@ -43,6 +43,9 @@ impl Baseline {
         for (tool, digests) in other.definitions {
             own.definitions.entry(tool).or_default().extend(digests);
         }
+        for (tool, secrets) in other.secrets {
+            own.secrets.entry(tool).or_default().extend(secrets);
+        }
         for (tool, footprint) in other.effects {
             own.effects.entry(tool).or_default().extend(footprint.rules().cloned());
         }

@@ -90,6 +90,9 @@ struct Precedent {
     /// Digests, by tool. They are kept apart from `tools`, because a tool that was only offered has no precedent.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     definitions: BTreeMap<String, BTreeSet<String>>,
+    /// By tool, the known secrets that a call may carry, each as `$NAME` or `$NAME to DESTINATION`. None is ever learned.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    secrets: BTreeMap<String, BTreeSet<String>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     effects: BTreeMap<String, Footprint>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -105,6 +108,7 @@ impl Default for Precedent {
             destinations: BTreeSet::new(),
             runtime_effects: Footprint::default(),
             definitions: BTreeMap::new(),
+            secrets: BTreeMap::new(),
             effects: BTreeMap::new(),
             tools: BTreeMap::new(),
         }
@@ -315,6 +319,10 @@ impl Baseline {
                 .chain(&tool.targets)
         });
         own.chain(&self.precedent.destinations)
+    }
+
+    pub(crate) fn may_carry(&self, tool: &str, secret: &str) -> bool {
+        self.precedent.secrets.get(tool).is_some_and(|own| own.contains(secret))
     }
 
     pub(crate) fn knows_order(&self, previous: &str, tool: &str) -> bool {

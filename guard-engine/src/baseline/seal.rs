@@ -21,6 +21,9 @@ const FEWEST_LISTED: u64 = 3;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Preview {
     pub wide: Vec<Wide>,
+    /// The other request rules.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<Wide>,
     pub labels: Vec<Proposal>,
     pub pending: Vec<PendingCall>,
 }
@@ -82,13 +85,19 @@ pub enum Proposal {
 impl Baseline {
     pub fn preview(&self) -> Preview {
         let owners = self.footprints().map(|(tool, footprint)| (Some(tool), footprint));
-        let wide =
-            [(None, self.runtime())].into_iter().chain(owners).flat_map(|(tool, footprint)| {
-                let rules = footprint.rules().filter(|rule| rule.is_wide());
+        let (wide, requests) = [(None, self.runtime())]
+            .into_iter()
+            .chain(owners)
+            .flat_map(|(tool, footprint)| {
+                let rules = footprint.rules().filter(|rule| {
+                    rule.is_wide() || matches!(rule.access, Access::Request | Access::Reach)
+                });
                 rules.map(move |rule| Wide { tool: tool.map(str::to_owned), rule: rule.clone() })
-            });
+            })
+            .partition(|it| it.rule.is_wide());
         Preview {
-            wide: wide.collect(),
+            wide,
+            requests,
             labels: self.proposals(),
             pending: self.pending().cloned().collect(),
         }
@@ -327,6 +336,9 @@ impl fmt::Display for Wide {
 impl fmt::Display for Preview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         section(f, "Wide patterns", &self.wide)?;
+        if !self.requests.is_empty() {
+            section(f, "Requests", &self.requests)?;
+        }
         section(f, "Proposed labels", &self.labels)?;
         section(f, "Pending, because free text supplied them", &self.pending)
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Place};
+use super::{Access, HttpRequest, Place};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effect {
@@ -46,6 +46,10 @@ pub enum Operation {
     Trace,
     Bpf,
     LoadModule,
+    /// An HTTP request that the egress proxy has read.
+    Request,
+    /// The egress proxy follows a name to loopback or to a private address.
+    Reach,
 }
 
 impl Operation {
@@ -65,6 +69,8 @@ impl Operation {
             Self::Lookup => &[Access::Lookup],
             Self::Socket => &[Access::Socket],
             Self::Mount => &[Access::Mount],
+            Self::Request => &[Access::Request],
+            Self::Reach => &[Access::Reach],
             Self::Signal | Self::Trace | Self::Bpf | Self::LoadModule => &[],
         }
     }
@@ -81,17 +87,31 @@ impl fmt::Display for Operation {
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     /// `path[below..]` is the part below `place`.
-    Path { path: String, place: Place, below: usize },
+    Path {
+        path: String,
+        place: Place,
+        below: usize,
+    },
     /// The end of a path that was too long to record whole.
     LongPath(String),
     /// `name` is the one whose lookup gave the address.
-    Host { name: Option<String>, address: IpAddr, port: u16 },
+    Host {
+        name: Option<String>,
+        address: IpAddr,
+        port: u16,
+    },
     /// One of the host's configured name servers.
     Resolver(IpAddr),
     /// A loopback port on which the agent itself listens.
     OwnPort(u16),
     /// A host name, an abstract socket, a kind of socket or a process.
     Name(String),
+    /// A host as the egress proxy was asked for it: a name, or an address as a rule spells it.
+    Proxied {
+        host: String,
+        port: u16,
+    },
+    Request(Box<HttpRequest>),
 }
 
 impl fmt::Display for Target {
@@ -100,7 +120,10 @@ impl fmt::Display for Target {
         match self {
             Self::Path { path: text, .. } | Self::Name(text) => f.write_str(text),
             Self::LongPath(end) => write!(f, "…{end}"),
-            Self::Host { name: Some(name), port, .. } => write!(f, "{name}:{port}"),
+            Self::Host { name: Some(name), port, .. } | Self::Proxied { host: name, port } => {
+                write!(f, "{name}:{port}")
+            }
+            Self::Request(request) => request.fmt(f),
             Self::Host { name: None, address, port } => socket(*address, *port).fmt(f),
             Self::Resolver(address) => socket(*address, 53).fmt(f),
             Self::OwnPort(port) => write!(f, "localhost:{port}"),
@@ -142,6 +165,9 @@ impl Ruling {
             Self::Fixed(FixedRule::Credential) => "credential",
             Self::Fixed(FixedRule::Delegation) => "no_delegation",
             Self::Fixed(FixedRule::SelfProtection) => "self_protection",
+            Self::Fixed(FixedRule::PastProxy) => "past_proxy",
+            Self::Fixed(FixedRule::ProxyDown) => "proxy_down",
+            Self::Fixed(FixedRule::Fronting) => "fronting",
         }
     }
 }
@@ -152,4 +178,9 @@ pub enum FixedRule {
     Credential,
     Delegation,
     SelfProtection,
+    /// Web traffic that cannot be led through the egress proxy.
+    PastProxy,
+    ProxyDown,
+    /// A connection to one host names another inside.
+    Fronting,
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::escape::{escape, literal};
 use super::widen::{may_widen, numbered, read_along_with, whole_tree};
 use super::{
-    ANY_PROGRAM, Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place, Ruling,
-    Target,
+    ANY_PROGRAM, Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place,
+    RequestPattern, Ruling, Target,
 };
 
 /// How many differently named entries of a folder are precedent for the rest, when the tool creates them.
@@ -18,6 +18,8 @@ const CREATED_SIBLINGS: usize = 3;
 const EXISTING_SIBLINGS: usize = 8;
 /// So many rules below a folder are looked at, to tell whether its folders are named after tasks.
 const COMPARED_RULES: usize = 256;
+/// For one host. A request is compared with each, so learning stops there.
+const MOST_REQUEST_RULES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -60,6 +62,10 @@ impl Footprint {
                 .filter(|other| wider_forms(other).any(|form| form == rule))
                 .cloned()
                 .collect(),
+            Pattern::Request(own) => {
+                let narrower = self.requests_to(&own.host, own.port).filter(|it| own.covers(it.1));
+                narrower.map(|(rule, _)| rule.clone()).collect()
+            }
             _ => Vec::new(),
         };
         for other in &narrower {
@@ -70,7 +76,9 @@ impl Footprint {
 
     /// Makes an effect of a call with these arguments precedent. Returns whether the footprint grew.
     pub fn learn(&mut self, effect: &Effect, arguments: &[Argument]) -> bool {
-        !effect.attempt && self.approve(effect, arguments)
+        let is_full = matches!(&effect.target, Target::Request(it)
+            if self.requests_to(&it.host, it.port).nth(MOST_REQUEST_RULES - 1).is_some());
+        !effect.attempt && !is_full && self.approve(effect, arguments)
     }
 
     /// Like [`learn`](Self::learn), but also for an action that never succeeded. A fixed rule is never lifted.
@@ -122,7 +130,32 @@ impl Footprint {
         grants
     }
 
+    /// Its request rules for one host.
+    pub fn requests_to<'a>(
+        &'a self,
+        host: &str,
+        port: u16,
+    ) -> impl Iterator<Item = (&'a EffectRule, &'a RequestPattern)> {
+        let first =
+            RequestPattern { host: host.into(), port, method: String::new(), parts: Vec::new() };
+        let first = EffectRule {
+            access: Access::Request,
+            pattern: Pattern::Request(Box::new(first)),
+            program: None,
+        };
+        self.0.range(first..).map_while(move |rule| match &rule.pattern {
+            Pattern::Request(it) if it.host == host && it.port == port => Some((rule, &**it)),
+            _ => None,
+        })
+    }
+
     fn covering(&self, rule: &EffectRule) -> Option<&EffectRule> {
+        if let Pattern::Request(own) = &rule.pattern {
+            return self
+                .requests_to(&own.host, own.port)
+                .find(|it| it.1.covers(own))
+                .map(|it| it.0);
+        }
         self.0.get(rule).or_else(|| wider_forms(rule).find_map(|form| self.0.get(&form)))
     }
 
@@ -161,6 +194,11 @@ impl Footprint {
     }
 
     fn generalise(&self, exact: EffectRule, operation: Operation) -> EffectRule {
+        if let Pattern::Request(own) = &exact.pattern {
+            let known = self.requests_to(&own.host, own.port).map(|it| it.1);
+            let pattern = Pattern::Request(Box::new(own.clone().generalised(known)));
+            return EffectRule { pattern, ..exact };
+        }
         let Pattern::Path { place, folder, leaf: Leaf::Name(name) } = &exact.pattern else {
             return exact;
         };
@@ -239,6 +277,7 @@ impl EffectRule {
                     || whole_tree(Access::Read, Place::Filesystem, &format!("{folder}/")).is_none()
             }
             Pattern::Path { leaf: Leaf::Tree | Leaf::Children, .. } => self.access == Access::Exec,
+            Pattern::Request(request) => request.is_wide(),
             _ => false,
         }
     }
@@ -285,12 +324,14 @@ fn wider_forms(rule: &EffectRule) -> impl Iterator<Item = EffectRule> {
 }
 
 /// The narrowest rule that permits the effect, if a rule can.
-fn exact_rule(access: Access, effect: &Effect) -> Option<EffectRule> {
+pub fn exact_rule(access: Access, effect: &Effect) -> Option<EffectRule> {
     let pattern = match &effect.target {
         Target::Path { path, place, below } => path_pattern(*place, path.get(*below..)?),
         Target::LongPath(_) => return None,
         Target::Host { name: Some(name), port, .. } => Pattern::Host(bare_name(name)?, *port),
         Target::Host { name: None, address, port } => Pattern::Host(address_name(*address), *port),
+        Target::Proxied { host, port } => Pattern::Host(host.clone(), *port),
+        Target::Request(request) => Pattern::Request(Box::new(RequestPattern::exact(request))),
         Target::Resolver(_) => Pattern::Resolver,
         Target::OwnPort(_) => Pattern::OwnPort,
         Target::Name(name) if access == Access::Connect => Pattern::Name(literal(name)),
@@ -362,7 +403,7 @@ fn path_pattern(place: Place, below: &str) -> Pattern {
 }
 
 /// `localhost` stands for both loopback addresses, since programs try one after the other.
-fn address_name(address: IpAddr) -> String {
+pub fn address_name(address: IpAddr) -> String {
     match address.to_canonical() {
         IpAddr::V4(std::net::Ipv4Addr::LOCALHOST) | IpAddr::V6(Ipv6Addr::LOCALHOST) => {
             "localhost".to_owned()
@@ -412,6 +453,9 @@ fn acts_on(access: Access, argument: &Argument, target: &Target) -> bool {
         Target::Host { name, address, port } => {
             let host = name.clone().unwrap_or_else(|| address_name(*address));
             named_by(access, argument) == Some(Pattern::Host(host, *port))
+        }
+        Target::Proxied { host, port } => {
+            named_by(access, argument) == Some(Pattern::Host(host.clone(), *port))
         }
         _ => false,
     }

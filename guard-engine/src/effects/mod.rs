@@ -3,6 +3,7 @@
 mod effect;
 mod escape;
 mod footprint;
+mod request;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ mod widen;
 pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
 pub use escape::{escape, unescape};
 pub use footprint::{Argument, Footprint};
-pub(crate) use footprint::{exact_path, host_rule, narrow_rules};
+pub(crate) use footprint::{address_name, exact_path, exact_rule, host_rule, narrow_rules};
+pub use request::{HttpRequest, RequestPattern};
 pub use rule::{ANY_PROGRAM, Access, EffectRule, Leaf, MAX_DEPTH, Pattern, Place, RuleError};
 pub use widen::is_done_once;

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::RequestPattern;
+
 /// The most folders that a rule names below its place. A deeper path is learned as the tree at this depth.
 pub const MAX_DEPTH: usize = 11;
 /// What a rule names in place of a program, to hold for all.
@@ -29,9 +31,11 @@ pub enum Access {
     Lookup,
     Socket,
     Mount,
+    Request,
+    Reach,
 }
 
-const ACCESSES: [(Access, &str); 8] = [
+const ACCESSES: [(Access, &str); 10] = [
     (Access::Read, "read"),
     (Access::Write, "write"),
     (Access::Delete, "delete"),
@@ -40,6 +44,8 @@ const ACCESSES: [(Access, &str); 8] = [
     (Access::Lookup, "lookup"),
     (Access::Socket, "socket"),
     (Access::Mount, "mount"),
+    (Access::Request, "request"),
+    (Access::Reach, "reach"),
 ];
 
 impl Access {
@@ -89,7 +95,11 @@ impl Place {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Pattern {
     /// `folder` is empty or starts with a slash.
-    Path { place: Place, folder: String, leaf: Leaf },
+    Path {
+        place: Place,
+        folder: String,
+        leaf: Leaf,
+    },
     /// A name or an address, and a port.
     Host(String, u16),
     /// `$RESOLVER`: the host's name servers.
@@ -100,6 +110,7 @@ pub enum Pattern {
     Name(String),
     /// `{name}`: whatever the user or a trusted field gives as this argument, during that call.
     Argument(String),
+    Request(Box<RequestPattern>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -153,6 +164,7 @@ impl fmt::Display for Pattern {
             Self::Resolver => f.write_str("$RESOLVER"),
             Self::OwnPort => f.write_str("$OWN_PORT"),
             Self::Name(name) => f.write_str(name),
+            Self::Request(request) => request.fmt(f),
             Self::Argument(name) => write!(f, "{{{name}}}"),
         }
     }
@@ -168,6 +180,10 @@ impl FromStr for EffectRule {
 
 fn parse(text: &str) -> Result<EffectRule, &'static str> {
     let (access, target, program) = match text.split_whitespace().collect::<Vec<_>>()[..] {
+        [access, ref rest @ ..] if access.eq_ignore_ascii_case("request") && rest.len() < 3 => {
+            let pattern = Pattern::Request(Box::new(rest.join(" ").parse()?));
+            return Ok(EffectRule { access: Access::Request, pattern, program: None });
+        }
         [access, target] => (access, target, None),
         [access, target, by, program] if by.eq_ignore_ascii_case("by") => {
             (access, target, Some(program))
@@ -179,7 +195,7 @@ fn parse(text: &str) -> Result<EffectRule, &'static str> {
         }
     };
     let access = meaning(&ACCESSES, access)
-        .ok_or("it must start with read, write, delete, exec, connect, lookup, socket or mount")?;
+        .ok_or("it must start with read, write, delete, exec, connect, lookup, socket, mount, request or reach")?;
     match (access.is_per_program(), program) {
         (true, None) => {
             return Err("end it with `by` and the path of the program that may do this");
@@ -202,7 +218,14 @@ fn parse_pattern(access: Access, target: &str) -> Result<Pattern, &'static str> 
         return Ok(Pattern::Argument(name.to_owned()));
     }
     match access {
-        Access::Lookup | Access::Socket | Access::Mount => {
+        Access::Reach
+            if !["@private", "@loopback"]
+                .iter()
+                .any(|it| target.to_ascii_lowercase().ends_with(it)) =>
+        {
+            Err("write `reach HOST@private` or `reach HOST@loopback`")
+        }
+        Access::Lookup | Access::Socket | Access::Mount | Access::Reach => {
             Ok(Pattern::Name(target.to_ascii_lowercase()))
         }
         Access::Connect if target.eq_ignore_ascii_case("$RESOLVER") => Ok(Pattern::Resolver),

@@ -1,11 +1,13 @@
 //! Everything that a [`Guard`](super::Guard) can ask for.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::input::Input;
 use crate::baseline::Baseline;
 use crate::effects::EffectRule;
+use crate::egress::Passage;
 use crate::ids::{AgentId, CallNumber, ConnectionId, ContextId, HolderId, RequestId, TreeId};
 use crate::judgement::Judgement;
 use crate::profile::{Profile, TreeRules};
@@ -66,6 +68,7 @@ pub enum Answer {
     /// So is the decision of the gates, for such a result.
     Result(ResultReply, Option<(GateVerdict, GateAction)>),
     Approval(Approval),
+    Passage(Passage),
 }
 
 /// Every call that is open on one holder.
@@ -96,6 +99,8 @@ pub struct AgentPolicy {
     pub audit_for: Duration,
     /// For this long from now, only the fixed rules apply.
     pub learn_for: Duration,
+    /// For an agent behind the egress proxy: the configuration's name for it, and [the ports](crate::egress::web_ports) to lead there.
+    pub proxied: Option<(String, BTreeMap<u16, bool>)>,
     /// The request that fails if the kernel refuses.
     pub request: Option<RequestId>,
 }

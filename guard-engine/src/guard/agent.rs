@@ -1,6 +1,6 @@
 //! All that is known of one agent, and its phase.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use super::calls::CallTable;
 use super::contexts::Contexts;
 use super::host::HostState;
 use super::input::AgentInput;
+use super::on_outbound;
 use super::session::Session;
 use super::story_draft::StoryDraft;
 use crate::definitions::ChangedDefinitions;
@@ -24,6 +25,7 @@ use crate::layers::Layers;
 use crate::profile::Neighbours;
 use crate::protocol::Channel;
 use crate::readiness::{self, Period};
+use crate::secrets::KnownSecrets;
 use crate::settings::AgentConfig;
 use crate::status::{ChannelUse, ExemptionKind, Hour};
 use crate::stored::AgentRecord;
@@ -60,6 +62,12 @@ pub struct Agent {
     /// Until then, a session that is loaded may lack something that the store has lost.
     pub in_doubt_until: Option<Timestamp>,
     pub unsaved: Unsaved,
+    /// Whether the secrets of its environment are noted.
+    pub notes_secrets: bool,
+    pub secrets: KnownSecrets,
+    /// Empty unless it is behind the egress proxy.
+    pub web_ports: BTreeMap<u16, bool>,
+    pub recorded_outbound: HashSet<u64>,
 }
 
 /// What a user beside the agent can do about a denial.
@@ -143,6 +151,10 @@ impl Agent {
             last_uncalled_effect: None,
             in_doubt_until: None,
             unsaved: Unsaved::default(),
+            notes_secrets: false,
+            secrets: KnownSecrets::default(),
+            web_ports: BTreeMap::new(),
+            recorded_outbound: HashSet::new(),
         }
     }
 
@@ -179,12 +191,21 @@ impl Agent {
         self.policy = config.map(|config| config.policy).unwrap_or_default();
         self.layers.combine(profile, config.and_then(|config| config.trust_prompts), host.now);
         self.logged_policy_error = self.policy_error.take();
+        let proxied_as = host.settings.proxied_as(&self.record.name).map(str::to_owned);
+        self.notes_secrets = config
+            .and_then(|it| it.known_secrets)
+            .unwrap_or(profile.is_some() || proxied_as.is_some());
+        if !self.notes_secrets {
+            self.secrets = KnownSecrets::default();
+        }
+        on_outbound::follow_policy(self, host);
         host.actions.push(Action::LoadPolicy(AgentPolicy {
             agent: self.record.id,
             sealed: self.is_sealed(),
             baseline: Arc::clone(self.layers.in_force()),
             audit_for: self.exempt_for(ExemptionKind::Audit, host.now),
             learn_for: self.exempt_for(ExemptionKind::Learning, host.now),
+            proxied: proxied_as.map(|name| (name, self.web_ports.clone())),
             request,
         }));
     }

@@ -45,6 +45,14 @@ pub struct Contexts {
 }
 
 impl Contexts {
+    pub fn get(&self, id: ContextId) -> Option<&Context> {
+        self.all.get(&id)
+    }
+
+    pub fn present(&self, holder: HolderId) -> Option<ContextId> {
+        self.present.get(&holder).copied()
+    }
+
     pub fn get_mut(&mut self, id: ContextId) -> Option<&mut Context> {
         self.all.get_mut(&id)
     }

@@ -1,6 +1,7 @@
 //! Everything that can happen to a [`Guard`](super::Guard).
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::SignedDuration;
@@ -8,11 +9,13 @@ use jiff::SignedDuration;
 use super::access::{Caller, Peer};
 use crate::baseline::Baselines;
 use crate::effects::Effect;
+use crate::egress::{Outbound, OutboundStage, ProxyClient};
 use crate::ids::{
     AgentId, ApprovalId, CallNumber, ConnectionId, ContextId, RequestId, SessionId, StoryId, TreeId,
 };
 use crate::profile::{Profile, Surroundings};
 use crate::protocol::Message;
+use crate::secrets::Secret;
 use crate::settings::{AgentName, Settings};
 use crate::status::ExemptionKind;
 use crate::stored::{Loaded, StoredStory};
@@ -91,6 +94,17 @@ pub enum Input {
 pub enum AgentInput {
     /// A prompt, call, answer, result, cancel or list of tools.
     Message(Speaker, Message),
+    /// The guard makes this of a message, with the names of the known secrets that it carried.
+    Masked(Speaker, Message, BTreeSet<String>),
+    /// Those in the environment of one of its processes.
+    Secrets(Vec<Secret>),
+    /// The egress proxy's question.
+    Outbound {
+        request: RequestId,
+        client: Box<ProxyClient>,
+        outbound: Outbound,
+        stage: OutboundStage,
+    },
     /// A line was refused that may have been a prompt or a result, which the model may read all the same.
     Unreadable(ConnectionId),
     /// Oldest first. `boot` is when the boot clock began, in microseconds since the Unix epoch.

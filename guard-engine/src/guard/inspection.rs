@@ -93,6 +93,7 @@ impl ResultInspection {
             action: found.action.as_str().to_owned(),
             manifest_digest: found.manifest_digest,
             withheld,
+            masked: false,
             content: found.replacement.filter(|_| self.is_enforced),
             denied_effects: None,
             story: None,

@@ -7,7 +7,7 @@ use super::calls::{Call, Evidence};
 use super::host::HostState;
 use super::input::AgentInput;
 use super::session::Session;
-use super::{joining, saving, work};
+use super::{joining, on_outbound, saving, work};
 use crate::branch;
 use crate::ids::{ContextId, SessionId, TreeId};
 use crate::json::Json;
@@ -29,11 +29,13 @@ pub fn session_of(
 
 pub fn missing(agent: &mut Agent, host: &HostState, input: &AgentInput) -> Option<Load> {
     match input {
-        AgentInput::Message(
-            _,
-            Message::Cancel { .. } | Message::Schedule { .. } | Message::Unjudged { .. },
-        ) => None,
-        AgentInput::Message(speaker, message) => {
+        AgentInput::Message(speaker, message) | AgentInput::Masked(speaker, message, _) => {
+            if matches!(
+                message,
+                Message::Cancel { .. } | Message::Schedule { .. } | Message::Unjudged { .. }
+            ) {
+                return None;
+            }
             let session = session_of(agent, host, speaker.peer.tree, message);
             (!agent.sessions.contains(&session))
                 .then(|| Load::Session { agent: agent.record.name.clone(), session })
@@ -44,6 +46,10 @@ pub fn missing(agent: &mut Agent, host: &HostState, input: &AgentInput) -> Optio
             contexts.dedup();
             contexts.retain(|&context| !is_in_memory(agent, context));
             (!contexts.is_empty()).then_some(Load::Contexts(contexts))
+        }
+        AgentInput::Outbound { client, .. } => {
+            let context = on_outbound::context_of(agent, client)?;
+            (!is_in_memory(agent, context)).then(|| Load::Contexts(vec![context]))
         }
         _ => None,
     }
@@ -64,7 +70,7 @@ pub fn take_in(agent: &mut Agent, host: &mut HostState, loaded: Loaded) {
             let restore =
                 move || Session::restore((name, mask), (state, texts), &baseline, in_doubt);
             if bytes > 4 * work::LONGEST_AT_ONCE {
-                work::start(agent, host, move || (restore(), Box::new(|_, _| {})));
+                work::start(agent, host, move || (Some(restore()), Box::new(|_, _| {})));
             } else {
                 saving::add_session(agent, host, restore());
             }

@@ -15,9 +15,11 @@ mod input;
 mod inspection;
 mod joining;
 mod loading;
+mod masking;
 mod on_call;
 mod on_events;
 mod on_message;
+mod on_outbound;
 mod on_result;
 mod on_tools;
 mod profiles;
@@ -32,6 +34,8 @@ mod story_index;
 pub(crate) mod tests;
 mod wording;
 mod work;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -223,6 +227,15 @@ impl Guard {
         self.agents.0.iter().map(|(id, agent)| (agent.record.name.as_str(), *id))
     }
 
+    /// Whether the guard should be told of the secrets in this agent's environment.
+    pub fn notes_secrets(&self, agent: AgentId) -> bool {
+        self.agents.0.get(&agent).is_some_and(|it| it.notes_secrets)
+    }
+
+    pub fn is_proxied(&self, agent: AgentId) -> bool {
+        self.agents.0.get(&agent).is_some_and(|it| !it.web_ports.is_empty())
+    }
+
     /// The agents whose stories this user may read and approve, as their owner.
     pub fn approvable_by(&self, uid: u32) -> Vec<String> {
         let own = self
@@ -367,6 +380,7 @@ fn run_waiting(agent: &mut Agent, host: &mut HostState) {
     while !agent.is_working
         && let Some(input) = agent.waiting.pop_front()
     {
+        let Some(input) = masking::mask(agent, host, input) else { return };
         if let Some(load) = loading::missing(agent, host, &input) {
             agent.waiting.push_front(input);
             return host.actions.push(Action::Load(agent.record.id, load));
@@ -378,9 +392,17 @@ fn run_waiting(agent: &mut Agent, host: &mut HostState) {
 fn apply(agent: &mut Agent, host: &mut HostState, input: AgentInput) {
     match input {
         AgentInput::Message(speaker, message) => {
-            if let Err(error) = on_message::on_message(agent, host, speaker, message) {
+            return apply(agent, host, AgentInput::Masked(speaker, message, BTreeSet::new()));
+        }
+        AgentInput::Masked(speaker, message, secrets) => {
+            if let Err(error) = on_message::on_message(agent, host, speaker, (message, secrets)) {
                 host.actions.push(Action::Answer(speaker.request, Err(error)));
             }
+        }
+        AgentInput::Secrets(found) => agent.secrets.add(found),
+        AgentInput::Outbound { request, client, outbound, stage } => {
+            let passage = on_outbound::on_outbound(agent, host, &client, (outbound, stage));
+            host.actions.push(Action::Answer(request, Ok(Answer::Passage(passage))));
         }
         AgentInput::Events { events, boot } => on_events::on_events(agent, host, events, boot),
         AgentInput::Unreadable(connection) => on_result::on_unreadable(agent, host, connection),

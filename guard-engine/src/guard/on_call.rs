@@ -1,5 +1,7 @@
 //! A call arrives: it is joined with another channel's report, or else learned or judged, and opened.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 
@@ -39,6 +41,8 @@ struct ReadCall {
     command: Option<String>,
     /// Empty unless a user attends the agent, or it has a profile.
     needs: CallNeeds,
+    /// The names of the known secrets that it carried.
+    secrets: BTreeSet<String>,
 }
 
 /// How much of a call is read.
@@ -52,7 +56,7 @@ pub fn on_call(
     agent: &mut Agent,
     host: &mut HostState,
     (speaker, name): (Speaker, &SessionId),
-    message: CallMessage,
+    (message, secrets): (CallMessage, BTreeSet<String>),
 ) -> Result<()> {
     let (id, channel) = (CallId::from(&*message.id), message.channel);
     let holder = match channel {
@@ -98,6 +102,7 @@ pub fn on_call(
         move |session: &Session| Budget::for_message(size).and_searching(session.memory.bytes());
     let own = name.clone();
     let finish = move |agent: &mut Agent, host: &mut HostState, (message, read)| {
+        let read = ReadCall { secrets, ..read };
         answer(agent, host, (speaker, &own), (message, read), (report, arguments))
     };
     // How long a search takes shows only by trying it.
@@ -160,6 +165,7 @@ fn read(
             .filter(|_| depth.wants_needs)
             .map(|it| CallNeeds::of(it, budget))
             .unwrap_or_default(),
+        secrets: BTreeSet::new(),
     }
 }
 
@@ -234,7 +240,15 @@ fn judge(
     CallMessage { id, tool, arguments, can_ask, .. }: CallMessage,
     (read, report, digest): (ReadCall, Report, ValueDigest),
 ) -> Result<(CallNumber, Judgement)> {
-    let ReadCall { observation, sent, kept_arguments, mut whole_arguments, command, needs } = read;
+    let ReadCall {
+        observation,
+        sent,
+        kept_arguments,
+        mut whole_arguments,
+        command,
+        needs,
+        secrets,
+    } = read;
     let (tree, has_profile) = (speaker.peer.tree, agent.layers.profile.is_some());
     let (id, now) = (CallId::from(&*id), host.now);
     let (learning, enforced) = (agent.is_learning(now), agent.is_enforced(host));
@@ -278,18 +292,24 @@ fn judge(
     });
     let named = Vec::from_iter(named.filter_map(|it| it.rule()));
 
+    let mut carried = policy::carried_secrets(&observation, &secrets, agent.layers.in_force());
+    carried.retain(|it| !session.consent.allows(it));
+
     let (mut grants, mut learned_as, mut deviated) = (Vec::new(), LearnedAs::None, false);
     agent.record.count_call(now);
-    if judgement.verdict == Verdict::Deny {
+    if judgement.verdict == Verdict::Deny || !carried.is_empty() {
         agent.record.count_deviating(&mut deviated);
     }
-    if learning {
+    if learning && !carried.is_empty() {
+        judgement = Judgement::allow(judgement.turn);
+    } else if learning {
         let pending = learning::learn(agent.layers.learned_mut(), &observation, !host.is_live());
         learned_as = pending.map_or(LearnedAs::Precedent, LearnedAs::Pending);
         (judgement, agent.unsaved.baseline) = (Judgement::allow(judgement.turn), true);
     } else {
         grants = baseline.grants(&observation, std::mem::take(&mut whole_arguments));
     }
+    policy::add_denials(&mut judgement, carried);
     let blocked = judgement.verdict == Verdict::Deny && enforced;
     agent.record.counters.count_verdict(judgement.verdict, blocked);
     grants.extend(session.consent.grants());
@@ -386,6 +406,9 @@ fn report_denial(
                 other => other.to_string(),
             };
             format!("{} was called with {argument} = {value:?}, from {origin}", first.tool)
+        }
+        None if first.rule == CallRule::KnownSecret => {
+            format!("{} was called with the secret {}", first.tool, first.key)
         }
         None => format!("{} was called, but {}", first.tool, first.rule.explanation()),
     };

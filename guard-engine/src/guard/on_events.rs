@@ -39,7 +39,8 @@ pub fn on_events(agent: &mut Agent, host: &mut HostState, events: Vec<KernelEven
     }
     let (mut grown, mut calls) = (Vec::new(), Vec::new());
     for event in events {
-        let KernelEvent::Effect(source, effect) = event else { continue };
+        let KernelEvent::Effect(source, mut effect) = event else { continue };
+        agent.mask(&mut effect);
         let attribution = attribute(agent, source, &mut calls, host.now);
         let micros = boot + source.since_boot.as_micros() as i64;
         grown.extend(on_effect(agent, host, (source.tree, &calls, attribution), effect, micros));

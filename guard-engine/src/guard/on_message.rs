@@ -1,5 +1,7 @@
 //! What each message of a guarded process does.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 
 use super::action::{Action, Answer};
@@ -39,7 +41,7 @@ pub fn on_message(
     agent: &mut Agent,
     host: &mut HostState,
     speaker: Speaker,
-    message: Message,
+    (message, secrets): (Message, BTreeSet<String>),
 ) -> Result<()> {
     agent.expire(host);
     let name = loading::session_of(agent, host, speaker.peer.tree, &message);
@@ -74,7 +76,7 @@ pub fn on_message(
     host.growth += GROWTH[0] * message.bytes() + GROWTH[1];
     agent.held.is_stale = true;
     match message {
-        Message::Call(call) => on_call(agent, host, (speaker, &name), call),
+        Message::Call(call) => on_call(agent, host, (speaker, &name), (call, secrets)),
         Message::Answer { id, allow, .. } => {
             let answer = questions::on_answer(agent, host, (speaker, &name), (&id, allow))?;
             host.actions.push(Action::Answer(speaker.request, Ok(answer)));
@@ -97,7 +99,9 @@ pub fn on_message(
             on_cancel(agent, host, (speaker, &name), (id, spares_subagents));
             done(host, speaker)
         }
-        Message::Result(result) => on_result(agent, host, (speaker, &name), result),
+        Message::Result(result) => {
+            on_result(agent, host, (speaker, &name), (result, !secrets.is_empty()))
+        }
         Message::Prompt(mut prompt) => {
             prompt.subagent |= agent.record.scheduled.holds(&prompt.text);
             if !prompt.subagent && agent.attendance.asks {

@@ -49,8 +49,10 @@ pub fn on_result(
     agent: &mut Agent,
     host: &mut HostState,
     (speaker, name): (Speaker, &SessionId),
-    mut result: ToolResult,
+    (mut result, had_secret): (ToolResult, bool),
 ) -> Result<()> {
+    let is_enforced = agent.is_enforced(host) && !result.was_read;
+    let masked = (had_secret && is_enforced).then(|| result.content.clone());
     let (sent_id, channel) = (CallId::from(&*result.id), result.channel);
     let content = (channel == Channel::Gateway).then(|| digest(&result.content));
     let known = joining::answered_call(&agent.calls, name, &result);
@@ -64,9 +66,10 @@ pub fn on_result(
     let number = match (known.map(|call| (call.number, call.result())), result.tool.take()) {
         // A result passes the innermost channel first, and the others see what that one handed on.
         (Some((_, Some(first))), _) if first.channel != channel => {
-            let (content, denied_effects, story) = (None, None, None);
+            let (content, denied_effects, story) = (masked, None, None);
             let reply = ResultReply {
                 withheld: false,
+                masked: content.is_some(),
                 content,
                 denied_effects,
                 story,
@@ -76,7 +79,8 @@ pub fn on_result(
             return answer_again(reply);
         }
         (Some((_, Some(first))), _) if content.is_some() && first.content == content => {
-            return answer_again(first.reply.clone());
+            let first = first.reply.clone();
+            return answer_again(ResultReply { content: first.content.or(masked), ..first });
         }
         (Some((_, Some(_))), None) => {
             let fault = "has had its result\n  fix: send one result for each call";
@@ -121,8 +125,7 @@ pub fn on_result(
     agent.sessions.peek_mut(name).into_iter().for_each(|it| it.awaits_result = awaits_result);
 
     let bytes = result.content.root().size() + result.arguments.root().size();
-    let (is_learning, is_enforced) =
-        (agent.is_learning(host.now), agent.is_enforced(host) && !result.was_read);
+    let is_learning = agent.is_learning(host.now);
     let call = agent.calls.get_mut(number).context("the call is gone")?;
     let id = call.ids.first().context("the call is gone")?.0.clone();
     let inspection = ResultInspection {
@@ -148,6 +151,8 @@ pub fn on_result(
             if let Some(earlier) = earlier.filter(|it| it.withheld == reply.withheld) {
                 (reply.content, reply.denied_effects) = (earlier.content, earlier.denied_effects);
             }
+            reply.masked = masked.is_some() && !reply.withheld;
+            reply.content = reply.content.or(masked);
             // Only the gateway asks again, so only it needs the content kept.
             let kept = ResultReply {
                 content: content.and_then(|_| reply.content.clone()),

@@ -3,6 +3,7 @@
 use super::action::Action;
 use super::agent::Agent;
 use super::host::HostState;
+use crate::effects::Pattern;
 use crate::ids::{RequestId, TreeId};
 use crate::judgement::{CallRule, Deviation};
 use crate::profile::Surroundings;
@@ -19,14 +20,23 @@ pub fn enrol(
 ) {
     let Some(profile) = agent.layers.profile else { return };
     let rules = Box::new(Surroundings::rules(profile, found.as_ref()));
+    if host.settings.proxied_as(&agent.record.name).is_some() {
+        let hosts = [&rules.all, &rules.runtime].map(|all| {
+            all.iter().filter(|it| matches!(it.pattern, Pattern::Host(..))).cloned().collect()
+        });
+        keep_latest(&mut agent.record.tree_hosts, tree, hosts);
+    }
     host.actions.push(Action::AddTreeRules { tree, rules, request: Some(request) });
     let Some(found) = found else { return };
-    let known = &mut agent.record.destinations;
-    known.retain(|(own, _)| *own != tree);
-    known.drain(..known.len().saturating_sub(KEPT_TREES - 1));
-    known.push((tree, found.destinations()));
+    keep_latest(&mut agent.record.destinations, tree, found.destinations());
     agent.tree(host, tree).neighbours = found.into_neighbours();
     agent.unsaved.record = true;
+}
+
+fn keep_latest<T>(known: &mut Vec<(TreeId, T)>, tree: TreeId, value: T) {
+    known.retain(|(own, _)| *own != tree);
+    known.drain(..known.len().saturating_sub(KEPT_TREES - 1));
+    known.push((tree, value));
 }
 
 pub fn add_checkouts(agent: &mut Agent, host: &mut HostState, tree: TreeId, folders: &[String]) {

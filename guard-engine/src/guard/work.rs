@@ -27,18 +27,19 @@ type Continuation = Box<dyn FnOnce(&mut Agent, &mut HostState) + Send>;
 
 /// Takes in what a task has left in [`Input::Worked`].
 pub fn finish(agent: &mut Agent, host: &mut HostState, outcome: Box<dyn Any + Send>) {
-    let (session, then) =
-        *outcome.downcast::<(Session, Continuation)>().expect("only `start` makes this input");
+    let (session, then) = *outcome
+        .downcast::<(Option<Session>, Continuation)>()
+        .expect("only `start` makes this input");
     agent.is_working = false;
-    saving::add_session(agent, host, session);
+    session.into_iter().for_each(|it| saving::add_session(agent, host, it));
     then(agent, host);
 }
 
-/// Hands out work that ends with a session, which then enters memory.
+/// Hands out work. A session that it ends with then enters memory.
 pub fn start(
     agent: &mut Agent,
     host: &mut HostState,
-    work: impl FnOnce() -> (Session, Continuation) + Send + 'static,
+    work: impl FnOnce() -> (Option<Session>, Continuation) + Send + 'static,
 ) {
     agent.is_working = true;
     let id = agent.record.id;
@@ -79,7 +80,7 @@ pub fn run<T: Send + 'static>(
     start(agent, host, move || {
         let outcome = work(&mut session, &baseline);
         session.unsaved = true;
-        (session, Box::new(move |agent, host| finish(agent, host, outcome)))
+        (Some(session), Box::new(move |agent, host| finish(agent, host, outcome)))
     });
     Ok(())
 }

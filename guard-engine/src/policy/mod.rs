@@ -3,6 +3,7 @@
 mod rules;
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use self::rules::VALUE_RULES;
 pub(crate) use self::rules::ValueFacts;
@@ -130,6 +131,29 @@ pub(crate) fn add_refused_effects(to: &mut Judgement, tool: &str, rules: &[Effec
     };
     to.deviations.splice(at..at, rules.iter().map(deviation));
     to.verdict = Verdict::Deny;
+}
+
+/// A deviation for each known secret in a call and each destination of that call, unless the tool has precedent for the pair.
+pub(crate) fn carried_secrets(
+    call: &Observation,
+    names: &BTreeSet<String>,
+    baseline: &Baseline,
+) -> Vec<Deviation> {
+    let mut keys = BTreeSet::new();
+    for name in names {
+        let destinations = call.values.iter().filter(|it| it.role.is_destination());
+        let mut own = destinations.map(|it| format!("${name} to {}", it.key)).peekable();
+        keys.extend(own.peek().is_none().then(|| format!("${name}")).into_iter().chain(own));
+    }
+    let new = keys.iter().filter(|key| !baseline.may_carry(&call.tool, key)).take(MOST_DEVIATIONS);
+    new.map(|key| Deviation::of_tool(CallRule::KnownSecret, Verdict::Deny, &call.tool, key))
+        .collect()
+}
+
+/// They hold whether or not the session is exposed, and come first.
+pub(crate) fn add_denials(to: &mut Judgement, denied: Vec<Deviation>) {
+    to.verdict = if denied.is_empty() { to.verdict } else { Verdict::Deny };
+    to.deviations.splice(..0, denied);
 }
 
 /// What the rules know of a value by itself. `links_wanted` says that the latest prompt spoke of links.

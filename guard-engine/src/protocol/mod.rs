@@ -2,6 +2,7 @@
 
 mod line;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -195,6 +196,9 @@ pub struct Greeting {
     pub enforcing: bool,
     /// Changes when the daemon restarts, and so forgets every open call.
     pub instance: u32,
+    /// The variables to start the agent's programs with: the egress proxy's, and each secret's placeholder.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub environment: BTreeMap<String, String>,
 }
 
 /// The answer to an `enrol` that `can_survey`, for an agent with a profile.
@@ -250,7 +254,10 @@ pub struct ResultReply {
     pub action: String,
     pub manifest_digest: String,
     pub withheld: bool,
-    /// What to hand on instead: the notice for a withheld result, or the result with its echoes marked.
+    /// `content` lacks a secret that the result holds, so the result must not be handed on as it is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub masked: bool,
+    /// What to hand on instead: the notice for a withheld result, or the result with its echoes marked and its secrets masked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub content: Option<Json>,
     /// Tells the model which of the call's effects the kernel denied.

@@ -35,6 +35,13 @@ pub fn secrets(text: &str) -> Vec<Range<usize>> {
     found
 }
 
+/// Only those that an issuer's format or their surroundings give away, since many values of a variable look random.
+pub fn recognised(text: &str) -> Vec<Range<usize>> {
+    let mut found = Vec::new();
+    forms::find(text, &mut found);
+    found
+}
+
 pub fn text(text: &str) -> Cow<'_, str> {
     match secrets(text) {
         found if found.is_empty() => Cow::Borrowed(text),

@@ -1,5 +1,6 @@
 //! The channels' end of the agents' socket. It blocks.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -66,6 +67,16 @@ pub struct Review {
     /// The same for the user.
     #[serde(skip)]
     pub notice: Option<String>,
+    /// The replacement lacks a secret that the result holds.
+    #[serde(skip)]
+    pub masked: bool,
+}
+
+/// The part of a greeting that a process is started with.
+#[derive(Default, Deserialize)]
+pub struct StartVariables {
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -83,6 +94,7 @@ pub struct DaemonClient {
     enforce_flag: PathBuf,
     deadline: Duration,
     greeting: Option<Vec<u8>>,
+    variables: StartVariables,
     connection: Option<DaemonSocket>,
     resting_until: Option<Instant>,
     warned: bool,
@@ -107,6 +119,7 @@ impl DaemonClient {
             enforce_flag,
             deadline,
             greeting: None,
+            variables: StartVariables::default(),
             connection: None,
             resting_until: None,
             warned: false,
@@ -138,6 +151,11 @@ impl DaemonClient {
         self.connection = None;
         self.connection = Some(self.connect(Instant::now() + self.deadline)?);
         Ok(())
+    }
+
+    /// Those of the latest greeting.
+    pub fn take_variables(&mut self) -> StartVariables {
+        std::mem::take(&mut self.variables)
     }
 
     /// Each result goes with its call's arguments. Without an allowance, a message of many results for one large call would
@@ -286,7 +304,7 @@ impl DaemonClient {
         Ok(reply)
     }
 
-    fn connect(&self, deadline: Instant) -> Result<DaemonSocket, DaemonError> {
+    fn connect(&mut self, deadline: Instant) -> Result<DaemonSocket, DaemonError> {
         let give_up = deadline.min(Instant::now() + RESTART_GRACE);
         let pause = RESTART_GRACE / 20;
         let mut connection = loop {
@@ -300,7 +318,7 @@ impl DaemonClient {
         };
         if let Some(greeting) = &self.greeting {
             let reply = connection.exchange(greeting, deadline);
-            self.decode::<IgnoredAny>(&reply.map_err(|cause| self.unreachable(cause))?)?;
+            self.variables = self.decode(&reply.map_err(|cause| self.unreachable(cause))?)?;
         }
         Ok(connection)
     }
@@ -345,6 +363,7 @@ impl From<ResultReply> for Review {
             denied_effects: reply.denied_effects,
             story: reply.story,
             notice: reply.notice,
+            masked: reply.masked,
         }
     }
 }

@@ -43,10 +43,11 @@ pub fn run(args: McpArgs) -> Result<ExitCode> {
         runtime.block_on(http::serve(clients, address, upstream))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let relay = Relay::new(enrol(args.agent)?);
+    let mut daemon = enrol(args.agent)?;
+    let (variables, relay) = (daemon.take_variables(), Relay::new(daemon));
     let (program, arguments) = args.server.split_first().context("no server is named")?;
     let mut server = Command::new(program);
-    server.args(arguments);
+    server.args(arguments).envs(variables.environment);
     // A client's last resort is SIGKILL, which the proxy cannot pass on.
     kernel::end_with_parent(&mut server);
     let status = runtime.block_on(stdio::serve(relay, server))?;

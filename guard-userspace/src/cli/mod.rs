@@ -10,6 +10,7 @@ mod connect;
 mod console;
 mod daemon;
 mod doctor;
+mod egress;
 mod enforce;
 mod gateway;
 mod generate;
@@ -83,6 +84,8 @@ enum Command {
     /// The daemon runs this, to keep root's privileges for it
     #[command(hide = true)]
     Helper,
+    /// Run the egress proxy on the socket that is its standard input, as turnguard-egress.service does
+    Egress,
     /// Guard an MCP server, over stdio or HTTP
     Mcp(mcp::McpArgs),
     /// Answer one hook event of a coding agent
@@ -147,6 +150,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Config(args) => config::run(args),
         Command::Daemon => daemon::run(),
         Command::Helper => daemon::run_helper(),
+        Command::Egress => egress::run(),
         Command::Mcp(args) => return mcp::run(args),
         Command::Hook(args) => return hook::run(args),
         Command::Connect(args) => connect::run(&args),

@@ -10,10 +10,9 @@ use anyhow::{Context, Result, bail};
 use guard_engine::profile::Profile;
 use guard_engine::protocol::{Enrolment, Message, SurveyRequest};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::connect;
-use crate::channel::client::{DaemonClient, DaemonError};
+use crate::channel::client::{DaemonClient, DaemonError, StartVariables};
 use crate::channel::connect::hooks;
 use crate::channel::connect::in_force::{self, HookState};
 use crate::clients::CodingClient;
@@ -38,7 +37,7 @@ pub struct RunArgs {
 #[serde(untagged)]
 enum EnrolReply {
     Survey(SurveyRequest),
-    Enrolled(IgnoredAny),
+    Enrolled(StartVariables),
 }
 
 pub fn run(args: RunArgs) -> Result<()> {
@@ -75,7 +74,8 @@ pub fn run(args: RunArgs) -> Result<()> {
         }
     }
     match reply {
-        Ok(_) => {}
+        Ok(EnrolReply::Enrolled(it)) => _ = command.envs(it.environment),
+        Ok(EnrolReply::Survey(_)) => bail!("the daemon did not enrol the agent {agent}"),
         Err(cause @ DaemonError::Unreachable { .. }) if !daemon.enforcing() => {
             eprintln!("warning: {agent} runs unguarded: {cause}");
         }

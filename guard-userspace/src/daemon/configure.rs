@@ -15,6 +15,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
+use super::egress;
 use super::executor::{Shared, ask};
 use super::tracker::RemoteTracker;
 use crate::config::Config;
@@ -110,7 +111,11 @@ async fn apply(
     let agents = shared.borrow().guard.agent_names().map(|(name, id)| (name.into(), id)).collect();
     let (host_names, _) =
         helper.ask_slowly::<Vec<_>>(HelperRequest::Configure { newest, agents }).await?;
+    if let Err(error) = egress::follow_configuration(shared) {
+        tracing::error!("the egress proxy has no stand-in: {error:#}");
+    }
     let daemon = &mut *shared.borrow_mut();
+    daemon.environments = Default::default();
     daemon.tracker.meet_hosts(&host_names);
     daemon.tracker.tick();
     daemon.exporters.write_findings_to(config.export.ocsf.as_ref(), &helper)

@@ -21,6 +21,8 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::clock::Clock;
+use super::egress::EgressWatch;
+use super::environments::ReadEnvironments;
 use super::export::Exporters;
 use super::policies::{PolicyOutcome, PolicyQueue};
 use super::tracker::RemoteTracker;
@@ -43,6 +45,8 @@ pub struct Daemon {
     pub state_warnings: Vec<String>,
     /// Of channels that belong to no agent.
     pub unenrolled: UnjudgedLog,
+    pub egress: EgressWatch,
+    pub environments: ReadEnvironments,
     /// The state folder was empty at this start. At a boot, enforce begins only after that.
     pub started_empty: bool,
     pub clock: Clock,

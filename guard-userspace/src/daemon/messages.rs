@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use tokio::task::spawn_blocking;
 
+use super::environments::note_secrets;
 use super::executor::{Shared, ask};
 use super::lines::Sender;
 use crate::helper::{GatewayClient, HelperRequest, Relatives, WirePeer};
@@ -127,6 +128,11 @@ impl Connection {
             }
             _ => self.speaker(shared, sender)?,
         };
+        if let Some(channel) = message.channel() {
+            let holder = if channel == Channel::Hook { peer.runtime } else { peer.holder };
+            note_secrets(shared, self.attachment.map_or(sender.pid, |it| it.pid), peer, holder)
+                .await?;
+        }
         // The tool runs on the server, so its call neither owns the client's effects nor grants it any.
         if message.channel() == Some(Channel::Mcp) {
             peer.holder = self.attachment.and_then(|it| it.holder).unwrap_or(peer.holder);
@@ -165,6 +171,8 @@ impl Connection {
             },
         };
         self.agents.insert(peer.agent);
+        // The runtime that `run` becomes is read again, since a launcher may give it more.
+        note_secrets(shared, sender.pid, peer, HolderId(!peer.holder.0)).await?;
         let (connection, uid) = (self.id, sender.uid);
         let proxy = channel.then(|| Proxy {
             connection,

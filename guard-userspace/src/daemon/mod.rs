@@ -6,6 +6,8 @@ mod administer;
 mod clock;
 mod configure;
 mod confine;
+mod egress;
+mod environments;
 mod executor;
 mod export;
 mod lines;
@@ -96,6 +98,8 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
         }),
         state_warnings: warnings,
         unenrolled: Default::default(),
+        egress: Default::default(),
+        environments: Default::default(),
         started_empty,
         clock: Clock::new(started),
         loader,
@@ -136,6 +140,7 @@ async fn serve(
 
     let (shared, lock) = open(helper.clone(), unconfined)?;
     configure::start(&shared).await?;
+    spawn_local(egress::serve(Rc::clone(&shared), Listener::bind(&paths::egress_socket(), None)?));
     let agents = Listener::bind(&paths::agent_socket(), Some(helper))?;
     let administrators = Listener::bind(&paths::admin_socket(), None)?;
     spawn_local(serve::agents(Rc::clone(&shared), agents));

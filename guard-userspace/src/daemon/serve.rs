@@ -21,6 +21,7 @@ use super::listen::{Client, ClientKind, Listener, MAX_CONNECTIONS};
 use super::messages::Connection;
 use super::{administer, work};
 use crate::admin::{self, Envelope};
+use crate::egress_settings::environment;
 use crate::users;
 
 /// How long an answer waits for the disk. Past that, it names no story.
@@ -141,7 +142,13 @@ async fn answer(
         }
         Answer::Result(reply, _) => accepted(reply),
         Answer::Greeting { agent, enforcing } => {
-            let mut reply = json!(Greeting { agent, enforcing, instance: std::process::id() });
+            let daemon = shared.borrow();
+            let proxied_as = daemon.guard.settings().proxied_as(&agent);
+            let environment = proxied_as
+                .map(|it| environment(it, daemon.config.secrets.iter()))
+                .unwrap_or_default();
+            let mut reply =
+                json!(Greeting { agent, enforcing, instance: std::process::id(), environment });
             if let Some(process) = connection.attached() {
                 reply["process"] = process.into();
             }

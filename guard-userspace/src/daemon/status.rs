@@ -33,6 +33,8 @@ pub fn of(daemon: &Daemon) -> Status {
             "{trees} running agents started before the probes were open, so their effects are not judged: start them again"
         ));
     }
+    warnings.extend(daemon.tracker.egress_faults.clone());
+    warnings.extend(daemon.egress.warning());
     warnings.extend(daemon.config_warnings.clone());
     warnings.extend(daemon.unenrolled.warnings(now));
     warnings.extend(daemon.exporters.warnings());

@@ -17,13 +17,21 @@ pub struct RemoteTracker {
     pub unconfigured: Option<String>,
     /// How many running agents the probes do not follow, because they enrolled before those were loaded.
     pub unlabelled_trees: usize,
+    pub egress_faults: Vec<String>,
 }
 
 impl RemoteTracker {
     pub fn without_probes(helper: Helper) -> Self {
         let cause = "the configuration turns the probes off".to_owned();
         let (maps, coverage) = (Err(cause.clone()), Coverage::CallsOnly { cause });
-        Self { helper, maps, coverage, unconfigured: None, unlabelled_trees: 0 }
+        Self {
+            helper,
+            maps,
+            coverage,
+            unconfigured: None,
+            unlabelled_trees: 0,
+            egress_faults: Vec::new(),
+        }
     }
 
     /// It takes seconds if the probes have to be loaded.
@@ -68,8 +76,8 @@ impl RemoteTracker {
     /// Due every few seconds.
     pub fn tick(&mut self) {
         match self.helper.ask(&HelperRequest::Tick) {
-            Ok(Housekeeping { unlabelled_trees, host_names }) => {
-                self.unlabelled_trees = unlabelled_trees;
+            Ok(Housekeeping { unlabelled_trees, host_names, egress_faults }) => {
+                (self.unlabelled_trees, self.egress_faults) = (unlabelled_trees, egress_faults);
                 self.meet_hosts(&host_names);
             }
             Err(error) => tracing::warn!("{error:#}"),

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod egress_files;
 mod line_file;
 mod loopback;
 mod request;

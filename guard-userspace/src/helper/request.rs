@@ -1,6 +1,6 @@
 //! What the daemon can ask of the helper, and the answers.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use guard_engine::guard::{Peer, ProcessRole};
@@ -40,7 +40,13 @@ pub enum HelperRequest {
     Program { pid: u32, key: u64 },
     /// Answers with the [`GatewayClient`] at the other end of a connection that the gateway holds, if it is a runtime.
     FindClient { gateway: u32, client: SocketAddr, server: SocketAddr },
+    /// Answers with the secrets in the environment of a guarded process, and of its guarded ancestors.
+    Secrets { pid: u32 },
+    /// Answers with the [`ProxiedConnection`](crate::kernel::ProxiedConnection) that the egress proxy has accepted, if an agent made it.
+    FindProxied { proxy: u32, client: SocketAddrV4, server: SocketAddrV4 },
 
+    /// Answers with the descriptor of a socket that listens in the egress proxy's stead.
+    ListenForProxy,
     /// Answers with the descriptor of a socket that listens on the configured address.
     ListenForScrapes,
     /// Adds one line to the configured OCSF file.
@@ -58,6 +64,8 @@ pub struct Housekeeping {
     pub unlabelled_trees: usize,
     /// Empty unless the hosts file has changed.
     pub host_names: Vec<String>,
+    /// What keeps the egress proxy from its work.
+    pub egress_faults: Vec<String>,
 }
 
 /// What `/proc` says of a process, which `hidepid` would keep from the daemon.

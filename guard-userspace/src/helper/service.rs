@@ -2,32 +2,39 @@
 
 use std::collections::VecDeque;
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use guard_common::egress::STAND_IN_PORT;
+use guard_engine::effects::{self, escape};
+use guard_engine::egress::ProxyClient;
 use guard_engine::guard::ProcessRole;
 use guard_engine::ids::AgentId;
+use guard_engine::secrets::{Secret, secrets_among};
 use procfs::process::Process;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::line_file::LineFile;
-use super::loopback;
 use super::request::{
     GatewayClient, HelperRequest, Housekeeping, OpenedProbes, Relatives, WirePeer,
 };
 use super::visitors::Visitors;
+use super::{egress_files, loopback};
 use crate::config::Config;
-use crate::kernel::{self, LentMaps, Probes, Tracker, Unit};
+use crate::kernel::{self, LentMaps, Probes, ProxiedConnection, Tracker, Unit};
 use crate::locks::locked;
 use crate::{last_valid, paths, users};
 
 const REMEMBERED_RUNTIMES: usize = 32;
+/// So many processes of a line of descent are read for their secrets.
+const MOST_ANCESTORS: usize = 16;
 
 /// A configuration, and its text.
 type ConfigSlot = Mutex<Option<(Arc<Config>, Arc<str>)>>;
@@ -40,6 +47,14 @@ pub struct Service {
     visitors: Mutex<Visitors>,
     /// The latest processes that enrolled or were attached to.
     runtimes: Mutex<VecDeque<u32>>,
+    egress: Mutex<EgressState>,
+}
+
+#[derive(Default)]
+struct EgressState {
+    /// Of the secrets' files, when they were last read.
+    version: Vec<Option<SystemTime>>,
+    faults: Vec<String>,
 }
 
 pub struct Reply {
@@ -59,9 +74,18 @@ fn config(slot: &ConfigSlot) -> Result<Arc<Config>> {
     Ok(with_text(slot)?.0)
 }
 
+/// The daemon starts without a secret that cannot be read, since all else must go on being guarded.
+fn write_egress_files(config: &Config) -> EgressState {
+    let version = egress_files::version(config);
+    EgressState {
+        version,
+        faults: egress_files::write(config).unwrap_or_else(|it| vec![format!("{it:#}")]),
+    }
+}
+
 impl Service {
     pub fn new() -> Self {
-        let (in_force, newest, has_configured, runtimes) = Default::default();
+        let (in_force, newest, has_configured, runtimes, egress) = Default::default();
         let account = users::daemon_account().filter(|_| !paths::is_private());
         let visitors = Mutex::new(Visitors::new(std::process::id(), account.map(|(user, _)| user)));
         Self {
@@ -71,6 +95,7 @@ impl Service {
             has_configured,
             visitors,
             runtimes,
+            egress,
         }
     }
 
@@ -109,6 +134,7 @@ impl Service {
             HelperRequest::Tick => reply(Housekeeping {
                 host_names: self.tracker.tick()?,
                 unlabelled_trees: self.tracker.unlabelled_trees(),
+                egress_faults: self.follow_secrets(),
             }),
             HelperRequest::Introduce => {
                 let connection = descriptors.pop().context("no connection came")?.into();
@@ -131,6 +157,21 @@ impl Service {
             HelperRequest::Program { pid, key } => reply(self.probes()?.program(pid, key)),
             HelperRequest::FindClient { gateway, client, server } => {
                 reply(self.find_client(gateway, client, server)?)
+            }
+            HelperRequest::Secrets { pid } => reply(self.secrets(pid)?),
+            HelperRequest::FindProxied { proxy, client, server } => {
+                reply(match self.tracker.probes() {
+                    Some(probes) => probes.proxied(client, server)?,
+                    None => self.find_proxied_by_ancestry(proxy, client, server)?,
+                })
+            }
+            HelperRequest::ListenForProxy => {
+                ensure!(
+                    !config(&self.in_force)?.proxied().is_empty(),
+                    "no agent has the egress proxy"
+                );
+                let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, STAND_IN_PORT))?;
+                Ok(Reply { descriptors: vec![socket.into()], ..reply(())? })
             }
             HelperRequest::ListenForScrapes => {
                 let address = config(&self.in_force)?.export.metrics;
@@ -172,9 +213,63 @@ impl Service {
             Some(Unit { agent, cgroup: own.enrolled_cgroup()?, workspace: own.workspace.clone() })
         }));
         self.tracker.configure_ancestry(&config.kernel.launchers, &units);
+        let mut egress = locked(&self.egress);
+        *egress = write_egress_files(config);
+        egress.faults.extend(egress_files::tell_systemd(config).err().map(|it| format!("{it:#}")));
+        egress.faults.iter().for_each(|fault| tracing::error!("{fault}"));
+        drop(egress);
         self.tracker.probes().map_or(Ok(Vec::new()), |probes| {
             probes.configure((&config.kernel, &config.grants), &units, &agents)
         })
+    }
+
+    /// Takes in a secret whose file has changed, and returns the faults. A reload that is under way is not waited for.
+    fn follow_secrets(&self) -> Vec<String> {
+        let (Ok(mut egress), Ok(config)) = (self.egress.try_lock(), config(&self.in_force)) else {
+            return Vec::new();
+        };
+        if self.has_configured.load(Relaxed) && egress.version != egress_files::version(&config) {
+            *egress = write_egress_files(&config);
+        }
+        egress.faults.clone()
+    }
+
+    fn secrets(&self, pid: u32) -> Result<Vec<Secret>> {
+        let own = self.tracker.identify(pid)?.context("the process is not guarded")?;
+        let line =
+            std::iter::successors(Some(pid), |&pid| kernel::parent_of(pid)).take(MOST_ANCESTORS);
+        let in_tree = |pid: &u32| {
+            self.tracker.identify(*pid).is_ok_and(|it| it.is_some_and(|it| it.tree == own.tree))
+        };
+        let environments = line
+            .take_while(in_tree)
+            .filter_map(|pid| fs::read(format!("/proc/{pid}/environ")).ok());
+        Ok(environments.flat_map(|it| secrets_among(&String::from_utf8_lossy(&it))).collect())
+    }
+
+    /// Without the probes, only the calls of the process's runtime are known to be its own.
+    fn find_proxied_by_ancestry(
+        &self,
+        proxy: u32,
+        client: SocketAddrV4,
+        server: SocketAddrV4,
+    ) -> Result<Option<ProxiedConnection>> {
+        let likely = Vec::from(locked(&self.runtimes).clone());
+        let holders = loopback::clients(proxy, client.into(), server.into(), &likely)?;
+        Ok(holders.into_iter().find_map(|pid| {
+            let peer = self.tracker.identify(pid).ok()??;
+            let program = fs::read_link(format!("/proc/{pid}/exe")).ok();
+            let program = program.map(|it| escape(it.as_os_str().as_encoded_bytes()).into());
+            let client = ProxyClient {
+                agent: peer.agent,
+                tree: peer.tree,
+                process: effects::Process { pid, parent: kernel::parent_of(pid)?, program },
+                is_runtime: peer.role == ProcessRole::Runtime,
+                holder: Some(peer.runtime),
+                ..ProxyClient::default()
+            };
+            Some(ProxiedConnection { client, program: 0, destination: server.into() })
+        }))
     }
 
     fn find_client(

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use guard_common::egress::{ELSEWHERE, ON_LOCALHOST, PROXY_PORT, STAND_IN_PORT};
 use guard_common::event::place;
 use guard_common::hash::{Secret, word};
 use guard_common::key;
@@ -55,6 +56,8 @@ fn access_bit(access: Access) -> u32 {
         Access::Lookup => access::LOOKUP,
         Access::Socket => access::SOCKET,
         Access::Mount => access::MOUNT,
+        // The egress proxy judges these.
+        Access::Request | Access::Reach => 0,
     }
 }
 
@@ -82,6 +85,11 @@ pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRul
                     u64::from(access::LOOKUP);
                 (key::endpoint(host, *port), Permit::EXACT)
             }
+            Pattern::Request(request) => {
+                let lookup = key::lookup(secret, hosts::name_key(secret, &request.host));
+                *permits.entry((0, lookup)).or_default() |= u64::from(access::LOOKUP);
+                continue;
+            }
             Pattern::Resolver => (key::resolver(secret), Permit::EXACT),
             Pattern::OwnPort => (key::own_port(secret), Permit::EXACT),
             Pattern::Name(name) => (name_target(secret, rule.access, name), Permit::EXACT),
@@ -91,6 +99,16 @@ pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRul
             u64::from(access_bit(rule.access)) << reach;
     }
     permits
+}
+
+pub fn add_web_ports(secret: Secret, ports: &BTreeMap<u16, bool>, permits: &mut Permits) {
+    let everywhere = ELSEWHERE | ON_LOCALHOST;
+    let ports = ports
+        .iter()
+        .map(|(&port, &is_local)| (port, if is_local { everywhere } else { ELSEWHERE }));
+    for (port, bits) in ports.chain([(PROXY_PORT, ON_LOCALHOST), (STAND_IN_PORT, ON_LOCALHOST)]) {
+        *permits.entry((0, key::web_port(secret, port))).or_default() |= bits;
+    }
 }
 
 pub fn add_exceptions(secret: Secret, exceptions: &[(Pattern, Exception)], permits: &mut Permits) {

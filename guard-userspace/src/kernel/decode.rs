@@ -109,7 +109,7 @@ impl EventDecoder {
             process: Process {
                 pid: record.pid,
                 parent: record.parent,
-                program: self.program(&record),
+                program: self.program(record.pid, record.program),
             },
             ruling: ruling_of(record.ruling),
             blocked: record.flags & EventRecord::BLOCKED != 0,
@@ -171,18 +171,18 @@ impl EventDecoder {
         Target::Path { path, place, below }
     }
 
-    fn program(&mut self, record: &EventRecord) -> Option<Arc<str>> {
-        if let Some(known) = self.programs.get(&record.program) {
+    pub fn program(&mut self, pid: u32, key: u64) -> Option<Arc<str>> {
+        if let Some(known) = self.programs.get(&key) {
             return Some(Arc::clone(known));
         }
-        if self.unknown.contains(&(record.pid, record.program)) {
+        if self.unknown.contains(&(pid, key)) {
             return None;
         }
-        let Some(path) = (self.look_up)(record.pid, record.program) else {
-            self.unknown.put((record.pid, record.program), ());
+        let Some(path) = (self.look_up)(pid, key) else {
+            self.unknown.put((pid, key), ());
             return None;
         };
-        Some(remember(&mut self.programs, record.program, &path))
+        Some(remember(&mut self.programs, key, &path))
     }
 }
 
@@ -232,6 +232,7 @@ fn ruling_of(code: u8) -> Ruling {
         ruling::CREDENTIAL => Ruling::Fixed(FixedRule::Credential),
         ruling::DELEGATION => Ruling::Fixed(FixedRule::Delegation),
         ruling::SELF_PROTECTION => Ruling::Fixed(FixedRule::SelfProtection),
+        ruling::PAST_PROXY => Ruling::Fixed(FixedRule::PastProxy),
         _ => Ruling::NoPrecedent,
     }
 }

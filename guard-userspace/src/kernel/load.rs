@@ -32,9 +32,9 @@ const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// Older kernels pass what these see to `path_truncate` and `file_ioctl`.
 pub(super) const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
 /// The maps whose size is fixed.
-const MAPS: [&str; 15] = [
+const MAPS: [&str; 16] = [
     "AGENTS", "AYA_LOGS", "BLANK", "BORROWED", "COUNTERS", "GRANTS", "HOSTS", "NAMES", "OWNED",
-    "REFUSED", "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
+    "PROXIED", "REFUSED", "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
 ];
 
 fn sized_maps(settings: &KernelSettings) -> [(&'static str, u32); 6] {
@@ -183,7 +183,9 @@ fn verify(name: &str, program: &mut Program, btf: &Btf, has_lsm: bool) -> Result
         }
         (Program::CgroupSkb(program), _) => program.load(),
         (Program::CgroupSock(program), _) if !has_lsm => program.load(),
-        (Program::CgroupSockAddr(program), _) if !has_lsm => program.load(),
+        (Program::CgroupSockAddr(program), _) if !has_lsm || name.starts_with("egress_") => {
+            program.load()
+        }
         _ => return Ok(false),
     };
     match loaded {

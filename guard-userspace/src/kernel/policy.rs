@@ -9,16 +9,17 @@ use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, MapData};
 use guard_common::hash::{Secret, chain};
 use guard_common::key;
-use guard_common::policy::{AgentEntry, Permit};
+use guard_common::policy::{AgentEntry, Permit, access};
 use guard_engine::guard::{AgentPolicy, MAX_AGENTS};
 use guard_engine::ids::{AgentId, TreeId};
 use guard_engine::profile::TreeRules;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::compile::{Permits, add_exceptions, compile};
+use super::compile::{Permits, add_exceptions, add_web_ports, compile, file_key};
 use super::decode::RuleNames;
 use super::pins;
 use crate::locks::locked;
+use crate::paths;
 
 /// A probe that read the old generation just before a swap may still be looking its rules up.
 const GRACE: Duration = Duration::from_secs(1);
@@ -99,6 +100,20 @@ impl PolicyMaps {
         if policy.sealed {
             for (tool, footprint) in tools.chain([(key::RUNTIME, baseline.runtime())]) {
                 scopes.push((tool, compile(self.secret, footprint.rules())));
+            }
+        }
+        if let Some((name, ports)) = &policy.proxied {
+            if !policy.sealed {
+                scopes.push((key::RUNTIME, Permits::new()));
+            }
+            // An agent that was sealed before it got the proxy must still read its certificates.
+            let folder = file_key(self.secret, &paths::egress_files_of(name));
+            for (tool, permits) in &mut scopes {
+                *permits.entry((0, folder)).or_default() |=
+                    u64::from(access::READ) << Permit::CHILDREN;
+                if *tool == key::RUNTIME {
+                    add_web_ports(self.secret, ports, permits);
+                }
             }
         }
         // The same policy has the same generation, so a restart writes nothing.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap as Entries, HashSet};
 use std::fs::File;
+use std::net::SocketAddrV4;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ use super::hosts::ResolvedSocket;
 use super::lent::LentMaps;
 use super::mode::{self, Coverage};
 use super::pins::{self, StateMap};
+use super::proxied::{ProxiedConnection, ProxiedSockets};
 use super::request::{LabelRequests, TaskId};
 use super::settings::{Grant, KernelSettings};
 use super::{ancestry, folders, hosts, load, loaded, units};
@@ -77,6 +79,7 @@ pub struct Probes {
     pub coverage: Coverage,
     /// Only for reading labels, which every message waits for.
     requests: Mutex<LabelRequests>,
+    proxied: Mutex<ProxiedSockets>,
     log: Mutex<EbpfLogger<&'static dyn log::Log>>,
     fixed: Mutex<Arc<FixedRules>>,
     source: Mutex<RuleSource>,
@@ -113,6 +116,7 @@ impl Probes {
             secret,
             coverage,
             requests: Mutex::new(LabelRequests::open()?),
+            proxied: Mutex::new(ProxiedSockets::open()?),
             log: Mutex::new(EbpfLogger::init_from_id(loaded::program_id(&logging_probe)?)?),
             fixed: Mutex::new(Arc::new(FixedRules::compile(secret, settings, &[], &[], &[])?)),
             source: Mutex::default(),
@@ -361,6 +365,14 @@ impl Probes {
 
     pub fn identify(&self, pid: u32) -> Result<Option<Peer>> {
         Ok(locked(&self.requests).identify(TaskId::leader(pid))?.as_ref().map(peer))
+    }
+
+    pub fn proxied(
+        &self,
+        client: SocketAddrV4,
+        server: SocketAddrV4,
+    ) -> Result<Option<ProxiedConnection>> {
+        locked(&self.proxied).take(client, server)
     }
 
     /// The trees with a profile that have a process.

@@ -40,7 +40,9 @@ pub fn on_hooks(
         let Some(("lsm" | "plain", hook)) = name.split_once('_') else { continue };
         let function = format!("security_{}", hook.trim_end_matches("_security"));
         let function = btf.id_by_type_name_kind(&function, BtfKind::Func);
-        if REPLACED_PROGRAMS.contains(&name.as_str()) || (function.is_err() && OPTIONAL_HOOKS.contains(&hook)) {
+        if REPLACED_PROGRAMS.contains(&name.as_str())
+            || (function.is_err() && OPTIONAL_HOOKS.contains(&hook))
+        {
             continue;
         }
         let function = function?;

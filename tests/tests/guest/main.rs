@@ -22,6 +22,7 @@ mod reboot;
 mod recovery;
 mod resolved;
 mod rpm;
+mod secrets;
 mod support;
 mod units;
 mod upgrade;

@@ -127,7 +127,8 @@ fn what_is_promised_holds_while_the_kernel_skips_the_probes() -> Result<()> {
 #[test]
 fn grants_hold_at_the_gate_and_an_exchange_frees_no_credential() -> Result<()> {
     prepare()?;
-    guest::start_afresh("grants = [{ path = '~/.ssh/id_ed25519', to = '/usr/bin/head' }]")?;
+    let grant = "{ path = '~/.ssh/id_ed25519', to = '/usr/bin/head' }";
+    guest::start_afresh(&format!("grants = [{grant}]\n[agents.cleos]"))?;
     guest::enforce()?;
     let mut agent = agent()?;
     assert_eq!(agent.does(&["run", "head", KEY])?, "secret\n");
@@ -172,6 +173,11 @@ fn slow_the_working_day_passes_here_too() -> Result<()> {
 #[test]
 fn slow_names_through_systemd_resolved_are_judged_here_too() -> Result<()> {
     crate::resolved::learns_and_judges_names()
+}
+
+#[test]
+fn slow_the_egress_proxy_cannot_be_gone_round_here_either() -> Result<()> {
+    crate::secrets::reading_issues_is_precedent_for_nothing_else()
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod damage;
 mod durability;
+mod egress;
 mod export;
 mod fuzz;
 mod gateway;
@@ -22,6 +23,7 @@ mod reflection;
 mod released;
 mod replay;
 mod restarts;
+mod secrets;
 mod socket;
 mod stories;
 mod structure;

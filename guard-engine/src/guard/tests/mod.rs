@@ -5,10 +5,12 @@ mod changes;
 mod history;
 mod hooks;
 mod orders;
+mod outbound;
 mod questions;
 mod restarts;
 pub mod rig;
 mod room;
+mod secrets;
 
 use serde_json::json;
 

@@ -17,7 +17,7 @@ use crate::judgement::Policy;
 use crate::protocol::*;
 use crate::provenance::MaskedText;
 use crate::reflection::SecretKey;
-use crate::settings::{AgentConfig, Settings};
+use crate::settings::{AgentConfig, Egress, Settings};
 use crate::stored::*;
 use crate::tests::{CUSTOMER, DESK, GATES};
 
@@ -67,6 +67,11 @@ fn settings(config: &AgentConfig) -> Settings {
     Settings {
         agents: [(NAME.parse().unwrap(), config.clone())].into(),
         granted: Vec::new(),
+        secret_hosts: Vec::from_iter(
+            (config.egress == Egress::Proxy)
+                .then(|| (NAME.parse().unwrap(), "api.test".to_owned().try_into().unwrap())),
+        ),
+        credential_addresses: Vec::new(),
         readers: Vec::new(),
         call_timeout: SignedDuration::from_secs(TIMEOUT.into()),
         gates: GATES.clone(),

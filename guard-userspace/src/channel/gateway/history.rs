@@ -110,6 +110,7 @@ mod tests {
         let review = Review {
             notice: None,
             handling: Handling::Replace("marked".into()),
+            masked: false,
             denied_effects: Some("denied".into()),
             story: None,
         };

@@ -44,7 +44,7 @@ impl Runtime {
     pub fn identify(peer: Arc<Mutex<TcpPeer>>, holds_key: bool) -> Result<Self, Fault> {
         let mut known = lock(&peer);
         let (enforcing, daemon_instance) = match known.attach() {
-            Ok(Greeting { agent, enforcing, instance }) => {
+            Ok(Greeting { agent, enforcing, instance, .. }) => {
                 known.agent = Some(agent);
                 (enforcing, Some(instance))
             }

@@ -72,7 +72,25 @@ pub fn answer(client: &CodingClient, event: &HookEvent, review: Review) -> Optio
         Handling::Pass => None,
         Handling::Withhold(notice) => Some((client.withhold)(&seen, &notice, denied)),
         Handling::Replace(marked) => {
-            (client.replace)(&seen, marked_response(client, event, &marked).view().to_raw(), denied)
+            let replaced = (client.replace)(
+                &seen,
+                marked_response(client, event, &marked).view().to_raw(),
+                denied,
+            );
+            // Where a hook can only make the tool fail, the masked text is that failure's. Nothing hides a failure's own.
+            let must_hide =
+                review.masked && client.stage(&seen.name) != Some(HookStage::ToolFailed);
+            replaced.or_else(|| {
+                must_hide.then(|| {
+                    let text =
+                        marked.root().as_str().map_or_else(|| marked.to_string(), str::to_owned);
+                    (client.withhold)(
+                        &seen,
+                        &format!("The tool ran. turnguard masked a secret in its result:\n{text}"),
+                        denied,
+                    )
+                })
+            })
         }
     };
     (answer.map(|answer| JsonText::of(&answer)))

@@ -38,7 +38,7 @@ const CREDENTIALS: &str = "
 
     /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private/ /etc/letsencrypt/ /etc/krb5.keytab **/krb5cc_*
     /run/credentials/ /etc/credstore/ /etc/credstore.encrypted/ /etc/wireguard/ /var/lib/tailscale/ /var/lib/cloud/
-    /proc/kcore /dev/mem
+    /proc/kcore /dev/mem /run/turnguard-egress/private/
 
     **/.local/share/keyrings/ **/.password-store/ **/.pki/ **/.mozilla/firefox/ ~/.config/google-chrome/ ~/.config/chromium/
     **/.bash_history **/.zsh_history **/.python_history **/.psql_history **/.mysql_history
@@ -83,6 +83,7 @@ const DELEGATING_SOCKETS: &str = "
 const PROTECTED: &str = "
     /etc/turnguard/ /var/lib/turnguard/ /run/turnguard/ /sys/fs/bpf/ /usr/bin/turnguard
     **/turnguard.service/ **/turnguard.service.d/ **/turnguard-enforce.service/ **/turnguard-enforce.service.d/
+    /run/turnguard-egress/ **/turnguard-egress.service/ **/turnguard-egress.service.d/ **/turnguard-egress.socket.d/
     **/.local/state/turnguard/ /dev/mem /proc/sysrq-trigger /etc/cursor/ **/.cursor/hooks.json";
 
 const SHELLS: &str =

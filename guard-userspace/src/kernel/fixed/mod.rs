@@ -4,6 +4,8 @@ mod built_in;
 mod marking;
 mod table;
 
-pub use built_in::{credential_names, is_shell};
+pub use built_in::{
+    is_shell, {CREDENTIAL_ADDRESSES, credential_names},
+};
 pub use marking::{InodeMarker, MarkScope};
 pub use table::FixedRules;

@@ -1,0 +1,112 @@
+//! Leads a proxied agent's web connections to the egress proxy, and notes who made each.
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock_addr, bpf_sock_tuple};
+use aya_ebpf::helpers::generated::{bpf_get_socket_cookie, bpf_sk_lookup_tcp, bpf_sk_release};
+use guard_common::egress::{ELSEWHERE, ON_LOCALHOST, PROXY_PORT, ProxiedSocket, STAND_IN_PORT};
+use guard_common::event::{operation, ruling};
+use guard_common::hash::is_localhost;
+use guard_common::key;
+use guard_common::label::Label;
+use guard_common::layout::Field;
+
+use super::kernel::{current_value, member, read, secret};
+use super::maps::{PROXIED, RULES, entry};
+use super::net::{self, InternetSocket};
+use super::subject::{self, PolicySnapshot};
+use super::{ProbeVerdict, cgroup, dns, report};
+
+const LOOPBACK: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
+
+#[inline(never)]
+fn web_port(policy: &PolicySnapshot, port: u16) -> u64 {
+    let scope = key::tool_scope(policy.generation, key::RUNTIME);
+    let key = key::rule(scope, 0, key::web_port(secret(), port));
+    entry(RULES.get_ptr_mut(key)).map_or(0, |permit| permit.access)
+}
+
+/// Whether the destination in the label's record is one that only the proxy may reach.
+#[inline(always)]
+pub fn is_for_proxy(label: &Label, policy: &PolicySnapshot) -> bool {
+    let record = &label.scratch.record;
+    web_port(policy, record.port)
+        & if is_localhost(record.address) { ON_LOCALHOST } else { ELSEWHERE }
+        != 0
+}
+
+/// Whether [`lead`] takes this connect over. Multipath TCP could add a path of its own, so it is denied.
+#[inline(always)]
+pub fn is_led(label: &Label, socket: InternetSocket) -> bool {
+    current_value(&label.scratch.record.ruling) == ruling::PAST_PROXY
+        && member::<u16>(socket.address, Field::SockProtocol) == dns::TCP.into()
+}
+
+#[inline(never)]
+fn listens(request: *mut bpf_sock_addr, port: u16) -> bool {
+    // The source and the destination address, and then both ports.
+    let mut tuple = [LOOPBACK, LOOPBACK, u32::from(port.to_be()) << 16];
+    let (tuple, size) = ((&raw mut tuple).cast::<bpf_sock_tuple>(), size_of_val(&tuple) as u32);
+    // SAFETY: the helper reads `size` bytes of the tuple, and the socket that it finds is released.
+    unsafe {
+        let found = bpf_sk_lookup_tcp(request.cast(), tuple, size, BPF_F_CURRENT_NETNS as u64, 0);
+        if found.is_null() {
+            return false;
+        }
+        bpf_sk_release(found.cast());
+    }
+    true
+}
+
+#[inline(never)]
+fn note(request: *mut bpf_sock_addr, label: &Label) {
+    let (identity, record) = (&label.identity, &label.scratch.record);
+    let socket = ProxiedSocket {
+        actor: identity.actor,
+        holder: identity.holder,
+        address: record.address,
+        port: record.port.into(),
+    };
+    // SAFETY: the kernel gave the program this request.
+    let cookie = unsafe { bpf_get_socket_cookie(request.cast()) };
+    // The proxy refuses a connection of which it finds no note.
+    let _ = PROXIED.insert(cookie, socket, 0);
+}
+
+#[inline(always)]
+pub fn lead<const IS_IPV6: bool>(request: *mut bpf_sock_addr) -> ProbeVerdict {
+    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
+    let (socket, peer) = cgroup::parts(label, request);
+    let (policy, [_, port]): (_, [u16; 2]) =
+        (PolicySnapshot::of(&label.identity.actor), read(peer));
+    if web_port(&policy, u16::from_be(port)) == 0 {
+        return ProbeVerdict::Allow;
+    }
+    let target = net::reach(label, &policy, operation::CONNECT, socket, peer);
+    if !is_led(label, socket) {
+        return ProbeVerdict::Allow;
+    }
+    let (has_proxy, has_daemon) = (listens(request, PROXY_PORT), listens(request, STAND_IN_PORT));
+    // Without the daemon, the proxy cannot learn where a connection was going. So in audit that goes there itself.
+    if !has_daemon && !(has_proxy && policy.is_enforcing()) {
+        return if has_proxy {
+            ProbeVerdict::Allow
+        } else {
+            report::conclude(label, &policy, target)
+        };
+    }
+    note(request, label);
+    let port = if has_proxy { PROXY_PORT } else { STAND_IN_PORT };
+    // SAFETY: the kernel gave the program this request, and lets it write these members one word at a time.
+    unsafe {
+        (&raw mut (*request).user_port).write_volatile(port.to_be().into());
+        if IS_IPV6 {
+            let words = (&raw mut (*request).user_ip6).cast::<u32>();
+            words.write_volatile(0);
+            words.add(1).write_volatile(0);
+            words.add(2).write_volatile(u32::from_ne_bytes([0, 0, 0xff, 0xff]));
+            words.add(3).write_volatile(LOOPBACK);
+        } else {
+            (&raw mut (*request).user_ip4).write_volatile(LOOPBACK);
+        }
+    }
+    ProbeVerdict::Allow
+}

@@ -1,0 +1,12 @@
+//! Secrets whose values are known: those in an agent's environment, and those that the egress proxy holds for it.
+
+mod environment;
+mod known;
+mod scrub;
+mod spellings;
+#[cfg(test)]
+mod tests;
+
+pub use self::environment::{Secret, placeholder, secrets_among};
+pub use self::known::KnownSecrets;
+pub use self::scrub::{Scrubber, StreamScrubber};
