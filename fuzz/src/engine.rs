@@ -34,9 +34,7 @@ static BASELINE: LazyLock<Baseline> = LazyLock::new(|| {
 
 /// Each line reads back as it was written, and a guard that enforces answers it.
 pub fn socket(data: &[u8]) {
-    let (agents, granted, readers) = Default::default();
-    let (call_timeout, gates) = (SignedDuration::from_mins(1), GATES.clone());
-    let settings = Settings { agents, granted, readers, call_timeout, gates };
+    let settings = Settings::new(GATES.clone(), SignedDuration::from_mins(1));
     let record =
         AgentRecord { id: AGENT, name: "a".into(), sealed_at: Some(NOW), ..AgentRecord::default() };
     let restored = Restored { agents: vec![(record, BASELINE.clone())], ..Restored::default() };

@@ -79,17 +79,8 @@ impl Replayer {
     ) -> Self {
         let config =
             AgentConfig { policy: policy.unwrap_or_default(), profile, ..AgentConfig::default() };
-        let (agents, granted, readers) =
-            ([(AgentName(NAME.into()), config)].into(), Vec::new(), Vec::new());
-        let settings = Settings {
-            secret_hosts: Vec::new(),
-            credential_addresses: Vec::new(),
-            agents,
-            granted,
-            readers,
-            call_timeout: SignedDuration::ZERO,
-            gates,
-        };
+        let agents = [(AgentName(NAME.into()), config)].into();
+        let settings = Settings { agents, ..Settings::new(gates, SignedDuration::ZERO) };
         let sealed_at = policy.map(|_| now);
         let record =
             AgentRecord { id: AGENT, name: NAME.to_owned(), sealed_at, ..AgentRecord::default() };

@@ -58,6 +58,12 @@ pub enum Egress {
 crate::any_case::any_case!(Egress);
 
 impl Settings {
+    /// With nothing else configured.
+    pub fn new(gates: Arc<Gates>, call_timeout: SignedDuration) -> Self {
+        let (agents, granted, secret_hosts, credential_addresses, readers) = Default::default();
+        Self { agents, granted, secret_hosts, credential_addresses, readers, call_timeout, gates }
+    }
+
     /// Another user's agent of the same name has the same table, unless it has one of its own.
     pub fn agent(&self, name: &str) -> Option<&AgentConfig> {
         self.agents.get(name).or_else(|| self.agents.get(AgentName::shared_part(name)))

@@ -66,15 +66,11 @@ pub struct Rig {
 fn settings(config: &AgentConfig) -> Settings {
     Settings {
         agents: [(NAME.parse().unwrap(), config.clone())].into(),
-        granted: Vec::new(),
         secret_hosts: Vec::from_iter(
             (config.egress == Egress::Proxy)
                 .then(|| (NAME.parse().unwrap(), "api.test".to_owned().try_into().unwrap())),
         ),
-        credential_addresses: Vec::new(),
-        readers: Vec::new(),
-        call_timeout: SignedDuration::from_secs(TIMEOUT.into()),
-        gates: GATES.clone(),
+        ..Settings::new(GATES.clone(), SignedDuration::from_secs(TIMEOUT.into()))
     }
 }
 
