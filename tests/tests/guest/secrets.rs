@@ -257,7 +257,7 @@ fn a_unit_gets_its_placeholder_and_root_reads_neither_the_secret_nor_the_proxy()
 fn with_the_proxy_dead_enforce_lets_nothing_out_and_audit_goes_on() -> Result<()> {
     let (server, mut agent) = (prepare("")?, agent()?);
     let both = [OTHER.to_owned(), OTHER.replace("curl -sS", UNAWARE)];
-    printed(&mut agent, OTHER)?;
+    both.iter().try_for_each(|it| printed(&mut agent, it).map(drop))?;
     guest::seal("dev")?;
     sh("systemctl kill --signal=KILL turnguard-egress")?;
     assert!(printed(&mut agent, OTHER)?.contains("other.test "));
