@@ -25,6 +25,7 @@ pub struct Settings {
     pub readers: Vec<User>,
     pub call_timeout: SignedDuration,
     pub gates: Arc<Gates>,
+    pub exports_spans: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -61,7 +62,16 @@ impl Settings {
     /// With nothing else configured.
     pub fn new(gates: Arc<Gates>, call_timeout: SignedDuration) -> Self {
         let (agents, granted, secret_hosts, credential_addresses, readers) = Default::default();
-        Self { agents, granted, secret_hosts, credential_addresses, readers, call_timeout, gates }
+        Self {
+            agents,
+            granted,
+            secret_hosts,
+            credential_addresses,
+            readers,
+            call_timeout,
+            gates,
+            exports_spans: false,
+        }
     }
 
     /// Another user's agent of the same name has the same table, unless it has one of its own.

@@ -59,17 +59,18 @@ pub const HOLDS_WITHOUT_LSM: [&str; 4] = [
     "reading the credentials of homes and workspaces",
     "writing into a home's start-up files",
 ];
-pub const BEST_EFFORT_WITHOUT_LSM: [&str; 4] = [
+pub const BEST_EFFORT_WITHOUT_LSM: [&str; 5] = [
     "other files, and creating, renaming or removing any",
     "programs",
     "Unix sockets and ping",
     "signals, tracing and mounts",
+    "enrolling a unit or a container, and a container's credentials",
 ];
 
 impl EffectCoverage {
     pub fn without_lsm(fix: String) -> Self {
-        let [holds, best_effort] =
-            [HOLDS_WITHOUT_LSM, BEST_EFFORT_WITHOUT_LSM].map(|list| list.map(String::from).into());
+        let holds = HOLDS_WITHOUT_LSM.map(String::from).into();
+        let best_effort = BEST_EFFORT_WITHOUT_LSM.map(String::from).into();
         Self::WithoutLsm { holds, best_effort, fix }
     }
 }

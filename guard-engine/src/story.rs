@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::effects::{FixedRule, Operation, Process, Ruling};
 use crate::ids::{ApprovalId, CallId, SessionId, StoryId};
+use crate::pods::Pod;
 use crate::{Verdict, redact, words};
 
 pub const VERSION: u32 = 1;
@@ -34,6 +35,8 @@ pub struct Headline {
     pub last_seen: Timestamp,
     /// How many repeats were folded into the story, the first included.
     pub count: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

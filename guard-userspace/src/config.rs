@@ -15,6 +15,7 @@ pub use guard_engine::settings::AgentName;
 use guard_engine::settings::{AgentConfig, Egress, Settings, User};
 use jiff::SignedDuration;
 use serde::Deserialize;
+use url::Url;
 
 use crate::egress_settings::{EgressSettings, SecretConfig};
 use crate::{kernel, users};
@@ -44,11 +45,17 @@ pub struct DaemonConfig {
     pub readers: Vec<User>,
     /// A call with no result by then is closed.
     pub call_timeout_seconds: NonZeroU32,
+    /// With any, an imported baseline needs the signature of one.
+    pub baseline_keys: Vec<reflection::PublicKey>,
 }
 
 impl Default for DaemonConfig {
     fn default() -> Self {
-        Self { readers: Vec::new(), call_timeout_seconds: positive::<3600>() }
+        Self {
+            readers: Vec::new(),
+            call_timeout_seconds: positive::<3600>(),
+            baseline_keys: Vec::new(),
+        }
     }
 }
 
@@ -77,6 +84,8 @@ pub struct ExportConfig {
     pub metrics: Option<SocketAddr>,
     /// The file that gets a line for each story.
     pub ocsf: Option<PathBuf>,
+    /// An OpenTelemetry collector, without `/v1/logs` or `/v1/traces`.
+    pub otlp: Option<String>,
 }
 
 fn positive<const N: u32>() -> NonZeroU32 {
@@ -162,6 +171,15 @@ impl Config {
             config.export.ocsf.as_deref().is_none_or(Path::is_absolute),
             "[export]: `ocsf` must be a full path"
         );
+        let is_base = |url: Url| {
+            matches!(url.scheme(), "http" | "https")
+                && url.query().is_none()
+                && !url.path().contains("/v1/")
+        };
+        ensure!(
+            config.export.otlp.as_deref().is_none_or(|it| Url::parse(it).is_ok_and(is_base)),
+            "[export]: write `otlp` as \"http://HOST:4318\" or with https, and without /v1/logs or /v1/traces"
+        );
         Gates::new(&config.reflection).context("[reflection]")?;
         Ok(config)
     }
@@ -226,6 +244,7 @@ impl Config {
             readers: self.daemon.readers.clone(),
             call_timeout: SignedDuration::from_secs(self.daemon.call_timeout_seconds.get().into()),
             gates: Arc::new(Gates::new(&self.reflection)?),
+            exports_spans: self.export.otlp.is_some(),
         })
     }
 

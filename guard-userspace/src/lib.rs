@@ -5,6 +5,7 @@ pub mod channel;
 pub mod cli;
 pub mod clients;
 pub mod config;
+pub mod containers;
 pub mod daemon;
 pub mod egress;
 pub mod egress_settings;

@@ -87,3 +87,12 @@ pub fn egress_files_of(agent: &str) -> PathBuf {
 pub fn transient_units() -> PathBuf {
     rooted("run/systemd/system")
 }
+
+/// On a Kubernetes node, what the NRI plugin and the node's process share. Only root can enter it.
+pub fn node_folder() -> PathBuf {
+    rooted("run/turnguard-node")
+}
+
+pub fn containers() -> PathBuf {
+    node_folder().join("containers.json")
+}

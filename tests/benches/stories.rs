@@ -68,7 +68,8 @@ fn multiply(host: &Host) -> Result<()> {
     let database = rusqlite::Connection::open(host.path("var/lib/turnguard/turnguard.db"))?;
     let copy = format!(
         "WITH RECURSIVE numbers(n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM numbers WHERE n < {STORIES})
-        INSERT INTO stories SELECT n, 'agent-' || (n % 20), 'session-' || n,
+        INSERT INTO stories (id, agent, session, outcome, rule, summary, first_seen, last_seen, count)
+            SELECT n, 'agent-' || (n % 20), 'session-' || n,
             iif(n % 3, 'recorded', 'blocked'), rule, summary,
             first_seen - ({STORIES} - n) * 60000000, last_seen - ({STORIES} - n) * 60000000, 1
             FROM numbers, (SELECT * FROM stories WHERE id = 1);

@@ -9,6 +9,7 @@ pub mod gateway;
 pub mod guest;
 pub mod host;
 pub mod manual;
+pub mod otlp;
 pub mod proxy;
 pub mod puppet;
 pub mod servers;

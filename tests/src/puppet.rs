@@ -1,7 +1,7 @@
 //! Drives the `actor` program step by step, as an agent or unguarded.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdin, ChildStdout, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -32,8 +32,11 @@ impl Puppet {
 
     /// `script` must end by executing `actor`.
     pub fn start(script: &str) -> Result<Self> {
-        let mut child =
-            guest::shell(script)?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        Self::spawn(guest::shell(script)?)
+    }
+
+    pub fn spawn(mut command: Command) -> Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (input, output) =
             (child.stdin.take(), BufReader::new(child.stdout.take().context("no output")?));
         let mut puppet = Self { child, input, output };

@@ -25,9 +25,12 @@ pub fn target_folder() -> Result<PathBuf> {
 
 /// Builds `targets` to run on Debian 12 and later, and returns each executable's name and path.
 pub fn release(arch: Arch, targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    linked(arch, targets, links_statically()?)
+}
+
+pub fn linked(arch: Arch, targets: &[&str], is_static: bool) -> Result<Vec<(String, PathBuf)>> {
     let mut build = cargo();
     build.args(["build", "--release", "--message-format=json-render-diagnostics"]).args(targets);
-    let is_static = links_statically()?;
     if is_static {
         build.env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
     }

@@ -102,7 +102,7 @@ const TESTS: &str = "guest";
 /// Builds the tests crate's binaries, and any further targets.
 pub fn programs(arch: Arch, targets: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     let mut programs = build::release(arch, &[&["--bins"], targets].concat())?;
-    programs.retain(|(name, _)| !matches!(name.as_str(), "turnguard" | "xtask"));
+    programs.retain(|(name, _)| name != "xtask" && !package::PROGRAMS.contains(&name.as_str()));
     Ok(programs)
 }
 

@@ -5,11 +5,13 @@ mod bench;
 mod build;
 mod cache;
 mod clients;
+mod cluster;
 mod demo;
 mod eval;
 mod fuzz;
 mod guest;
 mod guest_tests;
+mod oci;
 mod package;
 mod process;
 mod setup;
@@ -32,11 +34,19 @@ enum Task {
     Test(test::Args),
     /// Run guest tests alone
     Guest(guest_tests::Args),
+    /// Run the tests on Kubernetes, Docker and Podman alone
+    Cluster(cluster::Args),
     /// Run each fuzz target
     Fuzz(fuzz::Args),
     /// Write target/release/turnguard, target/debian/turnguard_*.deb and target/rpm/turnguard-*.rpm
     Package {
         /// Build for another processor than this machine's. The binary then goes to target/TRIPLE/release
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
+    /// Write target/image/turnguard.tar, an OCI image
+    Image {
+        /// Build for another processor than this machine's. The image then goes to target/TRIPLE/image
         #[arg(long)]
         arch: Option<Arch>,
     },
@@ -65,6 +75,10 @@ fn run(task: Task) -> Result<()> {
         Task::Demo(args) => demo::run(&args),
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest_tests::run(&args),
+        Task::Cluster(args) => cluster::run(&args),
+        Task::Image { arch } => {
+            oci::build(arch.unwrap_or(Arch::HOST)).map(|it| println!("{}", it.display()))
+        }
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Package { arch } => {
             let arch = arch.unwrap_or(Arch::HOST);

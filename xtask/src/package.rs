@@ -15,7 +15,9 @@ use crate::{setup, workspace};
 /// The last release whose daemon ran as root, in one process.
 const RELEASED: &str = "d382d7e956f82136c3da0cac8868d315d13cedda";
 
-/// Returns the path of the release binary.
+pub const PROGRAMS: [&str; 2] = ["turnguard", "turnguard-cluster"];
+
+/// Returns the path of the release binary. The other program lies beside it.
 pub fn binary(arch: Arch) -> Result<PathBuf> {
     setup::probe_toolchain()?;
     let built = step(&format!("Building turnguard for {}", arch.debian()), || {
@@ -81,7 +83,7 @@ fn stage(arch: Arch) -> Result<()> {
     let runnable = binary(Arch::HOST)?;
     let binary = if arch == Arch::HOST { runnable.clone() } else { binary(arch)? };
     let folder = target_folder()?.join(arch.foreign_target().unwrap_or_default()).join("release");
-    let (promised, share) = (folder.join("turnguard"), folder.join("share"));
+    let share = folder.join("share");
     // An earlier run may have left the page of a command that no longer exists.
     _ = fs::remove_dir_all(&share);
     Command::new(&runnable).args(["generate", "man"]).arg(share.join("man")).run()?;
@@ -90,9 +92,13 @@ fn stage(arch: Arch) -> Result<()> {
         let script = Command::new(&runnable).args(["generate", "completions", shell]).read()?;
         fs::write(share.join(shell), script + "\n")?;
     }
-    if binary != promised {
+    if binary.parent() != Some(&folder) {
         // Cargo may have left a hard link to a build of its own there.
-        Command::new("cp").arg("--remove-destination").args([binary, promised]).run()?;
+        Command::new("cp")
+            .arg("--remove-destination")
+            .args(PROGRAMS.map(|it| binary.with_file_name(it)))
+            .arg(folder)
+            .run()?;
     }
     Ok(())
 }

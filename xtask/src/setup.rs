@@ -177,10 +177,25 @@ fn compiled((name, version): (&str, &str)) -> Result<PathBuf> {
     Ok(folder.join("bin").join(name))
 }
 
-fn conda_forge(micromamba: &Path, package: &str, prefix: &Path) -> Command {
+/// Returns the folder of the programs in these packages, which Debian 12 lacks.
+pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
+    let folder = cached(name, packages, |folder| {
+        let micromamba = find("micromamba").with_context(|| format!("{name} is missing\n  fix: install micromamba, with which it is taken from conda-forge"))?;
+        conda_forge(&micromamba, packages, &folder.join("prefix")).run()
+    })?;
+    Ok(folder.join("prefix/bin"))
+}
+
+/// Returns its folder.
+pub fn helm() -> Result<PathBuf> {
+    let installed = find("helm").and_then(|it| Some(it.parent()?.to_owned()));
+    installed.map_or_else(|| conda("helm", "kubernetes-helm=4.2.0"), Ok)
+}
+
+fn conda_forge(micromamba: &Path, packages: &str, prefix: &Path) -> Command {
     let mut create = Command::new(micromamba);
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
-    create.args([package, "--prefix"]).arg(prefix);
+    create.args(packages.split(' ')).arg("--prefix").arg(prefix);
     create
 }
 

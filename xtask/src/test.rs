@@ -10,11 +10,11 @@ use anyhow::Result;
 use crate::arch::Arch;
 use crate::guest::image;
 use crate::process::{Run, cargo, find, step};
-use crate::{clients, guest_tests, package, setup, workspace};
+use crate::{clients, cluster, guest_tests, package, setup, workspace};
 
-/// The linters, the OCSF schema, and the guests' packages, which examples import and mypy must see.
+/// The linters, the schemas of OCSF and OTLP, and the guests' packages, which examples import and mypy must see.
 const PYTHON_TOOLS: &str = concat!(
-    "ruff==0.17.8\nmypy==2.5.0\nocsf-json-schema==1.2.0\n",
+    "ruff==0.17.8\nmypy==2.5.0\nocsf-json-schema==1.2.0\nopentelemetry-proto==1.46.2\n",
     include_str!("../guest/requirements.txt")
 );
 
@@ -28,6 +28,9 @@ pub struct Args {
     /// Run the guest tests on every kernel, and not only on the oldest and the newest, and some on arm64
     #[arg(long, conflicts_with_all = ["lints", "host"])]
     kernels: bool,
+    /// Also run the tests on Kubernetes, Docker and Podman
+    #[arg(long, conflicts_with_all = ["lints", "host"])]
+    cluster: bool,
     /// Run the lints alone
     #[arg(long, conflicts_with = "clients")]
     lints: bool,
@@ -57,6 +60,9 @@ pub fn run(args: &Args) -> Result<()> {
     })?;
     let Args { clients, kernels, .. } = *args;
     guest_tests::run(&guest_tests::Args { clients, kernels, ..Default::default() })?;
+    if args.cluster {
+        cluster::run(&cluster::Args::default())?;
+    }
     eprintln!("==> All checks passed");
     Ok(())
 }
@@ -116,7 +122,7 @@ fn check_dependencies() -> Result<()> {
     deny(&["check", "advisories"])
 }
 
-fn python_tools() -> Result<PathBuf> {
+pub fn python_tools() -> Result<PathBuf> {
     Ok(setup::venv("python-tools", PYTHON_TOOLS)?.join("bin"))
 }
 
@@ -126,7 +132,7 @@ const SHELLCHECK: &str = "shellcheck .ci/run guard-userspace/dist/scripts/* \
 /// A `PATH` with the programs that the host tests run.
 fn host_test_path() -> Result<String> {
     setup::system(&[("chromium", "chromium")])?;
-    let mut path = env::var("PATH")?;
+    let mut path = format!("{}:{}", env::var("PATH")?, setup::helm()?.display());
     if find("prometheus").is_none() {
         path += &format!(":{}/usr/bin", setup::unpacked("prometheus")?.display());
     }

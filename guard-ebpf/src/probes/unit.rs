@@ -41,7 +41,10 @@ pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     }
 
     let identity = &mut blank.identity;
-    identity.actor.tree = member(node, Field::KernfsId);
+    // A pod's container has its tree already, by which the daemon knows it.
+    if identity.actor.tree == 0 {
+        identity.actor.tree = member(node, Field::KernfsId);
+    }
     identity.holder = task::new_holder();
     identity.runtime = identity.holder;
     if TASKS.insert(task, &*blank, 0).is_ok() {

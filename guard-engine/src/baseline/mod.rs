@@ -6,6 +6,7 @@ mod inventory;
 mod learn;
 mod merge;
 mod seal;
+mod signed;
 mod text;
 mod trust;
 
@@ -17,6 +18,7 @@ pub use self::diff::{Difference, diff};
 pub use self::inventory::{Inventory, ToolInventory, rank};
 pub use self::learn::{EffectOwner, PendingCall};
 pub use self::seal::{Preview, Proposal, Wide};
+pub use self::signed::{BaselineImport, sign};
 pub use self::text::{ParseError, export, parse};
 pub use self::trust::Standing;
 use crate::capability::Capability;

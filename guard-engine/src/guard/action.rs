@@ -13,6 +13,7 @@ use crate::judgement::Judgement;
 use crate::profile::{Profile, TreeRules};
 use crate::protocol::{AnswerReply, CallReply, ResultReply, SurveyRequest};
 use crate::reflection::{GateAction, GateVerdict};
+use crate::spans::SessionSpan;
 use crate::stored::{Load, Write};
 use crate::story::{Approval, Story};
 
@@ -45,6 +46,7 @@ pub enum Action {
     Work(Task),
     /// Announces a new story.
     Export(Box<Story>),
+    ExportSpans(Vec<SessionSpan>),
     /// What an operator did. It may hold any characters.
     LogChange(String),
     LogError(String),
@@ -69,6 +71,8 @@ pub enum Answer {
     Result(ResultReply, Option<(GateVerdict, GateAction)>),
     Approval(Approval),
     Passage(Passage),
+    /// By each container's id: its agent, or why it has none.
+    Containers(BTreeMap<String, Result<AgentId, String>>),
 }
 
 /// Every call that is open on one holder.

@@ -15,6 +15,7 @@ use super::host::HostState;
 use super::input::AgentInput;
 use super::on_outbound;
 use super::session::Session;
+use super::spans::OpenSpans;
 use super::story_draft::StoryDraft;
 use crate::definitions::ChangedDefinitions;
 use crate::effect_log::EffectLog;
@@ -68,6 +69,7 @@ pub struct Agent {
     /// Empty unless it is behind the egress proxy.
     pub web_ports: BTreeMap<u16, bool>,
     pub recorded_outbound: HashSet<u64>,
+    pub spans: OpenSpans,
 }
 
 /// What a user beside the agent can do about a denial.
@@ -155,6 +157,7 @@ impl Agent {
             secrets: KnownSecrets::default(),
             web_ports: BTreeMap::new(),
             recorded_outbound: HashSet::new(),
+            spans: OpenSpans::default(),
         }
     }
 

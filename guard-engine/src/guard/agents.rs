@@ -8,8 +8,9 @@ use super::access::Caller;
 use super::agent::Agent;
 use super::host::HostState;
 use super::saving;
-use crate::ids::AgentId;
+use crate::ids::{AgentId, TreeId};
 use crate::layers::Layers;
+use crate::pods::Container;
 use crate::profile::Profile;
 use crate::settings::{AgentConfig, AgentName};
 use crate::stored::AgentRecord;
@@ -17,6 +18,7 @@ use crate::story::Approval;
 
 /// Ids are below this, which is the size of the kernel's table.
 pub const MAX_AGENTS: u32 = 4096;
+/// And for each namespace.
 const NAMES_PER_USER: usize = 256;
 
 #[derive(Default)]
@@ -80,6 +82,43 @@ impl Agents {
                 .apply_policy(host, None);
         }
         Ok(ids)
+    }
+
+    pub fn take_containers(
+        &mut self,
+        host: &mut HostState,
+        containers: Vec<(TreeId, Container)>,
+    ) -> BTreeMap<String, Result<AgentId, String>> {
+        host.pods = containers.iter().map(|(tree, it)| (*tree, it.pod.clone())).collect();
+        let taken = containers.into_iter().map(|(_, it)| {
+            let agent = self.claim_for_pod(host, &it).map_err(|error| format!("{error:#}"));
+            (it.id, agent)
+        });
+        taken.collect()
+    }
+
+    /// The name is root's from then on, so no user of the node can teach its baseline.
+    fn claim_for_pod(&mut self, host: &mut HostState, container: &Container) -> Result<AgentId> {
+        let (name, start) = (&container.agent, format!("{}.", container.pod.namespace));
+        let others = self
+            .0
+            .values()
+            .map(|it| &it.record.name)
+            .filter(|it| it.starts_with(&start) && *it != name.as_str());
+        ensure!(
+            others.count() < NAMES_PER_USER || self.named(name.as_str()).is_ok(),
+            "its namespace has introduced {NAMES_PER_USER} agents on this node\n  fix: use one of their names"
+        );
+        self.introduce(host, &[name])?;
+        let agent = self.get(self.named(name.as_str())?.record.id)?;
+        ensure!(
+            agent.record.owner.is_none_or(|uid| uid == 0),
+            "the agent {name} belongs to a user of this node\n  fix: choose another name"
+        );
+        if agent.record.owner.replace(0).is_none() {
+            saving::save_record(agent, host);
+        }
+        Ok(agent.record.id)
     }
 
     /// The name of the agent that a user gets. Under a profile no two users share one, and none takes over an agent

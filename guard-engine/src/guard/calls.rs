@@ -92,6 +92,7 @@ pub struct CallResult {
     pub time: Timestamp,
     pub turn: u32,
     pub channel: Channel,
+    pub is_error: bool,
     /// Kept only for the gateway, which sends a result again.
     pub content: Option<ValueDigest>,
     pub reply: ResultReply,

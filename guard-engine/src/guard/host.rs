@@ -1,9 +1,12 @@
 //! What all agents share while an input is handled.
 
+use hashbrown::HashMap;
 use jiff::Timestamp;
 
 use super::action::Action;
 use super::story_index::StoryIndex;
+use crate::ids::TreeId;
+use crate::pods::Pod;
 use crate::reflection::SecretKey;
 use crate::settings::Settings;
 use crate::stored::{StoredContext, Write};
@@ -24,6 +27,8 @@ pub struct HostState {
     pub growth: usize,
     /// What each agent's open calls may hold, while the host is short of room for them.
     pub open_share: Option<usize>,
+    /// Those of the containers that are agents.
+    pub pods: HashMap<TreeId, Pod>,
 }
 
 /// What a guard is used for.

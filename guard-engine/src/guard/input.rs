@@ -13,6 +13,7 @@ use crate::egress::{Outbound, OutboundStage, ProxyClient};
 use crate::ids::{
     AgentId, ApprovalId, CallNumber, ConnectionId, ContextId, RequestId, SessionId, StoryId, TreeId,
 };
+use crate::pods::Container;
 use crate::profile::{Profile, Surroundings};
 use crate::protocol::Message;
 use crate::secrets::Secret;
@@ -53,6 +54,8 @@ pub enum Input {
     },
     /// Also sends every policy to the kernel again.
     Configure(RequestId, Settings),
+    /// All the containers that are agents now, each with its tree.
+    Containers(RequestId, Vec<(TreeId, Container)>),
     Enforcing(bool),
     /// The wall clock was set by this much.
     ClockMoved(SignedDuration),

@@ -27,6 +27,7 @@ mod questions;
 mod room;
 mod saving;
 mod session;
+mod spans;
 mod stories;
 mod story_draft;
 mod story_index;
@@ -95,6 +96,7 @@ impl Guard {
             unstored_contexts: Vec::new(),
             growth: 0,
             open_share: None,
+            pods: Default::default(),
             stories: StoryIndex::new(last_story, recent_stories),
             // The clock covers the numbers that a crash kept from the store.
             last_number: last_context.0.max(now.as_nanosecond().try_into().unwrap_or(0)),
@@ -151,11 +153,16 @@ impl Guard {
                 let outcome = self.configure(settings).map(|()| Answer::Done);
                 self.host.actions.push(Action::Answer(request, outcome));
             }
+            Input::Containers(request, containers) => {
+                let taken = agents.take_containers(host, containers);
+                host.actions.push(Action::Answer(request, Ok(Answer::Containers(taken))));
+            }
             Input::Enforcing(enforcing) => host.enforcing = enforcing,
             Input::Tick => self.tick(),
             Input::Flush => self.save(false),
             Input::Stop => {
                 agents.0.values_mut().for_each(|agent| closing::cancel(agent, host, |_| true));
+                agents.0.values_mut().for_each(|agent| spans::export(agent, host, true));
                 self.save(true);
             }
             Input::EndSession(id, name) => {
@@ -230,6 +237,11 @@ impl Guard {
     /// Whether the guard should be told of the secrets in this agent's environment.
     pub fn notes_secrets(&self, agent: AgentId) -> bool {
         self.agents.0.get(&agent).is_some_and(|it| it.notes_secrets)
+    }
+
+    /// Why the kernel does not have this agent's policy.
+    pub fn policy_error(&self, agent: AgentId) -> Option<String> {
+        self.agents.0.get(&agent)?.policy_error.clone()
     }
 
     pub fn is_proxied(&self, agent: AgentId) -> bool {
@@ -344,6 +356,7 @@ impl Guard {
         for agent in self.agents.0.values_mut() {
             agent.expire(host);
             closing::cancel(agent, host, |call| call.open().is_some_and(|it| it.since <= overdue));
+            spans::export(agent, host, false);
         }
         self.save(false);
         if self.host.growth > 0 {

@@ -13,7 +13,7 @@ use super::input::Speaker;
 use super::session::Session;
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
-use super::{closing, joining, profiles, questions, wording, work};
+use super::{closing, joining, profiles, questions, spans, wording, work};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::budget::Budget;
@@ -180,6 +180,7 @@ fn answer(
     let (number, judgement) =
         judge(agent, host, (speaker, name), message, (read, report, arguments))?;
     add_report(agent, host, speaker, number, (id, report));
+    spans::begin_call(agent, host, number, &judgement);
     let ask = agent.calls.get(number).and_then(Call::question).is_some();
     let blocked = ask || agent.calls.get(number).is_some_and(|call| call.open().is_none());
     let story = report_denial(agent, host, number, &judgement, blocked);

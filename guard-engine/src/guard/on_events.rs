@@ -228,6 +228,13 @@ fn report_denial(
     let refusal = format!("{action} ({rule})");
     let (mut tools, mut others, mut first) = (Vec::new(), Vec::new(), None);
     for &number in calls {
+        // The store does not keep a call's tree.
+        agent
+            .calls
+            .get_mut(number)
+            .into_iter()
+            .filter(|it| it.judged.is_none())
+            .for_each(|it| it.tree = tree);
         let Some(call) = agent.calls.evidence(number) else { continue };
         if effect.blocked
             && call.refusals.len() < MOST_REFUSALS

@@ -125,7 +125,7 @@ pub fn on_result(
     agent.sessions.peek_mut(name).into_iter().for_each(|it| it.awaits_result = awaits_result);
 
     let bytes = result.content.root().size() + result.arguments.root().size();
-    let is_learning = agent.is_learning(host.now);
+    let (is_learning, is_error) = (agent.is_learning(host.now), result.is_error);
     let call = agent.calls.get_mut(number).context("the call is gone")?;
     let id = call.ids.first().context("the call is gone")?.0.clone();
     let inspection = ResultInspection {
@@ -159,7 +159,7 @@ pub fn on_result(
                 ..reply.clone()
             };
             let (time, turn) = (host.now, agent.turn(&own));
-            let answered = CallResult { time, turn, channel, content, reply: kept };
+            let answered = CallResult { time, turn, channel, is_error, content, reply: kept };
             agent.calls.close(number, CallState::Answered(Box::new(answered)), time);
             saving::save_before_answer(agent, host, (speaker, &own));
             Ok(Answer::Result(reply, Some(decision)))

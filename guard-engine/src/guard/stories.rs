@@ -31,6 +31,11 @@ pub fn report(
     owner: StoryOwner,
     incident: Incident,
 ) -> Option<(StoryId, bool)> {
+    let tree = match owner {
+        StoryOwner::Call(number) => agent.calls.get(number)?.tree,
+        StoryOwner::Runtime(tree) => tree,
+    };
+    let incident = incident.in_pod(host.pods.get(&tree));
     if let Some(story) = draft(agent, owner)?.story_of(&incident) {
         return Some((story, false));
     }

@@ -6,6 +6,7 @@ use super::action::Action;
 use super::host::HostState;
 use crate::approvable::Approvable;
 use crate::ids::{SessionId, StoryId};
+use crate::pods::Pod;
 use crate::stored::{StoredStory, StoryKey, Write};
 use crate::story::{Detail, Entry, Headline, Outcome};
 use crate::values::fingerprint;
@@ -21,6 +22,7 @@ pub struct Incident {
     outcome: Outcome,
     rule: String,
     summary: String,
+    pod: Option<Pod>,
 }
 
 impl Incident {
@@ -28,7 +30,15 @@ impl Incident {
     pub fn new(agent: &str, outcome: Outcome, parts: &[&str], rule: &str, summary: String) -> Self {
         let digest = fingerprint(&serde_json::json!([agent, outcome, parts]).to_string());
         let (agent, rule) = (agent.to_owned(), rule.to_owned());
-        Self { key: StoryKey::Deviation(digest), agent, outcome, rule, summary }
+        Self { key: StoryKey::Deviation(digest), agent, outcome, rule, summary, pod: None }
+    }
+
+    /// Each pod gets a story of its own, and so its own Event.
+    pub fn in_pod(mut self, pod: Option<&Pod>) -> Self {
+        if let (Some(pod), StoryKey::Deviation(digest)) = (pod, &mut self.key) {
+            *digest = fingerprint(&format!("{digest} {} {}", pod.uid, pod.container));
+        }
+        Self { pod: pod.cloned(), ..self }
     }
 }
 
@@ -72,7 +82,7 @@ impl StoryDraft {
         new: Incident,
         session: Option<SessionId>,
     ) -> StoryId {
-        let (Incident { key, agent, outcome, rule, summary }, now) = (new, host.now);
+        let (Incident { key, agent, outcome, rule, summary, pod }, now) = (new, host.now);
         let story = if let Some(earlier) = host.stories.find(&key, now) {
             if self.incidents.iter().all(|&(_, story)| story != earlier) {
                 host.stories.count_repeat(earlier, now);
@@ -91,6 +101,7 @@ impl StoryDraft {
                     first_seen,
                     last_seen,
                     count: 1,
+                    pod,
                 }
             });
             headline.last_seen = now;

@@ -22,8 +22,9 @@ pub enum KeyError {
 
 /// What a signature is for. One made for one purpose is void for any other.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Attestation,
+    Baseline,
     Marker,
     Receipt,
 }
@@ -32,6 +33,7 @@ impl Purpose {
     fn message(self, body: &str) -> Vec<u8> {
         let name = match self {
             Self::Attestation => "attestation",
+            Self::Baseline => "baseline",
             Self::Marker => "marker",
             Self::Receipt => "receipt",
         };
@@ -55,7 +57,7 @@ impl SecretKey {
         PublicKey(self.0.verifying_key().to_bytes())
     }
 
-    pub(super) fn sign(&self, purpose: Purpose, body: &str) -> String {
+    pub(crate) fn sign(&self, purpose: Purpose, body: &str) -> String {
         URL_SAFE_NO_PAD.encode(self.0.sign(&purpose.message(body)).to_bytes())
     }
 }
@@ -73,7 +75,7 @@ impl FromStr for SecretKey {
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
-    pub(super) fn signed(&self, purpose: Purpose, body: &str, signature: &str) -> bool {
+    pub(crate) fn signed(&self, purpose: Purpose, body: &str, signature: &str) -> bool {
         let check = || {
             let signature = Signature::from_slice(&URL_SAFE_NO_PAD.decode(signature).ok()?).ok()?;
             let key = VerifyingKey::from_bytes(&self.0).ok()?;

@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 pub use attestation::{Attestation, AttestationRecord, Promise, Validity};
 pub use echo::Prompts;
 pub use gates::{GateAction, GateVerdict};
+pub(crate) use keys::Purpose;
 pub use keys::{KeyError, PublicKey, SecretKey};
 pub use leaves::{LeafKind, Span};
 pub use marker::{MarkerRecord, mark};

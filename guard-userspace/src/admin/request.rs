@@ -1,8 +1,9 @@
 //! What the commands ask of the daemon. One line is answered by one line: `{"Ok": …}` or `{"Err": "…"}`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use guard_engine::baseline::Baselines;
+use guard_engine::baseline::{BaselineImport, Baselines};
 use guard_engine::guard::Right;
 use guard_engine::ids::{ApprovalId, StoryId};
 use guard_engine::story::{Entry, Outcome};
@@ -42,16 +43,22 @@ pub enum Request {
     Exempt { agent: String, exemption: Option<(ExemptionKind, Duration)>, reason: Option<String> },
     /// Answered by [`Baselines`](guard_engine::baseline::Baselines), with the approvals that were given for good.
     Baselines { agent: Option<String> },
-    /// Answered by null, as are the three below.
+    /// Answered by null, as are the four below.
     Seal { agent: String },
     /// Makes pending calls precedent.
     Accept { agent: String, pending: Vec<String> },
     /// Replaces these agents' baselines, and seals them.
     Import(Baselines),
+    /// The same from a file, which a host with `baseline_keys` needs.
+    ImportFile(BaselineImport),
     /// Forgets an agent's baseline and approvals, and lets it learn again.
     Reset { agent: String },
     /// Reads the configuration again. Answered by null once it is in force.
     Reload,
+    /// Enrols the containers that the node lists. Answered by why each of the others is not, by its id.
+    FollowContainers,
+    /// Tells why each of these agents' ConfigMaps is not in force. Answered by null.
+    RefusedBaselines(BTreeMap<String, String>),
     /// Answered by a session's calls, as pairs of an id and an [`Observation`](guard_engine::observation::Observation).
     Observations { agent: String, session: String },
     /// By a call's id, or the start of a manifest digest. Answered by [`KeptResult`](guard_engine::history::KeptResult)s, newest first.

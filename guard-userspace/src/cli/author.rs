@@ -67,19 +67,19 @@ pub fn run(args: AuthorArgs) -> Result<()> {
         AuthorArgs::Attest { signer, promise, days } => attest(&signer, promise, days)?,
         AuthorArgs::Mark(signer) => {
             let EchoInput { arguments, echo } = input::document(Path::new("-"), SHAPE)?;
-            reflection::mark(&signer.secret()?, &signer.tool, &arguments, &echo)
+            reflection::mark(&secret_key(&signer.key)?, &signer.tool, &arguments, &echo)
         }
     };
     console::print(output + "\n")
 }
 
-impl SignerArgs {
-    fn secret(&self) -> Result<SecretKey> {
-        input::text(&self.key)?.parse().map_err(|error| {
-            let path = self.key.display();
-            anyhow!("{path} is {error}\n  fix: make one with `turnguard author key --out FILE`")
-        })
-    }
+pub(super) fn secret_key(file: &Path) -> Result<SecretKey> {
+    input::text(file)?.parse().map_err(|error| {
+        anyhow!(
+            "{} is {error}\n  fix: make one with `turnguard author key --out FILE`",
+            file.display()
+        )
+    })
 }
 
 fn new_key(path: &Path) -> Result<SecretKey> {
@@ -101,8 +101,12 @@ fn attest(signer: &SignerArgs, promise: PromiseArg, days: u16) -> Result<String>
         PromiseArg::NeverEchoes => reflection::Promise::NeverEchoes,
     };
     let expires = Timestamp::now() + SignedDuration::from_hours(24 * i64::from(days));
-    let attestation =
-        Attestation::sign(&signer.secret()?, &signer.tool, promise, expires.round(Unit::Second)?);
+    let attestation = Attestation::sign(
+        &secret_key(&signer.key)?,
+        &signer.tool,
+        promise,
+        expires.round(Unit::Second)?,
+    );
     Ok(format!(
         "[reflection.tools.{}]\nkey = \"{}\"\nattestation = {}",
         Value::from(&*signer.tool),

@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use guard_engine::baseline::{Baseline, Baselines, Difference, diff, export};
+use anyhow::{Context, Result};
+use guard_engine::baseline::{Baseline, BaselineImport, Baselines, Difference, diff, export, sign};
 
 use super::console::{confirm, print, print_inert, print_json, write_file};
+use super::replay::baseline_text;
 pub(super) use super::replay::read_baselines as read;
+use super::{author, input};
 use crate::admin::{Request, ask};
 
 #[derive(clap::Subcommand)]
@@ -45,9 +47,20 @@ pub enum BaselineArgs {
         /// Only this agent of the file
         #[arg(long, value_name = "NAME")]
         agent: Option<String>,
+        /// Give the one agent this name
+        #[arg(long = "as", value_name = "NAME")]
+        renamed: Option<String>,
         /// Accepted for scripts: an import asks nothing
         #[arg(long, short, hide = true)]
         yes: bool,
+    },
+    /// Write FILE.sig, for hosts that have `baseline_keys`
+    Sign {
+        /// From `baseline export` or `learn`
+        file: PathBuf,
+        /// The file that `turnguard author key` wrote
+        #[arg(long, value_name = "SECRET_KEY_FILE")]
+        key: PathBuf,
     },
     /// Compare two files, or this host with one, and mark what widens
     Diff {
@@ -116,7 +129,14 @@ pub fn run(args: BaselineArgs) -> Result<ExitCode> {
         BaselineArgs::Export { names, out } => out.write(
             &names.iter().map(|name| Ok((name.clone(), one(name)?))).collect::<Result<_>>()?,
         ),
-        BaselineArgs::Import { file, agent, .. } => import(&file, agent),
+        BaselineArgs::Import { file, agent, renamed, .. } => import(&file, agent, renamed),
+        BaselineArgs::Sign { file, key } => {
+            let signature = sign(&input::text(&file)?, &author::secret_key(&key)?);
+            write_file(
+                &file.with_added_extension("sig"),
+                &signature.with_context(|| file.display().to_string())?,
+            )
+        }
         BaselineArgs::Diff { first, second, check, json } => {
             let changes = match second {
                 Some(second) => diff(&read(&first)?, &read(&second)?),
@@ -157,14 +177,11 @@ fn show(baselines: &Baselines) -> Result<()> {
     print_inert(text)
 }
 
-fn import(file: &Path, agent: Option<String>) -> Result<()> {
-    let mut baselines = read(file)?;
-    baselines.retain(|name, _| agent.as_ref().is_none_or(|only| only == name));
-    ensure!(
-        !baselines.is_empty(),
-        "{} has no such agent\n  fix: check the file and the agent's name",
-        file.display()
-    );
+fn import(file: &Path, only: Option<String>, renamed: Option<String>) -> Result<()> {
+    let signature = file.with_added_extension("sig");
+    let signature = signature.exists().then(|| input::text(&signature)).transpose()?;
+    let import = BaselineImport { text: baseline_text(file)?, signature, only, renamed };
+    let baselines = import.open(&[]).with_context(|| file.display().to_string())?;
     for (name, baseline) in &baselines {
         for tool in baseline.unknown_tools() {
             eprintln!(
@@ -174,7 +191,7 @@ fn import(file: &Path, agent: Option<String>) -> Result<()> {
     }
     let changes = imported_changes(live(None)?, baselines.clone());
     let names: Vec<_> = baselines.keys().cloned().collect();
-    ask::<()>(Request::Import(baselines))?;
+    ask::<()>(Request::ImportFile(import))?;
     let widening = changes.iter().filter(|change| change.widens).count();
     print(format_args!(
         "Imported and sealed {}: {} changes, of which {widening} widen.\n",

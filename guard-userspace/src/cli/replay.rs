@@ -233,13 +233,16 @@ fn replay_history(args: &ReplayArgs, baselines: &Baselines) -> Result<Totals> {
 }
 
 pub(super) fn read_baselines(path: &Path) -> Result<Baselines> {
-    let text = fs::read_to_string(path).map_err(|error| {
+    baseline::parse(&baseline_text(path)?).with_context(|| path.display().to_string())
+}
+
+pub(super) fn baseline_text(path: &Path) -> Result<String> {
+    fs::read_to_string(path).map_err(|error| {
         anyhow!(
             "cannot read {}: {error}\n  fix: give a file from `turnguard learn` or `turnguard baseline export`",
             path.display()
         )
-    })?;
-    baseline::parse(&text).with_context(|| path.display().to_string())
+    })
 }
 
 fn describe(session: &SessionLine, out: &mut impl Write) -> io::Result<()> {

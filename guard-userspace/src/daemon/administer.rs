@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use guard_engine::guard::{Answer, Change, Input, Right};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -56,6 +56,11 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
         }
         Request::HostKey => return reply(shared.borrow().key),
         Request::Reload => return reply(configure::reload(shared).await?),
+        Request::FollowContainers => return reply(configure::follow_containers(shared).await?),
+        Request::RefusedBaselines(refused) => {
+            shared.borrow_mut().refused_baselines = refused;
+            return reply(());
+        }
         Request::Approvals { agent } => {
             let (mut all, agents) = (shared.borrow().guard.approvals(None), reach.select(agent));
             all.retain(|it| {
@@ -122,7 +127,18 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
         Request::Exempt { agent, exemption, reason } => Change::Exempt { agent, exemption, reason },
         Request::Seal { agent } => Change::Seal(agent),
         Request::Accept { agent, pending } => Change::Accept { agent, pending },
-        Request::Import(baselines) => Change::Import(baselines),
+        Request::Import(baselines) => {
+            let is_open = shared.borrow().config.daemon.baseline_keys.is_empty();
+            ensure!(
+                is_open,
+                "this host takes only signed baselines\n  fix: use this release's `turnguard baseline import`"
+            );
+            Change::Import(baselines)
+        }
+        Request::ImportFile(file) => {
+            let keys = shared.borrow().config.daemon.baseline_keys.clone();
+            Change::Import(spawn_blocking(move || file.open(&keys)).await??)
+        }
         Request::Reset { agent } => Change::Reset(agent),
     };
     let person = messages::relatives(shared, sender.pid).login.unwrap_or(sender.uid);

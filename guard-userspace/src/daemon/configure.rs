@@ -1,12 +1,14 @@
 //! Puts the configuration in force, and opens the probes: at a start, at a reload, and again after that has failed.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use guard_engine::guard::Input;
+use anyhow::{Context, Result, bail, ensure};
+use guard_engine::guard::{Answer, Input};
+use guard_engine::pods::Container;
 use guard_engine::settings::Settings;
 use jiff::Timestamp;
 use tokio::io::Interest;
@@ -19,6 +21,7 @@ use super::egress;
 use super::executor::{Shared, ask};
 use super::tracker::RemoteTracker;
 use crate::config::Config;
+use crate::containers;
 use crate::helper::{Helper, HelperRequest};
 
 /// After the probes have failed to open, each pause before another try is twice as long, from the first to the last.
@@ -104,6 +107,7 @@ async fn apply(
     ask(shared, |request| Input::Configure(request, settings)).await?;
     shared.borrow_mut().config = Arc::clone(&config);
     spawn_local(check_users(shared.clone()));
+    take_containers(shared, false).await?;
     // A unit's processes are labelled only once the kernel has their policy.
     let (policies, helper) =
         (Rc::clone(&shared.borrow().policies), shared.borrow().tracker.helper.clone());
@@ -118,7 +122,40 @@ async fn apply(
     daemon.environments = Default::default();
     daemon.tracker.meet_hosts(&host_names);
     daemon.tracker.tick();
+    daemon.exporters.send_to_collector(config.export.otlp.as_ref())?;
     daemon.exporters.write_findings_to(config.export.ocsf.as_ref(), &helper)
+}
+
+/// Enrols the containers that the node lists now. Returns why each of the others is not, by its id.
+pub async fn follow_containers(shared: &Shared) -> Result<BTreeMap<String, String>> {
+    let _alone = CONFIGURING.lock().await;
+    take_containers(shared, true).await
+}
+
+async fn take_containers(shared: &Shared, at_once: bool) -> Result<BTreeMap<String, String>> {
+    let (policies, helper) =
+        (Rc::clone(&shared.borrow().policies), shared.borrow().tracker.helper.clone());
+    let (listed, _) = helper.ask_slowly::<Vec<Container>>(HelperRequest::ReadContainers).await?;
+    let listed = listed.into_iter().map(|it| (containers::tree(&it), it)).collect();
+    let Answer::Containers(taken) =
+        ask(shared, |request| Input::Containers(request, listed)).await?
+    else {
+        bail!("the engine named no agents")
+    };
+    let (mut agents, mut refused) = (BTreeMap::new(), BTreeMap::new());
+    for (id, agent) in taken {
+        match agent {
+            Ok(agent) => {
+                policies.settled(Some(agent)).await;
+                refused
+                    .extend(shared.borrow().guard.policy_error(agent).map(|it| (id.clone(), it)));
+                agents.insert(id, agent);
+            }
+            Err(cause) => _ = refused.insert(id, cause),
+        }
+    }
+    helper.ask_slowly::<()>(HelperRequest::EnrolContainers { agents, at_once }).await?;
+    Ok(refused)
 }
 
 /// Looks up the users that the configuration names, for `status`. The name service may be slow, so nothing waits long.

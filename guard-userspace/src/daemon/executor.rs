@@ -46,6 +46,8 @@ pub struct Daemon {
     /// Of channels that belong to no agent.
     pub unenrolled: UnjudgedLog,
     pub egress: EgressWatch,
+    /// By agent, why its ConfigMap is not in force.
+    pub refused_baselines: BTreeMap<String, String>,
     pub environments: ReadEnvironments,
     /// The state folder was empty at this start. At a boot, enforce begins only after that.
     pub started_empty: bool,
@@ -249,6 +251,7 @@ impl Daemon {
             (Action::Load(agent, load), _) => self.load(agent, load),
             (Action::Work(task), _) => super::work::start(task, self.outcomes.clone()),
             (Action::Export(story), _) => self.exporters.announce(&story),
+            (Action::ExportSpans(spans), _) => self.exporters.trace(spans),
             (Action::LogChange(change), _) => tracing::info!("{}", inert::line(&change)),
             (Action::LogError(error), _) => tracing::error!("{error}"),
         }

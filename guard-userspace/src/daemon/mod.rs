@@ -99,6 +99,7 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
         state_warnings: warnings,
         unenrolled: Default::default(),
         egress: Default::default(),
+        refused_baselines: Default::default(),
         environments: Default::default(),
         started_empty,
         clock: Clock::new(started),

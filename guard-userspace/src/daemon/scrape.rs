@@ -56,7 +56,11 @@ impl MetricsListener {
         })?;
         self.server.spawn_local(serve(listener, move || {
             let shared = shared.borrow();
-            metrics::render(&status::of(&shared), &shared.exporters.dropped())
+            metrics::render(
+                &status::of(&shared),
+                &shared.exporters.dropped(),
+                shared.refused_baselines.keys(),
+            )
         }));
         Ok(())
     }

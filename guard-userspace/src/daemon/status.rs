@@ -35,6 +35,12 @@ pub fn of(daemon: &Daemon) -> Status {
     }
     warnings.extend(daemon.tracker.egress_faults.clone());
     warnings.extend(daemon.egress.warning());
+    warnings.extend(
+        daemon
+            .refused_baselines
+            .iter()
+            .map(|(agent, cause)| format!("the ConfigMap of {agent} is not in force: {cause}")),
+    );
     warnings.extend(daemon.config_warnings.clone());
     warnings.extend(daemon.unenrolled.warnings(now));
     warnings.extend(daemon.exporters.warnings());

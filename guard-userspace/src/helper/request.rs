@@ -1,5 +1,6 @@
 //! What the daemon can ask of the helper, and the answers.
 
+use std::collections::BTreeMap;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 
@@ -19,6 +20,10 @@ pub enum HelperRequest {
     /// Applies the configuration that was read last, or else the one in force again. `agents` gives each name's id.
     /// Answers with the names in the hosts file.
     Configure { newest: bool, agents: Vec<(String, AgentId)> },
+    /// Answers with the node's containers that are agents.
+    ReadContainers,
+    /// Gives those that were read last their agents, by their ids. `at_once` is false if `Configure` follows.
+    EnrolContainers { agents: BTreeMap<String, AgentId>, at_once: bool },
     /// Answers with [`OpenedProbes`], and the descriptors of the lent maps.
     OpenProbes,
     /// Voids the verdicts that the probes have cached.

@@ -16,6 +16,7 @@ use guard_engine::effects::{self, escape};
 use guard_engine::egress::ProxyClient;
 use guard_engine::guard::ProcessRole;
 use guard_engine::ids::AgentId;
+use guard_engine::pods::Container;
 use guard_engine::secrets::{Secret, secrets_among};
 use procfs::process::Process;
 use serde::Serialize;
@@ -30,7 +31,7 @@ use super::{egress_files, loopback};
 use crate::config::Config;
 use crate::kernel::{self, LentMaps, Probes, ProxiedConnection, Tracker, Unit};
 use crate::locks::locked;
-use crate::{last_valid, paths, users};
+use crate::{containers, last_valid, paths, users};
 
 const REMEMBERED_RUNTIMES: usize = 32;
 /// So many processes of a line of descent are read for their secrets.
@@ -48,6 +49,20 @@ pub struct Service {
     /// The latest processes that enrolled or were attached to.
     runtimes: Mutex<VecDeque<u32>>,
     egress: Mutex<EgressState>,
+    cgroups: Mutex<Cgroups>,
+}
+
+#[derive(Default)]
+struct Cgroups {
+    configured: Vec<Unit>,
+    read: Vec<Container>,
+    containers: Vec<Unit>,
+}
+
+impl Cgroups {
+    fn all(&self) -> Vec<Unit> {
+        [&self.configured[..], &self.containers].concat()
+    }
 }
 
 #[derive(Default)]
@@ -96,6 +111,7 @@ impl Service {
             visitors,
             runtimes,
             egress,
+            cgroups: Mutex::default(),
         }
     }
 
@@ -121,6 +137,23 @@ impl Service {
                 last_valid::keep(&text);
                 *locked(&self.in_force) = Some((config, text));
                 reply(host_names)
+            }
+            HelperRequest::ReadContainers => {
+                let read = containers::read()?;
+                locked(&self.cgroups).read.clone_from(&read);
+                reply(read)
+            }
+            HelperRequest::EnrolContainers { agents, at_once } => {
+                let cgroups = &mut *locked(&self.cgroups);
+                let unit = |it: &Container| {
+                    let (cgroup, workspace, tree) =
+                        (it.cgroup.clone(), it.workspace.clone(), Some(containers::tree(it)));
+                    Some(Unit { agent: *agents.get(&it.id)?, cgroup, workspace, tree })
+                };
+                cgroups.containers = cgroups.read.iter().filter_map(unit).collect();
+                reply(if at_once {
+                    self.probes()?.enrol_units(&cgroups.all())?
+                })
             }
             HelperRequest::OpenProbes => {
                 let config = config(&self.in_force)?;
@@ -210,8 +243,15 @@ impl Service {
         let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
         let units = Vec::from_iter(agents.iter().filter_map(|&(name, agent)| {
             let own = config.agents.get(name)?;
-            Some(Unit { agent, cgroup: own.enrolled_cgroup()?, workspace: own.workspace.clone() })
+            Some(Unit {
+                agent,
+                cgroup: own.enrolled_cgroup()?,
+                workspace: own.workspace.clone(),
+                tree: None,
+            })
         }));
+        locked(&self.cgroups).configured = units;
+        let units = locked(&self.cgroups).all();
         self.tracker.configure_ancestry(&config.kernel.launchers, &units);
         let mut egress = locked(&self.egress);
         *egress = write_egress_files(config);

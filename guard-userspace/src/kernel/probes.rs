@@ -41,12 +41,15 @@ const SYSTEM_SEARCH: Duration = Duration::from_secs(10);
 /// An enrolment waits less, since a channel gives up after five seconds.
 const ENROLMENT_SEARCH: Duration = Duration::from_secs(4);
 
-/// An agent that the configuration enrols.
+/// A cgroup whose processes are an agent.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Unit {
     pub agent: AgentId,
     /// A unit's name, or a path below the cgroup root.
     pub cgroup: String,
     pub workspace: Option<PathBuf>,
+    /// Present for a pod's container, whose workspace is not among the host's folders.
+    pub tree: Option<TreeId>,
 }
 
 /// The home and the workspace of a process that is about to be enrolled.
@@ -86,6 +89,7 @@ pub struct Probes {
     homes: Mutex<Vec<PathBuf>>,
     hosts_version: Mutex<[Option<SystemTime>; 3]>,
     gate: Mutex<GateState>,
+    enrolled: Mutex<Vec<Unit>>,
 }
 
 impl Probes {
@@ -123,6 +127,7 @@ impl Probes {
             homes: Mutex::default(),
             hosts_version: Mutex::default(),
             gate: Mutex::default(),
+            enrolled: Mutex::default(),
         };
         // Probes that cannot be lent are of no use, and would label processes for which no policy is ever loaded.
         LentMaps::descriptors()?;
@@ -165,29 +170,35 @@ impl Probes {
         state.set(state::CONFIGURED_CREDENTIALS, list)
     }
 
-    fn enrol_units(&self, units: &[Unit], homes: &[PathBuf]) -> Result<()> {
+    /// Replaces the enrolled cgroups, and labels what runs already in the new ones.
+    pub fn enrol_units(&self, units: &[Unit]) -> Result<()> {
+        let (mut enrolled, homes) = (locked(&self.enrolled), &locked(&self.homes).clone());
         let template = |unit: &Unit| Identity {
-            actor: Actor { agent: unit.agent.0, role: role::RUNTIME, ..Actor::default() },
+            actor: Actor {
+                agent: unit.agent.0,
+                role: role::RUNTIME,
+                tree: unit.tree.unwrap_or_default().0,
+                ..Actor::default()
+            },
             workspace: self.folder_key(
                 unit.workspace.as_deref().filter(|folder| folders::may_be_workspace(folder, homes)),
             ),
             ..Identity::default()
         };
-        let templates: Vec<(&str, Identity)> =
-            units.iter().map(|unit| (&*unit.cgroup, template(unit))).collect();
-        let entries: Entries<u64, Identity> = templates
-            .iter()
-            .map(|(cgroup, identity)| (units::unit_key(self.secret, cgroup), *identity))
-            .collect();
+        let entries = Entries::from_iter(
+            units.iter().map(|it| (units::unit_key(self.secret, &it.cgroup), template(it))),
+        );
         pins::replace(&mut pins::open("UNITS")?, &entries)?;
         StateMap::open()?.set(state::HAS_UNITS, units.len() as u64)?;
         let (mut requests, fixed) = (LabelRequests::open()?, self.fixed());
-        templates.into_iter().try_for_each(|(cgroup, identity)| {
-            units::adopt(self.secret, &mut requests, &fixed, cgroup, identity)
-        })
+        for unit in units.iter().filter(|it| !enrolled.contains(it)) {
+            units::adopt(self.secret, &mut requests, &fixed, &unit.cgroup, template(unit))?;
+        }
+        *enrolled = units.to_vec();
+        Ok(())
     }
 
-    fn apply_fixed_rules(&self, source: &RuleSource) -> Result<Vec<PathBuf>> {
+    fn apply_fixed_rules(&self, source: &RuleSource) -> Result<()> {
         let RuleSource { settings, grants, agents, met_homes, .. } = source;
         let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
         let homes = Vec::from_iter(met_homes | &BTreeSet::from_iter(folders::homes()));
@@ -197,8 +208,8 @@ impl Probes {
             .context("there are too many grants")?;
         pins::replace(&mut pins::open("NAMES")?, &fixed.names)
             .context("there are too many credentials or homes")?;
-        *locked(&self.homes) = homes.clone();
-        Ok(homes)
+        *locked(&self.homes) = homes;
+        Ok(())
     }
 
     /// Makes the rules that start with `~/` hold in this home too.
@@ -234,13 +245,15 @@ impl Probes {
         (source.settings, source.grants) = (settings.clone(), grants.to_vec());
         source.agents = agents.iter().map(|&(name, id)| (name.to_owned(), id)).collect();
         source.met_homes.extend(running.unwrap_or_default());
-        source.workspaces = units.iter().filter_map(|unit| unit.workspace.clone()).collect();
-        let homes = self.apply_fixed_rules(&source)?;
+        let on_host = units.iter().filter(|it| it.tree.is_none());
+        source.workspaces = on_host.filter_map(|unit| unit.workspace.clone()).collect();
+        self.apply_fixed_rules(&source)?;
         drop(source);
         let host_names = self.read_hosts()?;
         self.drop_configured_marks(settings)?;
         self.advance_epoch()?;
-        self.enrol_units(units, &homes)?;
+        locked(&self.enrolled).clear();
+        self.enrol_units(units)?;
         if !self.follow_mode() {
             self.search_host()?;
         }

@@ -123,7 +123,9 @@ pub fn adopt(
             let Ok(known) = requests.identify(TaskId::leader(pid)) else { continue };
             let mut identity = template;
             identity.actor.role = if is_runtime { role::RUNTIME } else { role::TOOL };
-            identity.actor.tree = process.tree;
+            if template.actor.tree == 0 {
+                identity.actor.tree = process.tree;
+            }
             identity.actor.program = file_key(secret, &process.program);
             identity.holder = pins::random()?;
             identity.runtime = identity.holder;

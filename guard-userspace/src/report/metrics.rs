@@ -6,14 +6,20 @@ use crate::admin::{AgentStatus, Counters, EffectCoverage, Mode, Phase, Status};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// `dropped` counts, for each exporter, the stories that it could not hand on.
-pub fn render(status: &Status, dropped: &[(&str, u64)]) -> String {
+/// `dropped` counts what each exporter could not hand on. `refused` are the agents whose ConfigMap is not in force.
+pub fn render<'a>(
+    status: &Status,
+    dropped: &[(&str, u64)],
+    refused: impl Iterator<Item = &'a String>,
+) -> String {
     let mut page = MetricsPage { text: String::new(), family: "", agents: &status.agents };
     page.host(status);
-    page.family("export_dropped_total", "Stories that an exporter could not hand on.");
+    page.family("export_dropped_total", "Stories or spans that an exporter could not hand on.");
     for (exporter, count) in dropped {
         page.sample(&[("exporter", exporter)], count);
     }
+    page.family("baseline_refused", "1 while the agent's ConfigMap is not in force.");
+    refused.for_each(|agent| _ = page.sample(&[("agent", agent)], 1));
     page.agent_states();
     page.agent_counters();
     page.text

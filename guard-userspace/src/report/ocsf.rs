@@ -50,6 +50,10 @@ pub fn finding(story: &Story, hostname: &str) -> Value {
     if let Some(session) = &headline.session {
         finding["actor"]["session"] = json!({"uid": session});
     }
+    if let Some(pod) = &headline.pod {
+        let container = json!({"name": pod.container, "image": pod.image});
+        finding["resources"] = json!([{"type": "Pod", "name": pod.name, "uid": pod.uid, "namespace": pod.namespace, "data": container}]);
+    }
     finding
 }
 

@@ -218,6 +218,10 @@ impl Style {
                 write!(f, "; {count} times, last at {}", date(headline.last_seen))?;
             }
             writeln!(f)?;
+            headline
+                .pod
+                .iter()
+                .try_for_each(|pod| writeln!(f, "Pod {}", line(&pod.to_string())))?;
             self.entries(f, &story.timeline, belongs_in_story)?;
             story.approvals.iter().try_for_each(|given| write!(f, "\n{}", approval(given)))?;
             writeln!(f)?;

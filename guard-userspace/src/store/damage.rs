@@ -174,7 +174,8 @@ mod tests {
         let path = database(
             folder.path(),
             "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 100)
-            INSERT INTO stories SELECT id, 'a', NULL, '', '', '', 0, 0, 1 FROM n;
+            INSERT INTO stories (id, agent, session, outcome, rule, summary, first_seen, last_seen, count)
+                SELECT id, 'a', NULL, '', '', '', 0, 0, 1 FROM n;
             INSERT INTO story_bodies SELECT id, format('body %d.%3000s', id, ''), '' FROM stories;
             INSERT INTO story_marks SELECT 'mark', id FROM stories",
         );

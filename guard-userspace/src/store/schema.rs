@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rusqlite::Connection;
 
 /// The schema's version is the number of these that have run. Add to the end, and never edit a released one.
-const MIGRATIONS: [&str; 3] = ["
+const MIGRATIONS: [&str; 4] = ["
     CREATE TABLE agents (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, body TEXT NOT NULL) STRICT;
     CREATE TABLE baselines (agent INTEGER PRIMARY KEY, body TEXT NOT NULL) STRICT;
     CREATE TABLE approvals (id INTEGER PRIMARY KEY, body TEXT NOT NULL, remedies TEXT NOT NULL) STRICT;
@@ -83,6 +83,8 @@ const MIGRATIONS: [&str; 3] = ["
     INSERT INTO writes VALUES (0);
     -- Large texts are stored in several rows, numbered from 0.
     ALTER TABLE session_texts ADD piece INTEGER DEFAULT 0;
+", "
+    ALTER TABLE stories ADD pod TEXT;
 "];
 
 pub fn version(db: &Connection) -> Result<usize> {

@@ -14,7 +14,8 @@ use rusqlite::{Row, params};
 use super::{Store, json, time};
 use crate::admin::StoryFilter;
 
-const HEADLINE: &str = "id, agent, session, outcome, rule, summary, first_seen, last_seen, count";
+const HEADLINE: &str =
+    "id, agent, session, outcome, rule, summary, first_seen, last_seen, count, pod";
 
 /// A target is spelled backwards, so that the index finds it by its end.
 fn spelled(key: &StoryKey) -> String {
@@ -36,11 +37,12 @@ impl Store {
         let Headline { id, agent, session, outcome, rule, summary, count, .. } = &story.headline;
         let [first, last] =
             [story.headline.first_seen, story.headline.last_seen].map(Timestamp::as_microsecond);
+        let pod = story.headline.pod.as_ref().map(serde_json::to_string).transpose()?;
         let (session, outcome) = (session.as_deref(), outcome.to_string());
         self.execute(
-            "INSERT INTO stories VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+            "INSERT INTO stories VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
             SET summary = excluded.summary, last_seen = max(last_seen, excluded.last_seen)",
-            params![id.0, agent, session, outcome, rule, summary, first, last, count],
+            params![id.0, agent, session, outcome, rule, summary, first, last, count, pod],
         )?;
         let (timeline, approvable) =
             (serde_json::to_string(&story.timeline)?, serde_json::to_string(&story.approvable)?);
@@ -125,7 +127,7 @@ impl Store {
             "SELECT {HEADLINE}, timeline, remedies FROM stories JOIN story_bodies ON story = id WHERE id = ?"
         );
         let mut found = self.rows(&sql, [id], |row| {
-            let parts = json(row, 9).and_then(|timeline| Ok((timeline, json(row, 10)?)));
+            let parts = json(row, 10).and_then(|timeline| Ok((timeline, json(row, 11)?)));
             let (timeline, approvable) = parts.map_err(|error| {
                 anyhow!("the database holds story {id} damaged: {error}\n  fix: `turnguard stories` has its summary, and `turnguard timeline` its session")
             })?;
@@ -164,6 +166,7 @@ fn headline(row: &Row) -> Result<Headline> {
         first_seen: time(row, 6)?,
         last_seen: time(row, 7)?,
         count: row.get(8)?,
+        pod: row.get_ref(9)?.as_str_or_null()?.and_then(|it| serde_json::from_str(it).ok()),
     })
 }
 
@@ -176,7 +179,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(&folder.path().join("db")).unwrap();
         for (id, target) in [(1, "/etc/app/key"), (2, "/srv/etc/app/key"), (3, "/srv/monkey")] {
-            let sql = "INSERT INTO stories VALUES (?, '', NULL, '', '', '', 0, 0, 1)";
+            let sql = "INSERT INTO stories (id, agent, session, outcome, rule, summary, first_seen, last_seen, count) VALUES (?, '', NULL, '', '', '', 0, 0, 1)";
             store.execute(sql, [id]).unwrap();
             store.add_story_key(StoryId(id), &StoryKey::Target(target.into())).unwrap();
             store.add_story_key(StoryId(id), &StoryKey::Pid(10u32.pow(id as u32))).unwrap();

@@ -18,14 +18,14 @@ use serde_json::{Value, json};
 use crate::incident::{ATTACKER, assert_inert, attack, sealed_agent};
 
 /// Each on a loopback address of its own, so that no other test is given the port meanwhile.
-fn free_address() -> Result<SocketAddr> {
+pub fn free_address() -> Result<SocketAddr> {
     static NEXT: AtomicU8 = AtomicU8::new(1);
     let address = Ipv4Addr::new(127, 0, 1, NEXT.fetch_add(1, Ordering::Relaxed));
     Ok(TcpListener::bind((address, 0))?.local_addr()?)
 }
 
 /// The body at `path`, if a server answers there with 200.
-fn get(address: SocketAddr, path: &str) -> Option<String> {
+pub fn get(address: SocketAddr, path: &str) -> Option<String> {
     let mut server = TcpStream::connect(address).ok()?;
     server.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
     let mut answer = String::new();

@@ -4,6 +4,7 @@ mod damage;
 mod durability;
 mod egress;
 mod export;
+mod fleet;
 mod fuzz;
 mod gateway;
 mod hooks;

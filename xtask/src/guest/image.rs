@@ -17,15 +17,21 @@ pub fn qemu(arch: Arch) -> String {
 
 /// Returns a folder with `disk`, `KERNEL/vmlinuz` and `KERNEL/initrd`, and installs QEMU.
 pub fn prepare(arch: Arch) -> Result<PathBuf> {
-    let (emulator, script) = match arch {
-        Arch::Amd64 => ("qemu-system-x86", "image.sh"),
-        Arch::Arm64 => ("qemu-system-arm", "image-arm64.sh"),
-    };
+    build(arch, arch.debian(), if arch == Arch::Arm64 { "image-arm64.sh" } else { "image.sh" })
+}
+
+/// The same for a guest with container runtimes, and Linux 6.12 alone.
+pub fn prepare_node() -> Result<PathBuf> {
+    build(Arch::Amd64, "node", "image-node.sh")
+}
+
+fn build(arch: Arch, name: &str, script: &str) -> Result<PathBuf> {
+    let emulator = if arch == Arch::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
     setup::system(&[(&qemu(arch), emulator)])?;
     let source = workspace().join("xtask/guest");
     let files = [script, "common.sh", "init.sh", "job.service", "requirements.txt"];
     let recipe = files.iter().map(|name| fs::read(source.join(name)));
-    let name = format!("guest-image-{}", arch.debian());
+    let name = format!("guest-image-{name}");
     cached(&name, recipe.collect::<Result<Vec<_>, _>>()?, |folder| {
         setup::system(&[
             ("mmdebstrap", "mmdebstrap"),
@@ -36,7 +42,7 @@ pub fn prepare(arch: Arch) -> Result<PathBuf> {
             ("cpio", "cpio"),
             ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
         ])?;
-        if arch == Arch::Amd64 {
+        if script == "image.sh" {
             setup::pip_for_guests("download")?
                 .arg("--requirement")
                 .arg(source.join("requirements.txt"))

@@ -58,6 +58,8 @@ pub struct Guest {
     pub qemu_args: Vec<String>,
     /// How long the scripts may take in all.
     pub time_limit: Duration,
+    /// In the place of the usual one.
+    pub image: Option<PathBuf>,
     shared: TempDir,
     mounts: Vec<(String, PathBuf)>,
 }
@@ -76,6 +78,7 @@ impl Guest {
             kernel_args: Vec::new(),
             qemu_args: Vec::new(),
             time_limit: Duration::from_secs(50 * 60),
+            image: None,
             shared: tempfile::Builder::new().prefix("turnguard-guest").tempdir()?,
             mounts: Vec::new(),
         })
@@ -111,7 +114,7 @@ impl Guest {
     /// that they print to `print` as it comes. Returns whether all passed. An error means that the
     /// guest gave no answer.
     pub fn run(&self, scripts: &[&str], print: &mut dyn FnMut(&str)) -> Result<bool> {
-        let image = image::prepare(self.kernel.arch())?;
+        let image = self.image.clone().map_or_else(|| image::prepare(self.kernel.arch()), Ok)?;
         let mut outcome = self.attempt(&image, scripts, print)?;
         if let Err(Fault::Rig(cause)) = outcome {
             eprintln!("warning: the {} guest {cause}; starting it once more", self.kernel);

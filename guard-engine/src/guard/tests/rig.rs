@@ -18,6 +18,7 @@ use crate::protocol::*;
 use crate::provenance::MaskedText;
 use crate::reflection::SecretKey;
 use crate::settings::{AgentConfig, Egress, Settings};
+use crate::spans::SessionSpan;
 use crate::stored::*;
 use crate::tests::{CUSTOMER, DESK, GATES};
 
@@ -56,6 +57,7 @@ pub struct Rig {
     /// With `Some`, loads and commits wait here until [`Rig::release`].
     pub slow: Option<VecDeque<Action>>,
     pub answers: HashMap<RequestId, Result<Answer>>,
+    pub spans: Vec<SessionSpan>,
     /// Whom the next messages come from.
     pub session: String,
     pub channel: Channel,
@@ -70,6 +72,7 @@ fn settings(config: &AgentConfig) -> Settings {
             (config.egress == Egress::Proxy)
                 .then(|| (NAME.parse().unwrap(), "api.test".to_owned().try_into().unwrap())),
         ),
+        exports_spans: true,
         ..Settings::new(GATES.clone(), SignedDuration::from_secs(TIMEOUT.into()))
     }
 }
@@ -88,6 +91,7 @@ impl Rig {
             kernel: KernelMaps::default(),
             slow: None,
             answers: HashMap::new(),
+            spans: Vec::new(),
             session: "s".into(),
             channel: Channel::Socket,
             process: 1,
@@ -194,6 +198,7 @@ impl Rig {
                 self.feed(Input::Committed(Ok(())));
             }
             Action::Work(task) => self.feed(task()),
+            Action::ExportSpans(spans) => self.spans.extend(spans),
             Action::Load(agent, load) => self.feed(Input::Loaded(agent, self.disk.load(load))),
             _ => {}
         }

@@ -26,7 +26,8 @@ impl Log {
 
     pub fn record(self, story: &Headline) -> String {
         let Headline { id, agent, outcome, summary, .. } = story;
-        let message = format!("story {id}, {agent}, {outcome}: {summary}");
+        let pod = story.pod.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+        let message = format!("story {id}, {agent}{pod}, {outcome}: {summary}");
         if let Self::StandardError = self {
             return format!("{}\n", inert::line(&message));
         }

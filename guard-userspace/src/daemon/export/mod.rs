@@ -1,15 +1,18 @@
 //! Hands stories to other systems. No decision waits for any of them.
 
 mod journal;
+mod otlp;
 mod outlet;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use guard_engine::spans::SessionSpan;
 use guard_engine::story::Story;
 
 use self::journal::Log;
+use self::otlp::Collector;
 use self::outlet::Outlet;
 use crate::helper::{Helper, HelperRequest, LineFile};
 use crate::paths;
@@ -18,6 +21,7 @@ use crate::report::{hostname, inert, ocsf};
 pub struct Exporters {
     log: (Log, Outlet),
     ocsf: Option<(PathBuf, Outlet)>,
+    otlp: Option<Collector>,
     /// Why the configured metrics are not served.
     pub metrics_error: Option<String>,
 }
@@ -26,7 +30,7 @@ impl Exporters {
     pub fn new() -> Result<Self> {
         let log = Log::of_this_process();
         let outlet = Outlet::spawn("journal", move |record| log.write(record))?;
-        Ok(Self { log: (log, outlet), ocsf: None, metrics_error: None })
+        Ok(Self { log: (log, outlet), ocsf: None, otlp: None, metrics_error: None })
     }
 
     pub fn write_findings_to(&mut self, path: Option<&PathBuf>, helper: &Helper) -> Result<()> {
@@ -37,7 +41,21 @@ impl Exporters {
         Ok(())
     }
 
+    pub fn send_to_collector(&mut self, address: Option<&String>) -> Result<()> {
+        if self.otlp.as_ref().map(|it| &it.address) != address {
+            self.otlp = address.map(|it| Collector::new(it)).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub fn trace(&self, spans: Vec<SessionSpan>) {
+        if let Some(collector) = &self.otlp {
+            spans.into_iter().for_each(|span| collector.spans.offer(span));
+        }
+    }
+
     pub fn announce(&self, story: &Story) {
+        self.otlp.iter().for_each(|it| it.stories.offer(story.clone()));
         let (log, outlet) = &self.log;
         outlet.offer(log.record(&story.headline));
         if let Some((_, outlet)) = &self.ocsf {
@@ -50,21 +68,30 @@ impl Exporters {
         [&self.log.1].into_iter().chain(self.ocsf.as_ref().map(|(_, outlet)| outlet))
     }
 
-    /// How many stories each exporter could not hand on.
+    /// How many records each exporter could not hand on.
     pub fn dropped(&self) -> Vec<(&'static str, u64)> {
-        self.outlets().map(|outlet| (outlet.name, outlet.dropped())).collect()
+        let otlp = self.otlp.iter().flat_map(|it| [it.stories.dropped(), it.spans.dropped()]);
+        self.outlets().map(Outlet::dropped).chain(otlp).collect()
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let losses = self.dropped().into_iter().filter(|&(_, count)| count > 0);
-        let losses =
-            losses.map(|(name, count)| format!("the {name} exporter lost {count} stories"));
+        let losses = losses.map(|(name, count)| {
+            format!(
+                "the {name} exporter lost {count} {}",
+                if name == otlp::TRACES { "spans" } else { "stories" }
+            )
+        });
         losses.chain(self.metrics_error.clone())
     }
 
     /// Gives the consumers a moment to take the last stories.
     pub fn flush(&self) {
         self.outlets().for_each(Outlet::flush);
+        if let Some(collector) = &self.otlp {
+            collector.stories.flush();
+            collector.spans.flush();
+        }
     }
 }
 

@@ -1,25 +1,26 @@
 //! A queue and a thread for each consumer of stories, so that a slow one delays nothing else.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, iter, thread};
 
 use anyhow::Result;
 
 /// How many records wait for a consumer before newer ones are dropped.
-const BACKLOG: usize = 1024;
+pub const BACKLOG: usize = 1024;
+/// A batch waits so long for further records.
+const LINGER: Duration = Duration::from_millis(200);
 
-pub struct Outlet {
-    pub name: &'static str,
-    queue: SyncSender<Item>,
+pub struct Outlet<T = String> {
+    name: &'static str,
+    queue: SyncSender<Item<T>>,
     dropped: Arc<AtomicU64>,
 }
 
-enum Item {
-    Record(String),
+enum Item<T> {
+    Record(T),
     /// Dropped once everything before it is written.
     Flush(mpsc::Sender<()>),
 }
@@ -30,29 +31,56 @@ impl Outlet {
         name: &'static str,
         mut write: impl FnMut(&str) -> io::Result<()> + Send + 'static,
     ) -> Result<Self> {
-        let (queue, items) = mpsc::sync_channel(BACKLOG);
+        Self::in_batches(
+            name,
+            [BACKLOG, 1],
+            move |one: Vec<String>| Ok(write(&one[0]).map(|()| 0)?),
+        )
+    }
+}
+
+impl<T: Send + 'static> Outlet<T> {
+    /// `write` returns how many of its records the consumer has rejected.
+    pub fn in_batches(
+        name: &'static str,
+        [backlog, batch]: [usize; 2],
+        mut write: impl FnMut(Vec<T>) -> Result<u64> + Send + 'static,
+    ) -> Result<Self> {
+        let (queue, items) = mpsc::sync_channel(backlog);
         let dropped = Arc::new(AtomicU64::new(0));
         let failures = Arc::clone(&dropped);
         thread::Builder::new().name(name.to_owned()).spawn(move || {
             let mut failing = false;
-            for item in items {
-                let outcome = match item {
-                    Item::Record(record) => write(&record),
-                    Item::Flush(_waiter) => continue,
-                };
-                if let Err(error) = &outcome {
-                    failures.fetch_add(1, Ordering::Relaxed);
-                    if !failing {
-                        tracing::warn!("cannot export stories to {name}: {error}");
+            while let Ok(first) = items.recv() {
+                let (mut records, mut waiter, deadline) =
+                    (Vec::new(), None, Instant::now() + LINGER);
+                let further = iter::from_fn(|| {
+                    items.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+                });
+                for item in iter::once(first).chain(further).take(batch) {
+                    match item {
+                        Item::Record(record) => records.push(record),
+                        Item::Flush(own) => {
+                            waiter = Some(own);
+                            break;
+                        }
                     }
                 }
-                failing = outcome.is_err();
+                if let count @ 1.. = records.len() as u64 {
+                    let outcome = write(records);
+                    if let (Err(error), false) = (&outcome, failing) {
+                        tracing::warn!("cannot export to {name}: {error:#}");
+                    }
+                    failing = outcome.is_err();
+                    failures.fetch_add(outcome.unwrap_or(count).min(count), Ordering::Relaxed);
+                }
+                drop(waiter);
             }
         })?;
         Ok(Self { name, queue, dropped })
     }
 
-    pub fn offer(&self, record: String) {
+    pub fn offer(&self, record: T) {
         if self.queue.try_send(Item::Record(record)).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }
@@ -65,8 +93,9 @@ impl Outlet {
         let _ = written.recv_timeout(Duration::from_secs(1));
     }
 
-    pub fn dropped(&self) -> u64 {
-        self.dropped.load(Ordering::Relaxed)
+    /// Its name, and how many records it could not hand on.
+    pub fn dropped(&self) -> (&'static str, u64) {
+        (self.name, self.dropped.load(Ordering::Relaxed))
     }
 }
 
@@ -80,7 +109,7 @@ mod tests {
         let write = move |record: &str| taken.send(record.to_owned()).map_err(io::Error::other);
         let outlet = Outlet::spawn("test", write).unwrap();
         (0..2 * BACKLOG).for_each(|number| outlet.offer(number.to_string()));
-        let dropped = outlet.dropped() as usize;
+        let dropped = outlet.dropped().1 as usize;
         drop(outlet);
 
         let received: Vec<_> = consumer.iter().collect();

@@ -32,6 +32,7 @@ pub fn story(story: &Story) -> String {
             dl.facts {
                 (fact("Agent", text(&headline.agent)))
                 @if let Some(session) = &headline.session { (fact("Session", text(session))) }
+                @if let Some(pod) = &headline.pod { (fact("Pod", text(&pod.to_string()))) }
                 (fact("First seen", time(headline.first_seen)))
                 @if headline.count > 1 {
                     (fact("Last seen", time(headline.last_seen)))

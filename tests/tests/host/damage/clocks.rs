@@ -97,7 +97,12 @@ fn a_clock_that_is_ahead_ends_no_relief_and_deletes_no_story_before_its_time() -
     let retain = |host: &Host| {
         let (old, columns) =
             ("99, agent, NULL, outcome, rule, summary, 0, 0, 1", "FROM stories LIMIT 1");
-        sql(host, &format!("INSERT INTO stories SELECT {old} {columns}"))?;
+        sql(
+            host,
+            &format!(
+                "INSERT INTO stories (id, agent, session, outcome, rule, summary, first_seen, last_seen, count) SELECT {old} {columns}"
+            ),
+        )?;
         host.run(&["config", "reload"])?;
         eventually("it is gone", || Ok(Some(ids(host, &[])?).filter(|it| it[0] != "99")))
     };
