@@ -15,7 +15,8 @@ pub const AGENT_LABEL: &str = "turnguard/agent";
 pub const BASELINE_LABEL: &str = "turnguard/baseline";
 pub const BASELINE_KEY: &str = "baseline.toml";
 pub const SIGNATURE_KEY: &str = "baseline.toml.sig";
-const CONTAINERS_ANNOTATION: &str = "turnguard/containers";
+/// It lists the exceptions, so that a misspelled name leaves nothing unguarded.
+const UNGUARDED_ANNOTATION: &str = "turnguard/unguarded";
 const WORKSPACE_ANNOTATION: &str = "turnguard/workspace";
 
 /// Where a story happened.
@@ -72,9 +73,9 @@ impl Container {
     pub fn of(facts: ContainerFacts) -> Option<Result<Self>> {
         let ContainerFacts { id, pod, labels, annotations, cgroups_path } = facts;
         let label = labels.get(AGENT_LABEL)?;
-        let listed = annotations.get(CONTAINERS_ANNOTATION).filter(|it| !it.trim().is_empty());
+        let listed = annotations.get(UNGUARDED_ANNOTATION);
         if listed.is_some_and(|all| {
-            all.split(',').all(|it| !it.trim().eq_ignore_ascii_case(&pod.container))
+            all.split(',').any(|it| it.trim().eq_ignore_ascii_case(&pod.container))
         }) {
             return None;
         }
@@ -151,7 +152,7 @@ mod tests {
     ) -> Option<Result<Container>> {
         let pod = Pod { namespace: "team".into(), container: "app".into(), ..Pod::default() };
         let labels = &BTreeMap::from_iter(label.map(|it| (AGENT_LABEL.into(), it.into())));
-        let annotations = &[(CONTAINERS_ANNOTATION.into(), listed.into())].into();
+        let annotations = &[(UNGUARDED_ANNOTATION.into(), listed.into())].into();
         Container::of(ContainerFacts { id: "c1", pod, labels, annotations, cgroups_path })
     }
 
@@ -167,11 +168,12 @@ mod tests {
     }
 
     #[test]
-    fn a_container_is_left_alone_without_the_label_or_if_others_are_listed() {
+    fn a_container_is_left_alone_without_the_label_or_if_it_is_listed() {
         assert!(
-            container(None, "", "/c1").is_none() && container(Some("bot"), "mesh", "/c1").is_none()
+            container(None, "", "/c1").is_none()
+                && container(Some("bot"), "mesh, App", "/c1").is_none()
         );
-        assert!(container(Some("bot"), "mesh, App", "/c1").is_some());
+        assert!(container(Some("bot"), "mesh, ap", "/c1").is_some());
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub struct Settings {
     /// The agents that `[[grants]]` and `[[secrets]]` name, which need an id before they first run.
     pub granted: Vec<AgentName>,
     pub secret_hosts: Vec<(AgentName, SecretHost)>,
+    /// The host and port of a company's proxy.
+    pub upstream_proxy: Option<(String, u16)>,
     pub credential_addresses: Vec<IpAddr>,
     pub readers: Vec<User>,
     pub call_timeout: SignedDuration,
@@ -70,6 +72,7 @@ impl Settings {
             readers,
             call_timeout,
             gates,
+            upstream_proxy: None,
             exports_spans: false,
         }
     }

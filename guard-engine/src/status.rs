@@ -54,15 +54,15 @@ pub enum EffectCoverage {
 }
 
 pub const HOLDS_WITHOUT_LSM: [&str; 4] = [
-    "children stay guarded",
+    "children stay guarded, up to max_tasks",
     "TCP, UDP and DNS",
-    "reading the credentials of homes and workspaces",
+    "reading the credentials that were found in homes and workspaces, on local filesystems",
     "writing into a home's start-up files",
 ];
 pub const BEST_EFFORT_WITHOUT_LSM: [&str; 5] = [
     "other files, and creating, renaming or removing any",
     "programs",
-    "Unix sockets and ping",
+    "Unix sockets, ping and source routes",
     "signals, tracing and mounts",
     "enrolling a unit or a container, and a container's credentials",
 ];

@@ -236,6 +236,9 @@ impl Config {
             agents: self.agents.clone(),
             granted: self.granted().map(str::parse).collect::<Result<_>>()?,
             secret_hosts: hosts.collect(),
+            upstream_proxy: self.egress.upstream()?.and_then(|it| {
+                Some((guard_engine::egress::host_of(it.host_str()?)?, it.port_or_known_default()?))
+            }),
             credential_addresses: [
                 &kernel::CREDENTIAL_ADDRESSES[..],
                 &self.kernel.credential_addresses,

@@ -7,9 +7,13 @@ use anyhow::{Context, Result};
 use guard_common::label::Actor;
 use guard_engine::ids::TreeId;
 use guard_engine::pods::Container;
+use procfs::process::Process;
 use sha2::{Digest, Sha256};
 
 use crate::{files, paths};
+
+/// The chart sets it to the node's name.
+const NODE_VARIABLE: &str = "TURNGUARD_NODE";
 
 pub fn read() -> Result<Vec<Container>> {
     match fs::read(paths::containers()) {
@@ -18,12 +22,27 @@ pub fn read() -> Result<Vec<Container>> {
     }
 }
 
-pub fn write(containers: &[Container]) -> Result<()> {
-    Ok(files::replace_private(&paths::containers(), &serde_json::to_vec(containers)?, false)?)
+/// Says whether the list has changed. During an upgrade, two plugins share it.
+pub fn change(edit: impl FnOnce(&mut Vec<Container>)) -> Result<bool> {
+    let folder = fs::File::open(paths::node_folder())?;
+    folder.lock()?;
+    let before = read().unwrap_or_default();
+    let mut after = before.clone();
+    edit(&mut after);
+    if after != before {
+        files::replace_private(&paths::containers(), &serde_json::to_vec(&after)?, false)?;
+    }
+    Ok(after != before)
 }
 
 /// The same after a restart of the daemon.
 pub fn tree(container: &Container) -> TreeId {
     let digest = Sha256::digest(&container.id);
     TreeId(Actor::new_tree(digest[..8].iter().fold(0, |all, &it| all << 8 | u64::from(it)), false))
+}
+
+/// Pods have the sockets' folder, and root in a pod is not the node's root. A process that cannot be read counts as a pod's.
+pub fn is_in_pod(pid: i32) -> bool {
+    let numbers = || Process::new(pid).ok()?.status().ok()?.nspid;
+    std::env::var_os(NODE_VARIABLE).is_some() && numbers().is_none_or(|it| it.len() > 1)
 }

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use uzers::os::unix::UserExt;
 
 use crate::paths;
 
-/// A statically linked glibc can crash when it loads the host's NSS modules, so such a build knows local users only.
+/// A statically linked glibc can crash when it loads the host's NSS modules, so such a build asks `getent`.
 const HAS_NSS: bool = !cfg!(target_feature = "crt-static");
 
 /// The package creates it.
@@ -34,21 +35,29 @@ pub fn egress_account() -> Option<(u32, u32)> {
 
 /// The accounts in `/etc/passwd`. Listing those of a directory service could take minutes.
 pub fn local() -> Vec<uzers::User> {
+    accounts(&fs::read("/etc/passwd").unwrap_or_default())
+}
+
+fn accounts(lines: &[u8]) -> Vec<uzers::User> {
     let account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
         [name, _, uid, gid, _, home, _] => {
             Some(uzers::User::new(uid.parse().ok()?, name, gid.parse().ok()?).with_home_dir(home))
         }
         _ => None,
     };
-    let bytes = fs::read("/etc/passwd").unwrap_or_default();
-    String::from_utf8_lossy(&bytes).lines().filter_map(account).collect()
+    String::from_utf8_lossy(lines).lines().filter_map(account).collect()
+}
+
+fn from_getent(key: &str) -> Option<uzers::User> {
+    accounts(&Command::new("/usr/bin/getent").args(["--", "passwd", key]).output().ok()?.stdout)
+        .pop()
 }
 
 fn by_uid(uid: u32) -> Option<uzers::User> {
     if HAS_NSS {
         uzers::get_user_by_uid(uid)
     } else {
-        local().into_iter().find(|it| it.uid() == uid)
+        local().into_iter().find(|it| it.uid() == uid).or_else(|| from_getent(&uid.to_string()))
     }
 }
 
@@ -56,7 +65,7 @@ fn by_name(name: &str) -> Option<uzers::User> {
     if HAS_NSS {
         uzers::get_user_by_name(name)
     } else {
-        local().into_iter().find(|it| it.name() == name)
+        local().into_iter().find(|it| it.name() == name).or_else(|| from_getent(name))
     }
 }
 
@@ -84,6 +93,7 @@ mod tests {
     #[test]
     fn the_name_service_and_the_local_file_agree_on_root() {
         let root = local().into_iter().find(|user| user.uid() == 0).unwrap();
+        assert_eq!(from_getent("0").unwrap().home_dir(), root.home_dir());
         assert_eq!(
             (id("root"), name(0), home(0)),
             (Some(0), "root".into(), Some(root.home_dir().into()))

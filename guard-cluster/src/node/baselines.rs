@@ -73,6 +73,12 @@ impl NodeBaselines {
             };
             let state = (map.resource_version(), served.insert(agent.clone()));
             if self.tried.get(&uid).is_none_or(|it| it.0 != state) {
+                // An import would introduce its agent, past the limit of names that a namespace has.
+                ask::<serde_json::Value>(Request::FollowContainers).await?;
+                let Status { agents, .. } = ask(Request::Status).await?;
+                if agents.iter().all(|it| it.name != agent.as_str()) {
+                    continue;
+                }
                 let error = if state.1 {
                     import(&map, &agent).await.err()
                 } else {

@@ -1,7 +1,8 @@
 //! Runs the daemon as a child, as systemd does on other hosts.
 
 use std::convert::Infallible;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
@@ -40,7 +41,10 @@ pub async fn prepare(args: &NodeArgs) -> Result<()> {
         config.proxied().is_empty(),
         "pods cannot have the egress proxy\n  fix: take `egress` and `secrets` out of the chart's value `config`"
     );
-    Ok(fs::write(paths::config(), text)?)
+    // Kubernetes makes the folder writable by all, and the helper does as root what this file says.
+    let folder = paths::config().with_file_name("");
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    Ok(turnguard::files::replace_private(&paths::config(), text.as_bytes(), false)?)
 }
 
 pub async fn keep_running(node: &ClusterNode, running: &mut Option<Child>) -> Result<Infallible> {

@@ -7,6 +7,7 @@ mod health;
 
 use std::convert::Infallible;
 use std::fs;
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -62,8 +63,7 @@ struct ClusterNode {
 
 pub async fn run(args: NodeArgs) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    host::install(args.enforce)?;
-    daemon::prepare(&args).await?;
+    let prepared = async { host::install(args.enforce).and(daemon::prepare(&args).await) }.await;
     let client = Client::try_default().await.context("cannot use the pod's service account")?;
     let (store, writer) = reflector::store();
     let node = Arc::new(ClusterNode {
@@ -74,20 +74,36 @@ pub async fn run(args: NodeArgs) -> Result<()> {
         changed: Notify::new(),
     });
     let mut running = None;
-    let Err(error) = tokio::select! {
-        _ = terminate.recv() => {
-            daemon::stop(running).await?;
-            return if uninstall::is_under_way(client, &node.args.daemon_set).await? { host::clean() } else { Ok(()) };
+    let work = async {
+        if let Err(error) = prepared {
+            // A pod that has crashed would not be there to clean its node at a removal. So it stays, and is never ready.
+            eprintln!("error: {error:#}");
+            return pending().await;
         }
-        failed = daemon::keep_running(&node, &mut running) => failed,
-        failed = keep_plugin() => failed,
-        failed = serve_plugin(&node) => failed,
-        failed = watch(&node, client.clone(), writer) => failed,
-        failed = follow_changes(&node) => failed,
-        failed = node.events.follow_stories() => failed,
-        failed = health::serve(Arc::clone(&node)) => failed,
+        tokio::select! {
+            failed = daemon::keep_running(&node, &mut running) => failed,
+            failed = keep_plugin() => failed,
+            failed = serve_plugin(&node) => failed,
+            failed = watch(&node, client.clone(), writer) => failed,
+            failed = follow_changes(&node) => failed,
+            failed = node.events.follow_stories() => failed,
+        }
     };
-    Err(error)
+    tokio::select! {
+        _ = terminate.recv() => {}
+        Err(error) = work => return Err(error),
+        Err(error) = health::serve(Arc::clone(&node)) => return Err(error),
+    }
+    daemon::stop(running).await?;
+    // The kubelet ends this when its patience does.
+    loop {
+        match uninstall::is_under_way(client.clone(), &node.args.daemon_set).await {
+            Ok(true) => return host::clean(),
+            Ok(false) => return Ok(()),
+            Err(error) => eprintln!("warning: cannot tell a removal from an upgrade: {error:#}"),
+        }
+        sleep(RETRY).await;
+    }
 }
 
 async fn keep_plugin() -> Result<Infallible> {

@@ -25,6 +25,8 @@ const SOCKET: &str = "/var/run/nri/nri.sock";
 const SOCKET_VARIABLE: &str = "NRI_PLUGIN_SOCKET";
 /// A plugin stays so long after another has taken over, which is more than the runtime takes to use that one.
 const HANDOVER: Duration = Duration::from_secs(5);
+/// The runtime takes less than this to create a container.
+const CREATION: Duration = Duration::from_secs(300);
 /// As containerd and CRI-O name it.
 const IMAGE_ANNOTATIONS: [&str; 2] =
     ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
@@ -88,7 +90,6 @@ pub fn serve() -> Result<()> {
 
 #[derive(Default)]
 struct NriPlugin {
-    containers: Vec<Container>,
     /// What has come so far of the runtime's first list.
     listed: SynchronizeRequest,
     claim: Option<PluginClaim>,
@@ -117,6 +118,12 @@ fn as_agent(pod: &PodSandbox, container: &NriContainer) -> Option<Result<Contain
     })
 }
 
+fn add(all: &mut Vec<Container>, container: Container) {
+    if all.iter().all(|it| it.id != container.id) {
+        all.push(container);
+    }
+}
+
 impl NriPlugin {
     fn respond(&mut self, request: &RpcRequest) -> RpcResponse {
         let failure = |code, message| RpcResponse {
@@ -136,7 +143,13 @@ impl NriPlugin {
     ) -> Result<Option<Vec<u8>>> {
         let payload = &payload[..];
         Ok(Some(match &**method {
-            "Configure" => ConfigureResponse { events: EVENTS }.encode_to_vec(),
+            "Configure" => {
+                // An older runtime sends no first list to a plugin that it has started.
+                if is_started_by_runtime() {
+                    self.claim = Some(PluginClaim::take()?);
+                }
+                ConfigureResponse { events: EVENTS }.encode_to_vec()
+            }
             "Synchronize" => {
                 self.listed.more = false;
                 self.listed.merge(payload)?;
@@ -163,15 +176,18 @@ impl NriPlugin {
         let agents = containers.iter().filter_map(|it| {
             as_agent(pods.iter().find(|pod| pod.id == it.pod_sandbox_id)?, it)?.ok()
         });
-        self.containers = agents.collect();
+        // The runtime can leave out a container that it is creating, which the plugin before this one has just listed.
+        let age =
+            paths::containers().metadata().and_then(|it| it.modified()).map(|it| it.elapsed());
+        let is_recent = matches!(age, Ok(Ok(age)) if age < CREATION);
+        containers::change(|all| {
+            all.retain(|_| is_recent);
+            agents.for_each(|it| add(all, it));
+        })?;
         self.claim = Some(PluginClaim::take()?);
-        self.publish();
+        // A pod that is away reads the list when it is back.
+        let _ = PluginNotice::Changed.send();
         Ok(SynchronizeResponse { more: false })
-    }
-
-    /// A pod that is away reads the list when it is back.
-    fn publish(&self) {
-        let _ = containers::write(&self.containers).and_then(|()| PluginNotice::Changed.send());
     }
 
     fn create(
@@ -181,15 +197,14 @@ impl NriPlugin {
     ) -> Result<Option<ContainerAdjustment>> {
         let Some(agent) = as_agent(pod, container) else { return Ok(None) };
         let enrolled = match agent {
-            Ok(agent) => {
-                self.containers.push(agent.clone());
-                containers::write(&self.containers)
-                    .and_then(|()| PluginNotice::Starting(agent).ask(patience))
-            }
+            Ok(agent) => containers::change(|all| add(all, agent.clone()))
+                .and_then(|_| PluginNotice::Starting(agent).ask(patience)),
             Err(error) if host::is_enforcing() => Err(error),
-            Err(error) => PluginNotice::Unguarded(describe(pod, container), format!("{error:#}"))
-                .send()
-                .map(drop),
+            Err(error) => {
+                let _ =
+                    PluginNotice::Unguarded(describe(pod, container), format!("{error:#}")).send();
+                return Ok(None);
+            }
         };
         if enrolled.is_err() && host::is_enforcing() {
             self.remove(&container.id);
@@ -214,8 +229,8 @@ impl NriPlugin {
 
     /// Returns the empty answer.
     fn remove(&mut self, id: &str) -> Vec<u8> {
-        if self.containers.extract_if(.., |it| it.id == id).count() > 0 {
-            self.publish();
+        if containers::change(|all| all.retain(|it| it.id != id)).unwrap_or(false) {
+            let _ = PluginNotice::Changed.send();
         }
         Vec::new()
     }

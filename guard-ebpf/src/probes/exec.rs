@@ -54,6 +54,9 @@ pub fn check(args: ProbeArgs) -> ProbeVerdict {
     );
     let verdict = path::judge(label, &PolicySnapshot::of(&label.identity.actor));
     note_program(label, binprm, file);
+    if verdict == ProbeVerdict::Deny {
+        forget_grant(label);
+    }
     verdict
 }
 
@@ -78,6 +81,12 @@ fn note_program(label: &mut Label, binprm: u64, file: u64) {
     }
     label.next_program = label.scratch.record.name;
     label.pending_dentries = [0, program_print(binprm)];
+}
+
+/// Without BPF LSM, a later script whose own check is skipped would take it over.
+#[inline(always)]
+fn forget_grant(label: &mut Label) {
+    (label.next_marks.grantee, label.next_marks.flags) = (0, 0);
 }
 
 #[inline(always)]
@@ -122,6 +131,8 @@ pub fn executed(args: ProbeArgs) {
     (identity.actor.role, identity.actor.program, identity.actor.flags) =
         (role, label.next_program, label.next_marks.actor_flags);
     label.next_program = 0;
+    forget_grant(label);
+    let identity = &mut label.identity;
     match role {
         role::CHANNEL | role::HOOK_SHELL => leave_calls(&mut identity.actor),
         role::RUNTIME | role::LAUNCHER => identity.runtime = identity.holder,

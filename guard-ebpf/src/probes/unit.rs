@@ -36,7 +36,9 @@ pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
         file_type::REGULAR,
     );
     path::gather_marks(blank, MAX_STEPS);
-    if blank.scratch.marks.flags & Marks::STARTER != 0 && is_root_owned(file) {
+    // In a container's own mounts, root owns whatever its image has.
+    let is_outside = || mounts(task) == mounts(member(task, Field::TaskRealParent));
+    if blank.scratch.marks.flags & Marks::STARTER != 0 && is_root_owned(file) && is_outside() {
         return ProbeVerdict::Allow;
     }
 
@@ -56,6 +58,11 @@ pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     } else {
         ProbeVerdict::Allow
     }
+}
+
+#[inline(always)]
+fn mounts(task: u64) -> u64 {
+    member(member(task, Field::TaskNsproxy), Field::NsproxyMnt)
 }
 
 /// Fills the ring of parts with the hash of each cgroup's name, and the ring beside it with that name's extension.

@@ -100,6 +100,10 @@ fn may_climb(part: &str) -> bool {
         || text.replace("\\x5c", "/").split(['/', '\\', ';']).any(|it| it.trim() == "..")
 }
 
+fn is_id(part: &str) -> bool {
+    part.len() >= SHORTEST_ID && part.bytes().all(|it| it.is_ascii_hexdigit() || it == b'-')
+}
+
 fn is_wildcard(part: &str) -> bool {
     part.starts_with('*')
 }
@@ -130,6 +134,7 @@ impl RequestPattern {
         let Some((same, rest)) = other.parts.split_at_checked(own.len()) else { return false };
         let fits = |(own, part): (&String, &String)| match &**own {
             "*" => !part.is_empty() && part != "**" && !may_climb(part),
+            "#" if is_id(part) => true,
             _ if own.contains('#') => own == part || Some(own) == numbered(part).as_ref(),
             _ => own == part,
         };
@@ -144,12 +149,13 @@ impl RequestPattern {
         if self.parts.iter().any(|it| may_climb(it)) {
             return self;
         }
+        // Where a read takes an id it mostly takes a name too. In a change, a name there may be another operation.
+        let any_id = if self.only_reads() { "*" } else { "#" };
         for part in &mut self.parts {
-            let is_made_of = |is: fn(&u8) -> bool| part.bytes().all(|it| is(&it) || it == b'-');
             if !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit()) {
                 *part = "#".into();
-            } else if part.len() >= SHORTEST_ID && is_made_of(u8::is_ascii_hexdigit) {
-                *part = "*".into();
+            } else if is_id(part) {
+                *part = any_id.into();
             }
         }
         let alike = Vec::from_iter(known.filter(|it| it.method == self.method));

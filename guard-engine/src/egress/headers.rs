@@ -3,23 +3,26 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-/// Servers show these to others, store them or route by them, and none authenticates by them.
-const NEVER_SECRET: [&str; 9] = [
-    "accept",
-    "content-",
-    "forwarded",
-    "host",
-    "origin",
-    "range",
-    "referer",
-    "user-agent",
-    "x-forwarded-",
+/// A header that authenticates has one of these in its name.
+const AUTHENTICATING: [&str; 9] = [
+    "auth",
+    "cookie",
+    "credential",
+    "key",
+    "passw",
+    "secret",
+    "session",
+    "token",
+    "websocket-protocol",
 ];
+/// Servers store these or show them, whatever else their name says.
+const NEVER_SECRET: [&str; 4] = ["authorit", "encryption", "idempoten", "meta-"];
 
 /// The header's value with the secret in its placeholder's place, if it has that, plainly or in Basic authentication.
 /// `name` is in lower case.
 pub fn fill_in(name: &str, value: &str, placeholder: &str, secret: &str) -> Option<String> {
-    if NEVER_SECRET.iter().any(|start| name.starts_with(start)) {
+    let has_one = |parts: &[&str]| parts.iter().any(|it| name.contains(it));
+    if !has_one(&AUTHENTICATING) || has_one(&NEVER_SECRET) {
         return None;
     }
     let filled = |text: &str| text.contains(placeholder).then(|| text.replace(placeholder, secret));
@@ -67,10 +70,10 @@ mod tests {
         let basic = |pair| format!("basic {}", STANDARD.encode(pair));
         assert_eq!(fill("x-api-key", "Bearer HERE").unwrap(), "Bearer s3cret");
         assert_eq!(fill("authorization", &basic("git:HERE")), Some(basic("git:s3cret")));
-        assert_eq!(
-            [fill("user-agent", "HERE"), fill("authorization", &basic("a:b"))],
-            [None, None]
-        );
+        assert_eq!(fill("authorization", &basic("a:b")), None);
+        for name in ["user-agent", "x-amz-meta-token", "idempotency-key", "dropbox-api-arg"] {
+            assert_eq!(fill(name, "HERE"), None, "{name}");
+        }
     }
 
     #[test]

@@ -71,7 +71,9 @@ impl Agent {
             | Target::Host { name: Some(text), .. }
             | Target::Proxied { host: text, .. } => vec![text],
             Target::Request(request) => {
-                vec![&mut request.method, &mut request.host, &mut request.path]
+                // Some services take their token in the path, and a rule then has the mask in its place.
+                mask_text(&self.secrets, &mut request.path, &mut BTreeSet::new());
+                vec![&mut request.method, &mut request.host]
             }
             _ => return,
         };

@@ -32,14 +32,9 @@ pub fn on_outbound(
     let (is_learning, is_enforced) = (agent.is_learning(host.now), agent.is_enforced(host));
     let (mut passage, judged) = sort(agent, host, client, outbound, stage);
     let Some((operation, target, fixed)) = judged else { return passage };
-    let mut effect = Effect {
-        operation,
-        target,
-        process: client.process.clone(),
-        ruling: Ruling::Learning,
-        blocked: false,
-        attempt: false,
-    };
+    let mut effect = effect_of(client, operation, target);
+    agent.mask(&mut effect);
+    let names_secret = effect.attempt;
     effect.ruling = match fixed {
         _ if stage == OutboundStage::AskedWithoutProxy && is_enforced => {
             Ruling::Fixed(FixedRule::ProxyDown)
@@ -50,7 +45,7 @@ pub fn on_outbound(
         None => Ruling::NoPrecedent,
     };
     effect.blocked = effect.ruling.denies() && is_enforced;
-    effect.attempt = effect.blocked;
+    effect.attempt = effect.blocked || names_secret;
     passage.teaches = effect.ruling == Ruling::Learning;
     if passage.teaches != (stage == OutboundStage::Done) {
         return passage;
@@ -64,7 +59,6 @@ pub fn on_outbound(
     }
     let key = agent.recorded_outbound.hasher().hash_one(key);
     if effect.ruling.denies() || agent.recorded_outbound.insert(key) {
-        agent.mask(&mut effect);
         passage.refusal = effect.blocked.then(|| refusal(&effect));
         let source = EventSource {
             agent: client.agent,
@@ -79,6 +73,17 @@ pub fn on_outbound(
     passage
 }
 
+fn effect_of(client: &ProxyClient, operation: Operation, target: Target) -> Effect {
+    Effect {
+        operation,
+        target,
+        process: client.process.clone(),
+        ruling: Ruling::Learning,
+        blocked: false,
+        attempt: false,
+    }
+}
+
 /// How the traffic is to be handled and, if there is one to judge, its effect with any fixed rule that it meets.
 fn sort(
     agent: &Agent,
@@ -90,11 +95,26 @@ fn sort(
     let (settings, name, baseline) = (&state.settings, &agent.record.name, agent.layers.in_force());
     let has_secret =
         |host: &str, port| settings.secret_hosts_of(name).any(|it| it.matches(host, port));
-    let has_rules = |host: &str, port| {
-        let mut all = baseline.footprints().map(|it| it.1).chain([baseline.runtime()]);
-        all.any(|it| it.requests_to(host, port).next().is_some())
+    let footprints = || baseline.footprints().map(|it| it.1).chain([baseline.runtime()]);
+    let has_rules =
+        |host: &str, port| footprints().any(|it| it.requests_to(host, port).next().is_some());
+    let may_connect = |host: &str, port| {
+        let (operation, target) = (Operation::Connect, Target::Proxied { host: host.into(), port });
+        let mut rules = footprints().chain(tree_hosts(agent, client)).flat_map(Footprint::rules);
+        let pattern = Pattern::Host(host.into(), port);
+        rules.any(|it| it.pattern == pattern)
+            || has_precedent(agent, client, &effect_of(client, operation, target))
     };
-    let connect = |host, port| Some((Operation::Connect, Target::Proxied { host, port }, None));
+    let connect = |host: String, port| {
+        // It would take the agent anywhere.
+        let is_upstream =
+            settings.upstream_proxy.as_ref().is_some_and(|it| (&it.0, it.1) == (&host, port));
+        Some((
+            Operation::Connect,
+            Target::Proxied { host, port },
+            is_upstream.then_some(FixedRule::PastProxy),
+        ))
+    };
     let mut passage = Passage::default();
     let judged = match outbound {
         Outbound::Host { host, port } => {
@@ -108,8 +128,9 @@ fn sort(
         Outbound::Request(request) => {
             let (host, port) = (&*request.host, request.port);
             passage.gets_secrets = has_secret(host, port);
-            // A secret that is given to a sealed agent must not close the host that it is for.
-            match has_rules(host, port) || (passage.gets_secrets && agent.is_learning(state.now)) {
+            // A secret that is given to a sealed agent must not close a host that it could reach.
+            let is_new = || agent.is_learning(state.now) || !may_connect(host, port);
+            match has_rules(host, port) || (passage.gets_secrets && is_new()) {
                 true => Some((Operation::Request, Target::Request(Box::new(request)), None)),
                 false => connect(request.host, port),
             }
@@ -186,6 +207,7 @@ fn refusal(effect: &Effect) -> String {
             "its egress proxy is down. An operator should see `systemctl status turnguard-egress`"
         }
         Ruling::Fixed(FixedRule::Fronting) => "a connection to one host named another",
+        Ruling::Fixed(FixedRule::PastProxy) => "another proxy would hide the real host",
         Ruling::Fixed(_) => "that address hands out credentials",
         _ if effect.operation == Operation::Reach => {
             "this name leads to an address inside the network, and that has no precedent"
@@ -203,7 +225,11 @@ fn refusal(effect: &Effect) -> String {
 /// Brings the ports that the kernel leads to the proxy in line with the baseline.
 pub fn follow_policy(agent: &mut Agent, host: &HostState) {
     let (name, settings) = (&agent.record.name, &host.settings);
-    let ports = || web_ports(agent.layers.in_force(), settings.secret_hosts_of(name));
+    let ports = || {
+        let mut ports = web_ports(agent.layers.in_force(), settings.secret_hosts_of(name));
+        ports.extend(settings.upstream_proxy.as_ref().map(|it| (it.1, true)));
+        ports
+    };
     agent.web_ports = settings.proxied_as(name).map(|_| ports()).unwrap_or_default();
     agent.recorded_outbound.clear();
 }

@@ -9,4 +9,4 @@ mod tests;
 
 pub use self::environment::{Secret, placeholder, secrets_among};
 pub use self::known::KnownSecrets;
-pub use self::scrub::{Scrubber, StreamScrubber};
+pub use self::scrub::{LONGEST_HOLD, Scrubber, StreamScrubber};

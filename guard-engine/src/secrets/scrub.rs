@@ -1,25 +1,34 @@
 //! Takes secrets out of a server's answer. Each byte of one becomes a star, so lengths and frames stay valid.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use bytes::Bytes;
 
 use super::spellings::spellings;
 
-/// A shorter start of a secret is not held back, since a stream that pauses there by chance would stall.
-const SHORTEST_HELD: usize = 4;
+/// What was held back is passed on after a pause of this length, so that a stream which waits for an answer goes on.
+pub const LONGEST_HOLD: Duration = Duration::from_millis(250);
 
 pub struct Scrubber {
     patterns: AhoCorasick,
-    texts: Vec<String>,
+    /// By a byte's value, whether a secret may have it.
+    alphabet: [bool; 256],
 }
 
 impl Scrubber {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let texts = Vec::from_iter(secrets.into_iter().flat_map(spellings));
         let patterns = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&texts);
-        Self { patterns: patterns.expect("the patterns are far below the library's limits"), texts }
+        let mut alphabet = std::array::from_fn(|byte| (byte as u8).is_ascii_alphanumeric());
+        for byte in texts.iter().flat_map(|it| it.bytes()).chain(*b"-_.~+/=%\\") {
+            alphabet[usize::from(byte)] = true;
+        }
+        Self {
+            patterns: patterns.expect("the patterns are far below the library's limits"),
+            alphabet,
+        }
     }
 
     /// `None` if it holds no secret.
@@ -30,14 +39,11 @@ impl Scrubber {
         Some(copy)
     }
 
-    /// How many of the last bytes may be the start of a secret.
+    /// How many of the last bytes may be the start of a secret. It does not compare them with one, or a client could
+    /// guess that byte by byte from where its answers are cut.
     fn unfinished(&self, bytes: &[u8]) -> usize {
-        let longest = self.texts.iter().filter_map(|text| {
-            let end = &bytes[bytes.len().saturating_sub(text.len() - 1)..];
-            let mut starts = memchr::memchr_iter(text.as_bytes()[0], end);
-            starts.find(|&at| text.as_bytes().starts_with(&end[at..])).map(|at| end.len() - at)
-        });
-        longest.max().unwrap_or(0)
+        let end = bytes.iter().rev().take(self.patterns.max_pattern_len().saturating_sub(1));
+        end.take_while(|&&it| self.alphabet[usize::from(it)]).count()
     }
 }
 
@@ -59,14 +65,18 @@ impl StreamScrubber {
         let all = if self.tail.is_empty() { chunk } else { [&self.tail, &*chunk].concat().into() };
         let all = self.scrubber.scrub(&all).map_or(all, Bytes::from);
         let tail = all.len() - self.scrubber.unfinished(&all);
-        let end = if all.len() - tail < SHORTEST_HELD { all.len() } else { tail.max(self.passed) };
+        let end = tail.max(self.passed);
         let start = std::mem::replace(&mut self.passed, end - tail);
         self.tail = all[tail..].to_vec();
         all.slice(start..end)
     }
 
-    /// What was held back, at the body's end.
-    pub fn finish(&mut self) -> Bytes {
-        Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.passed)..)
+    pub fn is_holding(&self) -> bool {
+        self.passed < self.tail.len()
+    }
+
+    /// What was held back, at the body's end or after [`LONGEST_HOLD`]. The rest of a secret that starts in it is still scrubbed.
+    pub fn release(&mut self) -> Bytes {
+        Bytes::copy_from_slice(&self.tail[std::mem::replace(&mut self.passed, self.tail.len())..])
     }
 }

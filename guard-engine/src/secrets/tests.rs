@@ -107,10 +107,24 @@ proptest! {
         let whole = scrubber.scrub(text.as_bytes()).unwrap();
         let mut stream = StreamScrubber::new(Arc::clone(&scrubber));
         let mut passed = Vec::from_iter(text.as_bytes().chunks(size).flat_map(|it| stream.push(it.to_vec().into())));
-        passed.extend(stream.finish());
-        prop_assert_eq!(passed.len(), text.len());
-        // Of each of the two spellings, at most three bytes get out.
-        prop_assert!(passed.iter().zip(&whole).filter(|(one, other)| one != other).count() <= 6);
-        prop_assert!(passed.ends_with(&secret.as_bytes()[..7]) && scrubber.scrub(&passed).is_none());
+        passed.extend(stream.release());
+        prop_assert_eq!(passed, whole);
+    }
+
+    #[test]
+    fn a_right_guess_is_cut_like_a_wrong_one(secret in "[a-z]{20}", length in 1..20_usize) {
+        let cut = |guess: &str| {
+            let mut stream = StreamScrubber::new(Arc::new(Scrubber::new([&*secret])));
+            [stream.push(format!("it is {guess}").into()).len(), stream.release().len()]
+        };
+        prop_assert_eq!(cut(&secret[..length]), cut(&"Z".repeat(length)));
+    }
+
+    #[test]
+    fn a_pause_gives_away_only_what_came_before_it(secret in "[a-z]{20}", at in 1..20_usize) {
+        let mut stream = StreamScrubber::new(Arc::new(Scrubber::new([&*secret])));
+        let (before, after) = (secret[..at].to_owned(), secret[at..].to_owned());
+        let passed = [stream.push(before.clone().into()), stream.release(), stream.push(after.into()), stream.release()];
+        prop_assert_eq!(passed.concat(), format!("{before:*<20}").into_bytes());
     }
 }

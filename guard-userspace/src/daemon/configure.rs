@@ -42,10 +42,14 @@ fn read(helper: &Helper, request: &HelperRequest) -> Result<(Config, Settings)> 
 
 /// With a warning, if it is the last valid one.
 pub fn read_at_start(helper: &Helper) -> Result<((Config, Settings), Option<String>)> {
-    let error = match read(helper, &HelperRequest::ReadConfiguration) {
-        Ok(read) => return Ok((read, None)),
-        Err(error) => error,
-    };
+    let newest = read(helper, &HelperRequest::ReadConfiguration);
+    newest.map(|read| (read, None)).or_else(|error| last_valid(helper, error))
+}
+
+fn last_valid(
+    helper: &Helper,
+    error: anyhow::Error,
+) -> Result<((Config, Settings), Option<String>)> {
     let warning = format!("the last valid configuration is in force: {error:#}");
     let last = read(helper, &HelperRequest::ReadLastValidConfiguration).map_err(|_| error)?;
     tracing::error!("{warning}");
@@ -66,7 +70,10 @@ pub async fn start(shared: &Shared) -> Result<()> {
             spawn_local(retry_probes(shared.clone()));
         }
     }
-    apply(shared, in_force(shared), false).await
+    let Err(error) = apply(shared, in_force(shared), false).await else { return Ok(()) };
+    let ((config, settings), warning) = last_valid(&shared.borrow().tracker.helper, error)?;
+    shared.borrow_mut().config_error = warning;
+    apply(shared, (Arc::new(config), settings), false).await
 }
 
 /// A configuration that is refused leaves the one in force as it is.

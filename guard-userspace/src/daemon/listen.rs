@@ -15,6 +15,7 @@ use guard_engine::ids::AgentId;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
 
+use crate::containers;
 use crate::helper::{Helper, HelperRequest};
 
 /// Of one client, on each socket.
@@ -90,6 +91,9 @@ impl Listener {
                     ClientKind::Tools(guarded.agent)
                 }
                 Some(Ok(Some(guarded))) => ClientKind::Agent(guarded.agent),
+                Some(Ok(None)) if peer.pid().is_some_and(containers::is_in_pod) => {
+                    ClientKind::Unknown
+                }
                 Some(Ok(None)) => ClientKind::User(peer.uid()),
                 Some(Err(_)) | None => ClientKind::Unknown,
             };

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use guard_engine::secrets::{Scrubber, StreamScrubber};
+use guard_engine::secrets::{LONGEST_HOLD, Scrubber, StreamScrubber};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
+use tokio::time::{Sleep, sleep};
 
 pub type ProxyBody = BoxBody<Bytes, hyper::Error>;
 
@@ -83,6 +84,8 @@ pub struct ScrubbedBody {
     body: Option<Incoming>,
     scrubber: Arc<Scrubber>,
     stream: StreamScrubber,
+    /// Since the server fell silent, with bytes held back.
+    pause: Option<Pin<Box<Sleep>>>,
     trailers: Option<HeaderMap>,
     /// A scrubbed body is as long as the original.
     size: SizeHint,
@@ -95,6 +98,7 @@ impl ScrubbedBody {
             body: Some(body).filter(|it| !it.is_end_stream()),
             scrubber: Arc::clone(scrubber),
             stream,
+            pause: None,
             trailers: None,
             size,
         }
@@ -111,17 +115,28 @@ impl Body for ScrubbedBody {
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let own = &mut *self;
         while let Some(body) = &mut own.body {
-            let bytes =
-                match ready!(Pin::new(body).poll_frame(context)).transpose()?.map(Frame::into_data)
-                {
-                    Some(Ok(bytes)) => own.stream.push(bytes),
-                    last => {
-                        own.trailers = last.and_then(|it| it.err()?.into_trailers().ok());
-                        own.trailers.iter_mut().for_each(|it| scrub_headers(it, &own.scrubber));
-                        own.body = None;
-                        own.stream.finish()
-                    }
-                };
+            let Poll::Ready(frame) = Pin::new(body).poll_frame(context) else {
+                if !own.stream.is_holding() {
+                    return Poll::Pending;
+                }
+                ready!(
+                    own.pause
+                        .get_or_insert_with(|| Box::pin(sleep(LONGEST_HOLD)))
+                        .as_mut()
+                        .poll(context)
+                );
+                return Poll::Ready(Some(Ok(Frame::data(own.stream.release()))));
+            };
+            own.pause = None;
+            let bytes = match frame.transpose()?.map(Frame::into_data) {
+                Some(Ok(bytes)) => own.stream.push(bytes),
+                last => {
+                    own.trailers = last.and_then(|it| it.err()?.into_trailers().ok());
+                    own.trailers.iter_mut().for_each(|it| scrub_headers(it, &own.scrubber));
+                    own.body = None;
+                    own.stream.release()
+                }
+            };
             if !bytes.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(bytes))));
             }
@@ -134,6 +149,6 @@ impl Body for ScrubbedBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.size.clone()
+        self.size
     }
 }

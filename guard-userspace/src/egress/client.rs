@@ -25,6 +25,10 @@ pub struct ClientConnection {
     client: Arc<Result<ProxyClient, Option<String>>>,
     /// Present if the kernel has led it here, and it takes the proxy for this host.
     pub destination: Option<SocketAddr>,
+    #[expect(
+        clippy::redundant_allocation,
+        reason = "the inner count is that of connections, and the outer that of clones"
+    )]
     _share: Arc<Arc<()>>,
 }
 

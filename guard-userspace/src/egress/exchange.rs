@@ -8,7 +8,7 @@ use anyhow::Result;
 use bytes::BytesMut;
 use guard_engine::effects::HttpRequest;
 use guard_engine::egress::{Outbound, effective_method, fill_in, host_of};
-use guard_engine::secrets::{Scrubber, StreamScrubber};
+use guard_engine::secrets::{LONGEST_HOLD, Scrubber, StreamScrubber};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
@@ -315,12 +315,20 @@ async fn pass_upgraded(
     };
     let receiving = async {
         let mut chunk = BytesMut::with_capacity(16 << 10);
-        while from_host.read_buf(&mut chunk).await? > 0 {
-            to_client.write_all(&stream.push(chunk.split().freeze())).await?;
+        loop {
+            let passed = tokio::select! {
+                biased;
+                read = from_host.read_buf(&mut chunk) => match read? {
+                    0 => break,
+                    _ => stream.push(chunk.split().freeze()),
+                },
+                () = tokio::time::sleep(LONGEST_HOLD), if stream.is_holding() => stream.release(),
+            };
+            to_client.write_all(&passed).await?;
             to_client.flush().await?;
             chunk.reserve(16 << 10);
         }
-        to_client.write_all(&stream.finish()).await?;
+        to_client.write_all(&stream.release()).await?;
         to_client.shutdown().await
     };
     Ok(tokio::try_join!(sending, receiving).map(drop)?)

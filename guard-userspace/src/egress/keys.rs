@@ -125,10 +125,12 @@ pub fn configure_stand_in(settings: &EgressSettings) {
         Some(LoadedKeys::new(KeyFile { settings: settings.clone(), ..KeyFile::default() }));
 }
 
+/// A file's inode and time.
+type FileStamp = (u64, i64);
+
 pub struct KeyCache {
     role: ProxyRole,
-    /// With the inode and the time of the file that they are from.
-    loaded: Mutex<(Option<(u64, i64)>, Arc<LoadedKeys>)>,
+    loaded: Mutex<(Option<FileStamp>, Arc<LoadedKeys>)>,
 }
 
 impl KeyCache {

@@ -132,8 +132,8 @@ impl Service {
             }
             HelperRequest::Configure { newest, agents } => {
                 let (config, text) = with_text(if newest { &self.newest } else { &self.in_force })?;
-                self.has_configured.store(true, Relaxed);
                 let host_names = self.configure(&config, &agents)?;
+                self.has_configured.store(true, Relaxed);
                 last_valid::keep(&text);
                 *locked(&self.in_force) = Some((config, text));
                 reply(host_names)
@@ -151,9 +151,10 @@ impl Service {
                     Some(Unit { agent: *agents.get(&it.id)?, cgroup, workspace, tree })
                 };
                 cgroups.containers = cgroups.read.iter().filter_map(unit).collect();
-                reply(if at_once {
-                    self.probes()?.enrol_units(&cgroups.all())?
-                })
+                if at_once {
+                    self.probes()?.enrol_units(&cgroups.all())?;
+                }
+                reply(())
             }
             HelperRequest::OpenProbes => {
                 let config = config(&self.in_force)?;

@@ -103,13 +103,18 @@ pub fn watch_flag(changed: impl Fn() + Send + 'static) -> Result<()> {
     Ok(())
 }
 
-/// The processes that are some agent's runtime, by pid.
-pub fn runtimes() -> Result<Vec<(u32, Identity)>> {
+/// Every agent's processes, by pid.
+pub fn guarded_processes() -> Result<Vec<(u32, Identity)>> {
     let mut requests = LabelRequests::open()?;
     // If the probes do not answer, waiting once for each process would take minutes.
     requests.identify(TaskId::current())?;
     let pids = procfs::process::all_processes()?.flatten().map(|it| it.pid.cast_unsigned());
     let labelled =
         pids.filter_map(|pid| Some((pid, requests.identify(TaskId::leader(pid)).ok()??)));
-    Ok(labelled.filter(|(_, it)| it.actor.role == role::RUNTIME).collect())
+    Ok(labelled.collect())
+}
+
+/// Those that are some agent's runtime.
+pub fn runtimes() -> Result<Vec<(u32, Identity)>> {
+    Ok(guarded_processes()?.into_iter().filter(|(_, it)| it.actor.role == role::RUNTIME).collect())
 }

@@ -305,10 +305,11 @@ impl Probes {
     /// The gate's marks end with the helper, and in audit there are none.
     fn search_for_running_agents(&self) -> Result<()> {
         let mut searched = HashSet::new();
-        for (pid, identity) in mode::runtimes()? {
+        for (pid, identity) in mode::guarded_processes()? {
             let Ok(current) = fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
             let is_workspace = |it: &&Path| self.folder_key(Some(it)) == identity.workspace;
-            let workspace = current.ancestors().find(is_workspace).unwrap_or(&current);
+            let own = (identity.actor.role == role::RUNTIME).then_some(&*current);
+            let Some(workspace) = current.ancestors().find(is_workspace).or(own) else { continue };
             if searched.insert((identity.home, workspace.to_owned())) {
                 // The process may end meanwhile.
                 let _ = self.search(pid, workspace.to_owned());

@@ -46,7 +46,7 @@ fn whose(agent: &str, session: Option<&str>, pod: Option<&Pod>) -> Vec<(&'static
             ("container.image.name", image),
         ]
     }));
-    all.into_iter().map(|(name, value)| (name, inert::line(value))).collect()
+    all.into_iter().map(|(name, value)| (name, inert::line(value).into_owned())).collect()
 }
 
 pub fn log(story: &Story, mut record: SdkLogRecord) -> SdkLogRecord {
@@ -57,7 +57,7 @@ pub fn log(story: &Story, mut record: SdkLogRecord) -> SdkLogRecord {
     record.set_observed_timestamp((*first_seen).into());
     record.set_severity_number(Severity::Warn);
     record.set_severity_text("WARN");
-    record.set_body(inert::line(summary).into());
+    record.set_body(inert::line(summary).into_owned().into());
     record.add_attributes(whose(agent, session.as_deref(), pod.as_ref()));
     record.add_attributes([
         ("turnguard.story.id", id.to_string()),
@@ -87,11 +87,11 @@ pub fn span(span: SessionSpan) -> SpanData {
             "turn".to_owned()
         }
         SpanSubject::Call(CallSpan { tool, id, verdict, rule, story, failure }) => {
-            let tool = inert::line(&tool);
+            let tool = inert::line(&tool).into_owned();
             let own = [
                 ("gen_ai.operation.name", Some("execute_tool".to_owned())),
                 ("gen_ai.tool.name", Some(tool.clone())),
-                ("gen_ai.tool.call.id", Some(inert::line(&id))),
+                ("gen_ai.tool.call.id", Some(inert::line(&id).into_owned())),
                 ("turnguard.verdict", json!(verdict).as_str().map(str::to_owned)),
                 ("turnguard.rule", rule),
                 ("turnguard.story.id", story.map(String::from)),

@@ -27,7 +27,7 @@ fn curl(proxied: &ProxiedHost, arguments: &str) -> Result<String> {
 
 #[track_caller]
 fn assert_has(text: Result<String>, parts: &[&str]) {
-    let text = text.unwrap();
+    let text = text.expect("the command succeeds");
     assert!(parts.iter().all(|it| text.contains(it)), "{parts:?} is not all in:\n{text}");
 }
 

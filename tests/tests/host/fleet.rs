@@ -37,7 +37,8 @@ fn a_collector_decodes_the_story_and_the_session_with_its_turns_and_calls() -> R
 
     let is_denied = |it: &Value| it["turnguard.story.id"] == "1";
     eventually("all has arrived", || {
-        Ok(receiver.update()?.path_to(is_denied).filter(|_| receiver.logs.len() == 2).map(drop))
+        let arrived = receiver.update()?;
+        Ok(arrived.path_to(is_denied).filter(|_| arrived.logs.len() == 2).map(drop))
     })?;
     let (path, log) = (receiver.path_to(is_denied).context("no span")?, &receiver.logs[0]);
     assert_eq!(

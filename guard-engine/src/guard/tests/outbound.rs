@@ -183,3 +183,18 @@ fn a_repeat_of_a_call_whose_request_was_denied_is_put_to_the_user() {
         [true, false]
     );
 }
+
+#[test]
+fn approving_a_read_of_a_secrets_new_host_opens_no_other_request() {
+    let mut rig = proxied();
+    rig.change(Change::Seal(NAME.into())).unwrap();
+    let refusal = ask_as(&mut rig, None, request("GET", "/issues/1"), OutboundStage::Asked).refusal;
+    assert!(refusal.unwrap().starts_with("turnguard denied request GET api.test/issues/1"));
+}
+
+#[test]
+fn the_companys_proxy_is_no_destination_even_in_learning() {
+    let mut rig = proxied();
+    let upstream = Outbound::Host { host: "proxy.test".into(), port: 3128 };
+    assert!(!passes(&mut rig, upstream) && passes(&mut rig, host("proxy.test")));
+}

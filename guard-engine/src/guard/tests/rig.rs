@@ -72,6 +72,7 @@ fn settings(config: &AgentConfig) -> Settings {
             (config.egress == Egress::Proxy)
                 .then(|| (NAME.parse().unwrap(), "api.test".to_owned().try_into().unwrap())),
         ),
+        upstream_proxy: Some(("proxy.test".into(), 3128)),
         exports_spans: true,
         ..Settings::new(GATES.clone(), SignedDuration::from_secs(TIMEOUT.into()))
     }

@@ -74,7 +74,7 @@ pub fn answer(client: &CodingClient, event: &HookEvent, review: Review) -> Optio
         Handling::Replace(marked) => {
             let replaced = (client.replace)(
                 &seen,
-                marked_response(client, event, &marked).view().to_raw(),
+                marked_response(client, event, &marked, review.masked).view().to_raw(),
                 denied,
             );
             // Where a hook can only make the tool fail, the masked text is that failure's. Nothing hides a failure's own.
@@ -99,9 +99,14 @@ pub fn answer(client: &CodingClient, event: &HookEvent, review: Review) -> Optio
 }
 
 /// The marked content, in the form that `tool_response` had.
-fn marked_response(client: &CodingClient, event: &HookEvent, marked: &Json) -> JsonText {
+fn marked_response(
+    client: &CodingClient,
+    event: &HookEvent,
+    marked: &Json,
+    masked: bool,
+) -> JsonText {
     if let Some(result) = mcp_result(event) {
-        let result = content::mark(result.view(), marked);
+        let result = content::mark(result.view(), marked, masked);
         return if event.response.is_array() {
             result.view().get("content").into()
         } else {

@@ -79,10 +79,11 @@ pub fn apply(review: &Review, from_tool: bool, carrier: JsonView) -> Option<Json
     let failed = || !carrier.get("error").is_null();
     let changed = match &review.handling {
         Handling::Pass => None,
-        Handling::Replace(marked) if failed() => {
-            carrier.edit("error", |error| Some(overlay(error, marked.root(), MEDIA_DEPTH)))
+        Handling::Replace(marked) if failed() => carrier
+            .edit("error", |error| Some(overlay(error, marked.root(), MEDIA_DEPTH, review.masked))),
+        Handling::Replace(marked) => {
+            carrier.edit("result", |result| Some(mark(result, marked, review.masked)))
         }
-        Handling::Replace(marked) => carrier.edit("result", |result| Some(mark(result, marked))),
         Handling::Withhold(notice) if from_tool && !failed() => {
             Some(carrier.with("result", wire::tool_error(notice, review.story.as_deref())))
         }
@@ -102,29 +103,58 @@ pub fn apply(review: &Review, from_tool: bool, carrier: JsonView) -> Option<Json
         .or(changed)
 }
 
-/// Puts marked text back where [`readable`] took it from. Structured content is left alone, since a marker could break its schema.
-pub fn mark(result: JsonView, marked: &Json) -> JsonText {
+/// Puts marked text back where [`readable`] took it from. A marker could break the schema of structured content, so
+/// that changes only if a secret was `masked`.
+pub fn mark(result: JsonView, marked: &Json, masked: bool) -> JsonText {
     let block = result.get("content").items().next().filter(|_| marked.root().is_string());
     let text = block.and_then(|block| block.member("text"));
     let replaced = result.replace(text.map(|text| (text, JsonText::of(marked))));
-    replaced.unwrap_or_else(|| overlay(result, marked.root(), MEDIA_DEPTH + 1))
+    replaced.unwrap_or_else(|| overlay(result, marked.root(), MEDIA_DEPTH + 1, masked))
 }
 
 /// `marked`, with the members of `original` that the daemon was not sent.
-fn overlay(original: JsonView, marked: Node, depth: usize) -> JsonText {
+fn overlay(original: JsonView, marked: Node, depth: usize, masked: bool) -> JsonText {
     if depth > 0 && original.is_array() && marked.is_array() {
         let originals = original.items().chain(std::iter::repeat(JsonView::NULL));
         let items = marked.items().zip(originals);
-        return JsonText::array(items.map(|(marked, item)| overlay(item, marked, depth - 1)));
+        return JsonText::array(
+            items.map(|(marked, item)| overlay(item, marked, depth - 1, masked)),
+        );
     }
     let own = Vec::from_iter(original.members().take(MEDIA_MEMBERS + 1));
     if depth == 0 || !(1..=MEDIA_MEMBERS).contains(&own.len()) || !marked.is_object() {
         return JsonText::of(&marked);
     }
-    let kept = own.iter().map(|(key, value)| match marked.get(key) {
-        Some(marked) if key != "structuredContent" => (&**key, overlay(*value, marked, depth - 1)),
-        _ => (&**key, (*value).into()),
+    let was_not_sent = |key: &str| BOOKKEEPING.contains(&key) || matches!(key, "data" | "blob");
+    let kept = own.iter().filter_map(|(key, value)| match marked.get(key) {
+        Some(marked) if masked || key != "structuredContent" => {
+            Some((&**key, overlay(*value, marked, depth - 1, masked)))
+        }
+        // Its name held the secret.
+        None if masked && !was_not_sent(key) => None,
+        _ => Some((&**key, (*value).into())),
     });
     let added = marked.members().filter(|(key, _)| own.iter().all(|(own, _)| own != key));
     JsonText::object(kept.chain(added.map(|(key, value)| (key, JsonText::of(&value)))))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_masked_secret_is_gone_from_structured_content_and_names_too() {
+        let result = |text: &str| json!({"content": [{"type": "text", "text": text}], "structuredContent": {"result": text, text: 1}});
+        let (mut original, mut wanted) = (result("s3cret"), result("[masked]"));
+        let sent = JsonText::of(&wanted).into_json();
+        (original["isError"], wanted["isError"]) = (false.into(), false.into());
+        let put_back = |masked| {
+            let text = mark(JsonText::of(&original).view(), &sent, masked);
+            serde_json::from_str::<Value>(text.view().source()).unwrap()
+        };
+        assert_eq!(put_back(true), wanted);
+        assert_eq!(put_back(false)["structuredContent"], original["structuredContent"]);
+    }
 }
