@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use guard_engine::pods::{Container, Pod};
+use guard_engine::pods::Container;
+use guard_engine::story::Pod;
 use serde::{Deserialize, Serialize};
 use turnguard::paths;
 

@@ -1,7 +1,6 @@
 //! Agents in Kubernetes: which container is which agent, which ConfigMap is its baseline, and what an Event may say.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -9,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::baseline;
 use crate::settings::AgentName;
-use crate::story::Headline;
+use crate::story::{Headline, Pod};
 
 pub const AGENT_LABEL: &str = "turnguard/agent";
 pub const BASELINE_LABEL: &str = "turnguard/baseline";
@@ -18,23 +17,6 @@ pub const SIGNATURE_KEY: &str = "baseline.toml.sig";
 /// It lists the exceptions, so that a misspelled name leaves nothing unguarded.
 const UNGUARDED_ANNOTATION: &str = "turnguard/unguarded";
 const WORKSPACE_ANNOTATION: &str = "turnguard/workspace";
-
-/// Where a story happened.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pod {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-    pub container: String,
-    pub image: String,
-}
-
-impl fmt::Display for Pod {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { namespace, name, container, image, .. } = self;
-        write!(f, "{namespace}/{name}, container {container}, image {image}")
-    }
-}
 
 /// A container that is an agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::Verdict;
 use crate::ids::{SessionId, StoryId};
-use crate::pods::Pod;
+use crate::story::Pod;
 
 #[derive(Clone, Debug)]
 pub struct SessionSpan {

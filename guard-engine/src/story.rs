@@ -11,7 +11,6 @@ use serde_json::Value;
 
 use crate::effects::{FixedRule, Operation, Process, Ruling};
 use crate::ids::{ApprovalId, CallId, SessionId, StoryId};
-use crate::pods::Pod;
 use crate::{Verdict, redact, words};
 
 pub const VERSION: u32 = 1;
@@ -37,6 +36,23 @@ pub struct Headline {
     pub count: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
+}
+
+/// Where a story happened.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub container: String,
+    pub image: String,
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { namespace, name, container, image, .. } = self;
+        write!(f, "{namespace}/{name}, container {container}, image {image}")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

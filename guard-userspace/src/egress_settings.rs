@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use guard_common::egress::PROXY_PORT;
 use guard_engine::egress::SecretHost;
-use guard_engine::secrets::{Secret, placeholder};
+use guard_engine::secrets::{NamedSecret, placeholder};
 use guard_engine::settings::AgentName;
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -85,14 +85,14 @@ impl SecretConfig {
     /// An error never holds any of the file's text.
     pub fn read(&self) -> Result<String> {
         let file = self.file.display();
-        let text = files::read_start(&self.file, 2 * Secret::LONGEST as u64)
+        let text = files::read_start(&self.file, 2 * NamedSecret::LONGEST as u64)
             .with_context(|| format!("cannot read the secret {} from {file}\n  fix: put it into that file, for root alone", self.env))?;
         let value = text.trim_start_matches('\u{feff}').trim();
         ensure!(
-            (SHORTEST_HELD_SECRET..=Secret::LONGEST).contains(&value.len())
+            (SHORTEST_HELD_SECRET..=NamedSecret::LONGEST).contains(&value.len())
                 && value.bytes().all(|byte| matches!(byte, b' '..=b'~')),
             "{file} does not hold one secret\n  fix: make it one line of {SHORTEST_HELD_SECRET} to {} ASCII characters",
-            Secret::LONGEST
+            NamedSecret::LONGEST
         );
         Ok(value.to_owned())
     }

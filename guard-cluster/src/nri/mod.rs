@@ -10,7 +10,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use guard_engine::pods::{Container, ContainerFacts, Pod};
+use guard_engine::pods::{Container, ContainerFacts};
+use guard_engine::story::Pod;
 use prost::Message;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use turnguard::clients::INSTALLED;

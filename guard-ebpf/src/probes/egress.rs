@@ -2,43 +2,17 @@
 
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock_addr, bpf_sock_tuple};
 use aya_ebpf::helpers::generated::{bpf_get_socket_cookie, bpf_sk_lookup_tcp, bpf_sk_release};
-use guard_common::egress::{ELSEWHERE, ON_LOCALHOST, PROXY_PORT, ProxiedSocket, STAND_IN_PORT};
-use guard_common::event::{operation, ruling};
-use guard_common::hash::is_localhost;
-use guard_common::key;
+use guard_common::egress::{PROXY_PORT, ProxiedSocket, STAND_IN_PORT};
+use guard_common::event::operation;
 use guard_common::label::Label;
-use guard_common::layout::Field;
 
-use super::kernel::{current_value, member, read, secret};
-use super::maps::{PROXIED, RULES, entry};
-use super::net::{self, InternetSocket};
+use super::kernel::read;
+use super::maps::PROXIED;
 use super::subject::{self, PolicySnapshot};
-use super::{ProbeVerdict, cgroup, dns, report};
+use super::web_ports::{is_led, web_port};
+use super::{ProbeVerdict, cgroup, net, report};
 
 const LOOPBACK: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
-
-#[inline(never)]
-fn web_port(policy: &PolicySnapshot, port: u16) -> u64 {
-    let scope = key::tool_scope(policy.generation, key::RUNTIME);
-    let key = key::rule(scope, 0, key::web_port(secret(), port));
-    entry(RULES.get_ptr_mut(key)).map_or(0, |permit| permit.access)
-}
-
-/// Whether the destination in the label's record is one that only the proxy may reach.
-#[inline(always)]
-pub fn is_for_proxy(label: &Label, policy: &PolicySnapshot) -> bool {
-    let record = &label.scratch.record;
-    web_port(policy, record.port)
-        & if is_localhost(record.address) { ON_LOCALHOST } else { ELSEWHERE }
-        != 0
-}
-
-/// Whether [`lead`] takes this connect over. Multipath TCP could add a path of its own, so it is denied.
-#[inline(always)]
-pub fn is_led(label: &Label, socket: InternetSocket) -> bool {
-    current_value(&label.scratch.record.ruling) == ruling::PAST_PROXY
-        && member::<u16>(socket.address, Field::SockProtocol) == dns::TCP.into()
-}
 
 #[inline(never)]
 fn listens(request: *mut bpf_sock_addr, port: u16) -> bool {
@@ -81,7 +55,7 @@ pub fn lead<const IS_IPV6: bool>(request: *mut bpf_sock_addr) -> ProbeVerdict {
         return ProbeVerdict::Allow;
     }
     let target = net::reach(label, &policy, operation::CONNECT, socket, peer);
-    if !is_led(label, socket) {
+    if !is_led(label, socket.address) {
         return ProbeVerdict::Allow;
     }
     let (has_proxy, has_daemon) = (listens(request, PROXY_PORT), listens(request, STAND_IN_PORT));

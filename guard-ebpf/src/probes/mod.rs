@@ -23,6 +23,7 @@ mod subject;
 mod task;
 mod unit;
 mod walk;
+mod web_ports;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, cgroup_skb, cgroup_sock, cgroup_sock_addr};

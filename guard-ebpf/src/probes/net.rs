@@ -15,7 +15,7 @@ use super::kernel::{
 use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketInfo, count_loss, entry, socket_note};
 use super::subject::{self, PolicySnapshot};
 use super::{
-    ProbeVerdict, baseline, client, dns, egress, fixed, path, protect, report, route, walk,
+    ProbeVerdict, baseline, client, dns, fixed, path, protect, report, route, walk, web_ports,
 };
 
 const AF_UNSPEC: u16 = 0;
@@ -139,7 +139,7 @@ pub fn connect_to(
         return ProbeVerdict::Allow;
     }
     let target = reach(label, &policy, operation, sock, address);
-    if egress::is_led(label, sock) {
+    if web_ports::is_led(label, sock.address) {
         return ProbeVerdict::Allow;
     }
     let record = &mut label.scratch.record;
@@ -342,7 +342,7 @@ fn rule_on_destination(label: &mut Label, policy: &PolicySnapshot) -> u64 {
         .unwrap_or_else(|| baseline::ruling(policy, scratch.missing == 0));
     let target =
         chain(key::endpoint(address ^ scratch.record.name, scratch.record.port), actor.program);
-    if hit == 0 && scratch.record.target == target::HOST && egress::is_for_proxy(label, policy) {
+    if hit == 0 && scratch.record.target == target::HOST && web_ports::is_for_proxy(label, policy) {
         label.scratch.record.ruling = ruling::PAST_PROXY;
     }
     target

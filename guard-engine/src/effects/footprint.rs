@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use super::escape::{escape, literal};
-use super::widen::{may_widen, numbered, read_along_with, whole_tree};
+use super::escape::{escape, literal, numbered};
+use super::widen::{may_widen, read_along_with, whole_tree};
 use super::{
     ANY_PROGRAM, Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place,
     RequestPattern, Ruling, Target,

@@ -6,8 +6,7 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::escape::{escape, literal};
-use super::widen::numbered;
+use super::escape::{escape, literal, numbered};
 
 const USUAL_PORT: u16 = 443;
 /// How many requests that differ in one place are precedent for any value there: of those that read, of those that

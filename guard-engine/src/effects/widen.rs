@@ -146,18 +146,3 @@ fn application_folder(path: &str) -> Option<&str> {
             .filter(|folder| folder.starts_with("/.") && may_widen(Place::Home, folder))
     })
 }
-
-/// The name with `#` for each run of digits, if it has any. The digits of a `\xNN` escape do not count.
-pub fn numbered(name: &str) -> Option<String> {
-    let mut shape = String::with_capacity(name.len());
-    let mut rest = name.chars();
-    while let Some(c) = rest.next() {
-        match c {
-            '\\' => shape.extend([c].into_iter().chain(rest.by_ref().take(3))),
-            '0'..='9' if shape.ends_with('#') => {}
-            '0'..='9' => shape.push('#'),
-            _ => shape.push(c),
-        }
-    }
-    shape.contains('#').then_some(shape)
-}

@@ -13,12 +13,12 @@ use super::calls::CallTable;
 use super::contexts::Contexts;
 use super::host::HostState;
 use super::input::AgentInput;
-use super::on_outbound;
+use super::open_spans::OpenSpans;
 use super::session::Session;
-use super::spans::OpenSpans;
 use super::story_draft::StoryDraft;
 use crate::definitions::ChangedDefinitions;
 use crate::effect_log::EffectLog;
+use crate::egress::web_ports;
 use crate::history::{Batch, Record};
 use crate::ids::{CallNumber, ConnectionId, RequestId, SessionId, TreeId};
 use crate::judgement::Policy;
@@ -201,7 +201,7 @@ impl Agent {
         if !self.notes_secrets {
             self.secrets = KnownSecrets::default();
         }
-        on_outbound::follow_policy(self, host);
+        self.follow_web_ports(host);
         host.actions.push(Action::LoadPolicy(AgentPolicy {
             agent: self.record.id,
             sealed: self.is_sealed(),
@@ -211,6 +211,18 @@ impl Agent {
             proxied: proxied_as.map(|name| (name, self.web_ports.clone())),
             request,
         }));
+    }
+
+    /// Brings the ports that the kernel leads to the proxy in line with the baseline.
+    fn follow_web_ports(&mut self, host: &HostState) {
+        let (name, settings) = (&self.record.name, &host.settings);
+        let ports = || {
+            let mut ports = web_ports(self.layers.in_force(), settings.secret_hosts_of(name));
+            ports.extend(settings.upstream_proxy.as_ref().map(|it| (it.1, true)));
+            ports
+        };
+        self.web_ports = settings.proxied_as(name).map(|_| ports()).unwrap_or_default();
+        self.recorded_outbound.clear();
     }
 
     /// Ends the approvals and the exemption whose time is up.

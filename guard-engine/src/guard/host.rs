@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use super::action::Action;
 use super::story_index::StoryIndex;
 use crate::ids::TreeId;
-use crate::pods::Pod;
 use crate::reflection::SecretKey;
 use crate::settings::Settings;
 use crate::stored::{StoredContext, Write};
+use crate::story::Pod;
 
 pub struct HostState {
     pub now: Timestamp,

@@ -16,7 +16,7 @@ use crate::ids::{
 use crate::pods::Container;
 use crate::profile::{Profile, Surroundings};
 use crate::protocol::Message;
-use crate::secrets::Secret;
+use crate::secrets::NamedSecret;
 use crate::settings::{AgentName, Settings};
 use crate::status::ExemptionKind;
 use crate::stored::{Loaded, StoredStory};
@@ -100,7 +100,7 @@ pub enum AgentInput {
     /// The guard makes this of a message, with the names of the known secrets that it carried.
     Masked(Speaker, Message, BTreeSet<String>),
     /// Those in the environment of one of its processes.
-    Secrets(Vec<Secret>),
+    Secrets(Vec<NamedSecret>),
     /// The egress proxy's question.
     Outbound {
         request: RequestId,

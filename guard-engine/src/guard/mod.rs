@@ -22,6 +22,7 @@ mod on_message;
 mod on_outbound;
 mod on_result;
 mod on_tools;
+mod open_spans;
 mod profiles;
 mod questions;
 mod room;

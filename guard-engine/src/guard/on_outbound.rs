@@ -10,7 +10,7 @@ use super::on_events;
 use crate::effects::{
     ANY_PROGRAM, Effect, FixedRule, Footprint, Operation, Pattern, Ruling, Target, exact_rule,
 };
-use crate::egress::{Outbound, OutboundStage, Passage, ProxyClient, Zone, web_ports};
+use crate::egress::{Outbound, OutboundStage, Passage, ProxyClient, Zone};
 use crate::ids::ContextId;
 
 /// So many permitted effects are remembered to be in the history, which then gets no repeat of them.
@@ -220,16 +220,4 @@ fn refusal(effect: &Effect) -> String {
         effect.target,
         effect.ruling.name()
     )
-}
-
-/// Brings the ports that the kernel leads to the proxy in line with the baseline.
-pub fn follow_policy(agent: &mut Agent, host: &HostState) {
-    let (name, settings) = (&agent.record.name, &host.settings);
-    let ports = || {
-        let mut ports = web_ports(agent.layers.in_force(), settings.secret_hosts_of(name));
-        ports.extend(settings.upstream_proxy.as_ref().map(|it| (it.1, true)));
-        ports
-    };
-    agent.web_ports = settings.proxied_as(name).map(|_| ports()).unwrap_or_default();
-    agent.recorded_outbound.clear();
 }

@@ -1,41 +1,19 @@
 //! Follows the calls of each session, and hands out a span for each call, turn and stretch of work that has ended.
 
-use hashbrown::HashMap;
 use jiff::{SignedDuration, Timestamp};
 
 use super::action::Action;
 use super::agent::Agent;
 use super::calls::{Call, CallState};
 use super::host::HostState;
-use crate::ids::{CallNumber, SessionId, TreeId};
+use super::open_spans::{OpenTurn, SpanTimes, Stretch};
+use crate::ids::CallNumber;
 use crate::judgement::Judgement;
 use crate::redact;
 use crate::spans::{CallSpan, SessionSpan, SpanSubject};
 
 /// No channel tells of a session's end, so its span ends after this long with no call.
 const PAUSE: SignedDuration = SignedDuration::from_secs(10);
-
-#[derive(Default)]
-pub struct OpenSpans(HashMap<SessionId, Stretch>);
-
-struct Stretch {
-    times: SpanTimes,
-    tree: TreeId,
-    turns: Vec<OpenTurn>,
-}
-
-struct OpenTurn {
-    times: SpanTimes,
-    number: u32,
-    calls: Vec<(SpanTimes, CallSpan)>,
-}
-
-#[derive(Clone, Copy)]
-struct SpanTimes {
-    id: u64,
-    start: Timestamp,
-    end: Timestamp,
-}
 
 pub fn begin_call(
     agent: &mut Agent,

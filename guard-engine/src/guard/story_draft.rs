@@ -6,8 +6,8 @@ use super::action::Action;
 use super::host::HostState;
 use crate::approvable::Approvable;
 use crate::ids::{SessionId, StoryId};
-use crate::pods::Pod;
 use crate::stored::{StoredStory, StoryKey, Write};
+use crate::story::Pod;
 use crate::story::{Detail, Entry, Headline, Outcome};
 use crate::values::fingerprint;
 

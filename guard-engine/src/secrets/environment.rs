@@ -13,17 +13,17 @@ const LONGEST_SECRET: usize = 8 << 10;
 const PLACEHOLDER_START: &str = "turnguard-placeholder-";
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Secret {
+pub struct NamedSecret {
     /// Of its variable.
     pub name: String,
     pub value: String,
 }
 
-impl Secret {
+impl NamedSecret {
     pub const LONGEST: usize = LONGEST_SECRET;
 }
 
-impl fmt::Debug for Secret {
+impl fmt::Debug for NamedSecret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "${}", self.name)
     }
@@ -35,7 +35,7 @@ pub fn placeholder(agent: &str, variable: &str) -> String {
 }
 
 /// `environment` is as `/proc/PID/environ` has it.
-pub fn secrets_among(environment: &str) -> Vec<Secret> {
+pub fn secrets_among(environment: &str) -> Vec<NamedSecret> {
     let is_plain = |name: &str| {
         name.len() <= 128 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
     };
@@ -47,7 +47,7 @@ pub fn secrets_among(environment: &str) -> Vec<Secret> {
         }
         parts.dedup();
         let parts = parts.into_iter().filter(|it| is_plain(name) && can_be_secret(it));
-        found.extend(parts.map(|value| Secret { name: name.into(), value: value.into() }));
+        found.extend(parts.map(|value| NamedSecret { name: name.into(), value: value.into() }));
     }
     found
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
-use super::Secret;
+use super::NamedSecret;
 use super::spellings::spellings;
 use crate::json::{Json, JsonBuilder, Node};
 
@@ -21,7 +21,7 @@ pub struct KnownSecrets(Option<Arc<SecretSearch>>);
 
 struct SecretSearch {
     /// Newest first.
-    secrets: Vec<Secret>,
+    secrets: Vec<NamedSecret>,
     patterns: AhoCorasick,
     /// The secret that each pattern spells.
     owners: Vec<usize>,
@@ -32,7 +32,7 @@ impl KnownSecrets {
         self.0.is_none()
     }
 
-    pub fn add(&mut self, new: Vec<Secret>) {
+    pub fn add(&mut self, new: Vec<NamedSecret>) {
         let known = self.0.as_ref().map_or(&[][..], |it| &it.secrets);
         if new.iter().all(|it| known.contains(it)) {
             return;

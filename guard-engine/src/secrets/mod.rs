@@ -7,6 +7,6 @@ mod spellings;
 #[cfg(test)]
 mod tests;
 
-pub use self::environment::{Secret, placeholder, secrets_among};
+pub use self::environment::{NamedSecret, placeholder, secrets_among};
 pub use self::known::KnownSecrets;
 pub use self::scrub::{LONGEST_HOLD, Scrubber, StreamScrubber};

@@ -12,7 +12,7 @@ use crate::json::Json;
 
 fn known(value: &str) -> KnownSecrets {
     let mut known = KnownSecrets::default();
-    known.add(vec![Secret { name: "KEY".into(), value: value.into() }]);
+    known.add(vec![NamedSecret { name: "KEY".into(), value: value.into() }]);
     known
 }
 
@@ -64,8 +64,8 @@ fn keys_and_strings_are_masked_and_the_rest_stays() {
 fn the_newest_secrets_are_kept() {
     let value = |number| format!("secret-{number:04}-x");
     let mut all = KnownSecrets::default();
-    all.add((1..=256).map(|it| Secret { name: "A".into(), value: value(it) }).collect());
-    all.add(vec![Secret { name: "B".into(), value: value(0) }]);
+    all.add((1..=256).map(|it| NamedSecret { name: "A".into(), value: value(it) }).collect());
+    all.add(vec![NamedSecret { name: "B".into(), value: value(0) }]);
     let masked = [0, 255, 256].map(|it| all.mask(&value(it), &mut BTreeSet::new()).into_owned());
     assert_eq!(masked, ["[masked $B]", "[masked $A]", "secret-0256-x"]);
 }

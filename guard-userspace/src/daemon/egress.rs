@@ -22,22 +22,6 @@ use crate::{paths, users};
 /// More than the longest request line that the proxy reads.
 const LONGEST_QUESTION: u64 = 1 << 20;
 
-#[derive(Default)]
-pub struct EgressWatch {
-    has_stand_in: bool,
-    /// When the stand-in was last used, unless the proxy has been since.
-    stood_in: Option<Timestamp>,
-}
-
-impl EgressWatch {
-    pub fn warning(&self) -> Option<String> {
-        let fix = "fix: see `systemctl status turnguard-egress`, then run `systemctl start turnguard-egress.socket`";
-        self.stood_in.map(|last| format!(
-            "the egress proxy was down at {last:.0}. Meanwhile no secret can be used, and under enforce no web traffic of its agents goes out\n  {fix}"
-        ))
-    }
-}
-
 /// Starts the stand-in once an agent has the proxy. Only the probes lead there.
 pub fn follow_configuration(shared: &Shared) -> Result<()> {
     let daemon = &mut *shared.borrow_mut();

@@ -2,8 +2,7 @@
 
 use anyhow::{Context, Result};
 use guard_engine::guard::{AgentInput, Input, Peer};
-use guard_engine::ids::{HolderId, TreeId};
-use std::collections::HashSet;
+use guard_engine::ids::HolderId;
 
 use super::executor::Shared;
 use crate::helper::HelperRequest;
@@ -11,15 +10,11 @@ use crate::helper::HelperRequest;
 /// Past this many, all are read again.
 const MOST_READ: usize = 4096;
 
-/// The processes whose environment has been read since the last reload.
-#[derive(Default)]
-pub struct ReadEnvironments(HashSet<(TreeId, HolderId)>);
-
 /// `holder` stands for the process: each hook is a new one, with its runtime's environment.
 pub async fn note_secrets(shared: &Shared, pid: u32, peer: Peer, holder: HolderId) -> Result<()> {
     let key = (peer.tree, holder);
     if !shared.borrow().guard.notes_secrets(peer.agent)
-        || shared.borrow().environments.0.contains(&key)
+        || shared.borrow().environments.contains(&key)
     {
         return Ok(());
     }
@@ -30,9 +25,9 @@ pub async fn note_secrets(shared: &Shared, pid: u32, peer: Peer, holder: HolderI
         .context("cannot read the agent's environment")?;
     let daemon = &mut *shared.borrow_mut();
     daemon.feed(Input::Agent(peer.agent, AgentInput::Secrets(secrets)));
-    if daemon.environments.0.len() >= MOST_READ {
-        daemon.environments.0.clear();
+    if daemon.environments.len() >= MOST_READ {
+        daemon.environments.clear();
     }
-    daemon.environments.0.insert(key);
+    daemon.environments.insert(key);
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Feeds the engine its inputs, and carries out its actions. It decides nothing.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input, OpenCalls};
-use guard_engine::ids::{AgentId, ConnectionId, RequestId, StoryId};
+use guard_engine::ids::{AgentId, ConnectionId, HolderId, RequestId, StoryId, TreeId};
 use guard_engine::reflection::PublicKey;
 use guard_engine::status::Gap;
 use guard_engine::stored::{Load, Loaded, Write};
@@ -21,8 +21,7 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::clock::Clock;
-use super::egress::EgressWatch;
-use super::environments::ReadEnvironments;
+use super::egress_watch::EgressWatch;
 use super::export::Exporters;
 use super::policies::{PolicyOutcome, PolicyQueue};
 use super::tracker::RemoteTracker;
@@ -48,7 +47,8 @@ pub struct Daemon {
     pub egress: EgressWatch,
     /// By agent, why its ConfigMap is not in force.
     pub refused_baselines: BTreeMap<String, String>,
-    pub environments: ReadEnvironments,
+    /// The processes whose environment has been read since the last reload.
+    pub environments: HashSet<(TreeId, HolderId)>,
     /// The state folder was empty at this start. At a boot, enforce begins only after that.
     pub started_empty: bool,
     pub clock: Clock,

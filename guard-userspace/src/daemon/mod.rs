@@ -7,6 +7,7 @@ mod clock;
 mod configure;
 mod confine;
 mod egress;
+mod egress_watch;
 mod environments;
 mod executor;
 mod export;

@@ -3,9 +3,11 @@
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::BytesMut;
+use futures_util::future::BoxFuture;
 use guard_engine::effects::HttpRequest;
 use guard_engine::egress::{Outbound, effective_method, fill_in, host_of};
 use guard_engine::secrets::{LONGEST_HOLD, Scrubber, StreamScrubber};
@@ -23,17 +25,23 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::answers::{ProxyBody, ProxyRefusal, ScrubbedBody, scrub_headers, whole};
 use super::client::ClientConnection;
 use super::keys::OpenedHost;
-use super::tunnel::{self, HEAD_PATIENCE, Tunnel};
 use super::upstream::{self, ByteStream, HostPool};
 
+pub const HEAD_PATIENCE: Duration = Duration::from_secs(120);
+/// A client that is still sending shows no answer, so a refused request is read on for this long.
+const DRAINING: Duration = Duration::from_secs(1);
 const LONGEST_PATH: usize = 8 << 10;
 const ONE_HOP: [&str; 6] =
     ["connection", "host", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
 
+/// Takes over a connection that has asked for this host and port.
+pub type OpenTunnel =
+    fn(ClientConnection, (String, u16), OnUpgrade) -> BoxFuture<'static, Result<(), ProxyRefusal>>;
+
 /// What the requests come in.
 pub enum Carrier {
     /// The client knows that it speaks to a proxy.
-    Proxy,
+    Proxy(OpenTunnel),
     /// Plain HTTP to this port and, if the client has asked for one, to this host.
     Plain(Option<String>, u16),
     Opened {
@@ -151,16 +159,18 @@ impl Exchanges {
         let named = named_hosts(&request)?;
         let (first, scheme) = (named[0].clone(), request.uri().scheme_str());
         let (host, port, agent) = match &self.carrier {
-            Carrier::Proxy if request.method() == Method::CONNECT => {
-                return self.open_tunnel(request, first).await;
+            Carrier::Proxy(open) if request.method() == Method::CONNECT => {
+                let port = first.1.ok_or_else(|| ProxyRefusal::bad_request("it names no port"))?;
+                open(self.client.clone(), (first.0, port), hyper::upgrade::on(request)).await?;
+                return Ok(Response::new(whole("")));
             }
             _ if request.method() == Method::CONNECT => {
                 return Err(ProxyRefusal::bad_request(
                     "a tunnel inside a tunnel would hide its host",
                 ));
             }
-            Carrier::Proxy if scheme == Some("http") => (first.0, first.1.unwrap_or(80), None),
-            Carrier::Proxy => {
+            Carrier::Proxy(_) if scheme == Some("http") => (first.0, first.1.unwrap_or(80), None),
+            Carrier::Proxy(_) => {
                 return Err(ProxyRefusal::bad_request(
                     "ask for an http:// address, or use CONNECT",
                 ));
@@ -169,11 +179,6 @@ impl Exchanges {
             Carrier::Opened { agent, host, port, .. } => (host.clone(), *port, Some(agent)),
         };
         let fronted = named.into_iter().map(|it| it.0).find(|it| *it != host);
-        if let Some(named) = &fronted {
-            self.client
-                .ask(Outbound::Fronting { host: host.clone(), port, named: named.clone() })
-                .await?;
-        }
         let path = request.uri().path();
         if !path.starts_with('/') || path.len() > LONGEST_PATH {
             return Err(ProxyRefusal::bad_request(
@@ -185,7 +190,24 @@ impl Exchanges {
         let method = effective_method(request.method().as_str(), headers);
         let asked =
             Outbound::Request(HttpRequest { method, host: host.clone(), port, path: path.into() });
-        let passage = self.client.ask(asked.clone()).await?;
+        let judged = async {
+            if let Some(named) = &fronted {
+                self.client
+                    .ask(Outbound::Fronting { host: host.clone(), port, named: named.clone() })
+                    .await?;
+            }
+            self.client.ask(asked.clone()).await
+        };
+        let passage = match judged.await {
+            Ok(passage) => passage,
+            Err(refusal) => {
+                let _ = tokio::time::timeout(DRAINING, async {
+                    while let Some(Ok(_)) = request.frame().await {}
+                })
+                .await;
+                return Err(refusal);
+            }
+        };
 
         let upgrade = request
             .headers()
@@ -221,19 +243,6 @@ impl Exchanges {
             return Err(ProxyRefusal::new(StatusCode::BAD_GATEWAY, why));
         }
         Ok(hand_on(response, client_upgrade, scrubber))
-    }
-
-    async fn open_tunnel(
-        &self,
-        request: Request<Incoming>,
-        (host, port): (String, Option<u16>),
-    ) -> Result<Response<ProxyBody>, ProxyRefusal> {
-        let port = port.ok_or_else(|| ProxyRefusal::bad_request("it names no port"))?;
-        let (tunnel, client) = (Tunnel::open(&self.client, host, port).await?, self.client.clone());
-        tokio::spawn(async move {
-            tunnel.serve(client, TokioIo::new(hyper::upgrade::on(request).await?)).await
-        });
-        Ok(Response::new(whole("")))
     }
 
     /// Makes the client's request one for the host that was judged.
@@ -305,7 +314,7 @@ async fn pass_upgraded(
 ) -> Result<()> {
     let (client, host) = (TokioIo::new(client.await?), TokioIo::new(host.await?));
     let Some(mut stream) = scrubber.map(StreamScrubber::new) else {
-        return tunnel::pass(client, host).await;
+        return upstream::pass(client, host).await;
     };
     let ((mut from_client, mut to_client), (mut from_host, mut to_host)) =
         (tokio::io::split(client), tokio::io::split(host));

@@ -78,7 +78,7 @@ async fn serve_client(proxy: Arc<EgressProxy>, stream: TcpStream) -> Result<()> 
         Some(connection) if connection.destination.is_some() => {
             tunnel::serve_led(connection, stream).await
         }
-        Some(connection) => exchange::serve(connection, stream, exchange::Carrier::Proxy).await,
+        Some(connection) => tunnel::serve_direct(connection, stream).await,
         None => Ok(()),
     }
 }

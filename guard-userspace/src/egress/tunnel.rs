@@ -1,24 +1,22 @@
 //! A stream to one host, which the client asked for with CONNECT or the kernel led here. It is passed on, or opened.
 
 use std::io::Cursor;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use guard_engine::egress::{Outbound, Passage, host_of};
+use hyper_util::rt::TokioIo;
 use rustls::server::Acceptor;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::answers::ProxyRefusal;
 use super::client::ClientConnection;
-use super::exchange::{self, Carrier};
-use super::upstream::{self, ByteStream};
+use super::exchange::{self, Carrier, HEAD_PATIENCE, OpenTunnel};
+use super::upstream::{self, ByteStream, pass};
 
-pub const HEAD_PATIENCE: Duration = Duration::from_secs(120);
 const LONGEST_HELLO: usize = 64 << 10;
-const BUFFER: usize = 64 << 10;
 const HANDSHAKE_RECORD: u8 = 22;
 /// The TLS alert `access_denied`.
 const DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
@@ -101,6 +99,18 @@ impl Tunnel {
     }
 }
 
+/// The client knows that it speaks to a proxy.
+pub async fn serve_direct(client: ClientConnection, stream: TcpStream) -> Result<()> {
+    let open: OpenTunnel = |client, (host, port), upgrade| {
+        Box::pin(async move {
+            let tunnel = Tunnel::open(&client, host, port).await?;
+            tokio::spawn(async move { tunnel.serve(client, TokioIo::new(upgrade.await?)).await });
+            Ok(())
+        })
+    };
+    exchange::serve(client, stream, Carrier::Proxy(open)).await
+}
+
 /// The client takes the proxy for its destination, so the host's name is in what it sends.
 pub async fn serve_led(client: ClientConnection, mut stream: TcpStream) -> Result<()> {
     let (destination, mut start) = (client.destination.context("it was not led here")?, Vec::new());
@@ -149,8 +159,4 @@ async fn read_hello(stream: &mut impl ByteStream, start: &mut Vec<u8>) -> Result
 fn rewound(start: Vec<u8>, stream: impl ByteStream) -> impl ByteStream {
     let (reader, writer) = tokio::io::split(stream);
     tokio::io::join(Cursor::new(start).chain(reader), writer)
-}
-
-pub async fn pass(mut client: impl ByteStream, mut host: impl ByteStream) -> Result<()> {
-    Ok(copy_bidirectional_with_sizes(&mut client, &mut host, BUFFER, BUFFER).await.map(drop)?)
 }

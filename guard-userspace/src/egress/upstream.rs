@@ -29,6 +29,7 @@ use url::Url;
 use super::answers::ProxyRefusal;
 use super::client::ClientConnection;
 
+const BUFFER: usize = 64 << 10;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 /// The next address is tried this much later, while the first has yet to answer.
 const NEXT_ADDRESS: Duration = Duration::from_millis(250);
@@ -237,4 +238,10 @@ impl Write for HostStream {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(context)
     }
+}
+
+pub async fn pass(mut client: impl ByteStream, mut host: impl ByteStream) -> Result<()> {
+    Ok(tokio::io::copy_bidirectional_with_sizes(&mut client, &mut host, BUFFER, BUFFER)
+        .await
+        .map(drop)?)
 }

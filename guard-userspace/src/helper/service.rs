@@ -17,7 +17,7 @@ use guard_engine::egress::ProxyClient;
 use guard_engine::guard::ProcessRole;
 use guard_engine::ids::AgentId;
 use guard_engine::pods::Container;
-use guard_engine::secrets::{Secret, secrets_among};
+use guard_engine::secrets::{NamedSecret, secrets_among};
 use procfs::process::Process;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
@@ -275,7 +275,7 @@ impl Service {
         egress.faults.clone()
     }
 
-    fn secrets(&self, pid: u32) -> Result<Vec<Secret>> {
+    fn secrets(&self, pid: u32) -> Result<Vec<NamedSecret>> {
         let own = self.tracker.identify(pid)?.context("the process is not guarded")?;
         let line =
             std::iter::successors(Some(pid), |&pid| kernel::parent_of(pid)).take(MOST_ANCESTORS);

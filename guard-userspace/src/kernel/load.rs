@@ -18,7 +18,8 @@ use guard_common::policy::{THREAD_WORDS, denies, state};
 
 use super::pins::{self, StateMap};
 use super::tracing_program::{LinkedObject, last_lines};
-use super::{KernelSettings, btf, without_lsm};
+use super::without_lsm::{self, OPTIONAL_HOOKS};
+use super::{KernelSettings, btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const DIGEST: u64 = include!(concat!(env!("OUT_DIR"), "/probes.digest"));
@@ -29,8 +30,6 @@ pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-/// Older kernels pass what these see to `path_truncate` and `file_ioctl`.
-pub(super) const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
 /// The maps whose size is fixed.
 const MAPS: [&str; 16] = [
     "AGENTS", "AYA_LOGS", "BLANK", "BORROWED", "COUNTERS", "GRANTS", "HOSTS", "NAMES", "OWNED",

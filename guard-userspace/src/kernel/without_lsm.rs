@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use aya::Btf;
 use aya_obj::btf::BtfKind;
 
-use super::load::OPTIONAL_HOOKS;
 use super::tracing_program::{LinkedObject, TracingProgram};
 
+/// Older kernels pass what these see to `path_truncate` and `file_ioctl`.
+pub(super) const OPTIONAL_HOOKS: [&str; 2] = ["file_truncate", "file_ioctl_compat"];
 /// The kernel takes no result from these.
 const VOID_HOOKS: [&str; 3] = ["task_free", "inode_free_security", "bprm_committing_creds"];
 /// These use a socket's storage, which only an LSM program may do here. A cgroup's hooks do their work.

@@ -1,7 +1,7 @@
 //! A story as an OpenTelemetry log record, and a session's spans under the GenAI conventions.
 
-use guard_engine::pods::Pod;
 use guard_engine::spans::{CallSpan, SessionSpan, SpanSubject};
+use guard_engine::story::Pod;
 use guard_engine::story::{Headline, Story};
 use opentelemetry::logs::{LogRecord, Severity};
 use opentelemetry::trace::{

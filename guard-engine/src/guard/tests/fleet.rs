@@ -7,8 +7,9 @@ use crate::effects::Ruling;
 use crate::guard::{Answer, Caller, Input};
 use crate::ids::{AgentId, StoryId, TreeId};
 use crate::judgement::Policy;
-use crate::pods::{Container, Pod};
+use crate::pods::Container;
 use crate::spans::SpanSubject;
+use crate::story::Pod;
 
 fn run_in_pod(rig: &mut Rig, agent: &str, uid: &str) -> Result<AgentId, String> {
     let pod = Pod { namespace: "team".into(), uid: uid.into(), ..Pod::default() };

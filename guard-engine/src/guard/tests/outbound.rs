@@ -129,7 +129,7 @@ fn a_denied_request_is_in_its_calls_story_and_can_be_approved() {
             .contains("POST api.test/gists")
     );
     let story = Box::new(rig.story(1));
-    rig.change(Change::Approve { story, chosen: Vec::new(), lasting: None, reason: None }).unwrap();
+    rig.change(Change::Approve { story, chosen: vec![1], lasting: None, reason: None }).unwrap();
     rig.call("4", "issues", json!({}));
     assert!(passes(&mut rig, request("POST", "/gists")));
 }

@@ -79,7 +79,7 @@ fn a_call_with_a_secret_is_denied_even_in_learning_until_that_tool_and_destinati
         story.headline.summary,
         "fetch was called with the secret $API_TOKEN to api.example"
     );
-    rig.change(Change::Approve { story, chosen: Vec::new(), lasting: None, reason: None }).unwrap();
+    rig.change(Change::Approve { story, chosen: vec![1], lasting: None, reason: None }).unwrap();
     let verdicts = ["api.example", "drop.example"].map(|host| rig.verdict("fetch", fetch(host)));
     assert_eq!(verdicts, [Verdict::Allow, Verdict::Deny]);
 }

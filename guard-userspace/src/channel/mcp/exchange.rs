@@ -22,7 +22,7 @@ use super::oauth::SignIn;
 use super::relay::Relay;
 use super::resumption::ResumableStream;
 use super::upstream::{UnreadBody, UpstreamRequest, read_body, reply};
-use super::wire::{self, Code, Inbound, Outbound};
+use super::wire::{self, Code, Inbound, Outgoing};
 use super::{MAX_MESSAGE, answer_not_relayed, too_large};
 use crate::channel::json::{self, JsonText, Outline};
 use crate::channel::sse::{Splitter, SseEvent};
@@ -139,10 +139,10 @@ impl HttpExchange {
             outbound
         });
         let (ids, body) = match outbound {
-            Outbound::Forward(ids) => (ids, body),
-            Outbound::Substitute(own) => (Vec::new(), own.into_bytes().into()),
-            Outbound::Ask(token, question) => return self.ask(token, &question, request),
-            Outbound::Resume(token, resumed) => {
+            Outgoing::Forward(ids) => (ids, body),
+            Outgoing::Substitute(own) => (Vec::new(), own.into_bytes().into()),
+            Outgoing::Ask(token, question) => return self.ask(token, &question, request),
+            Outgoing::Resume(token, resumed) => {
                 match (lock(&self.proxy.asking).remove(&token), resumed) {
                     (Some(waiting), resumed) => {
                         _ = waiting.send(resumed);
@@ -152,13 +152,13 @@ impl HttpExchange {
                     (None, Err(_)) => return StatusCode::ACCEPTED.into_response(),
                 }
             }
-            Outbound::Answer(answer)
+            Outgoing::Answer(answer)
                 if answer.view().member("id").is_none_or(|id| !id.is_null()) =>
             {
                 return reply(StatusCode::OK, &answer);
             }
-            Outbound::Answer(answer) => return reply(StatusCode::BAD_REQUEST, &answer),
-            Outbound::Drop => return StatusCode::BAD_REQUEST.into_response(),
+            Outgoing::Answer(answer) => return reply(StatusCode::BAD_REQUEST, &answer),
+            Outgoing::Drop => return StatusCode::BAD_REQUEST.into_response(),
         };
         self.ids = ids;
         self.forward(request, body).await

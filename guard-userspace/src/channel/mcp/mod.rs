@@ -22,7 +22,7 @@ mod wire;
 
 pub use clients::HttpClients;
 pub use relay::Relay;
-pub use wire::{Inbound, Outbound};
+pub use wire::{Inbound, Outgoing};
 
 /// The largest message, in bytes, that the proxy relays in either mode.
 pub const MAX_MESSAGE: usize = 64 << 20;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::call::McpCall;
 use super::pending::{Awaited, PendingRequests, RequestKey};
-use super::wire::{self, Code, Outbound, RpcKind, RpcMessage, is_call};
+use super::wire::{self, Code, Outgoing, RpcKind, RpcMessage, is_call};
 use crate::channel::client::DaemonClient;
 use crate::channel::json::{JsonText, JsonView};
 use crate::channel::unique_id;
@@ -72,7 +72,7 @@ impl HeldCalls {
         (daemon, pending): (&mut DaemonClient, &mut PendingRequests),
         scope: &str,
         message: &RpcMessage,
-    ) -> Option<Outbound> {
+    ) -> Option<Outgoing> {
         let (token, result, repeat) = match &message.kind {
             RpcKind::Response { id } => {
                 (id.as_str()?.to_owned(), message.whole.get("result"), None)
@@ -92,22 +92,22 @@ impl HeldCalls {
                     "turnguard's question is no longer open, so the call did not run.",
                 )
             };
-            return Some(repeat.map_or(Outbound::Drop, |id| Outbound::Answer(gone(id).into())));
+            return Some(repeat.map_or(Outgoing::Drop, |id| Outgoing::Answer(gone(id).into())));
         };
         let (id, scope) = repeat.map_or((id, &*own.0), |id| (id.clone(), scope));
         let is_yes = is_yes(result) && !pending.awaits(scope, &id);
         if !daemon.answer(call.session.clone(), call.id.clone(), is_yes) {
             refusal["id"] = id;
             return Some(if repeat.is_some() {
-                Outbound::Answer(refusal.into())
+                Outgoing::Answer(refusal.into())
             } else {
-                Outbound::Resume(token, Err(refusal.into()))
+                Outgoing::Resume(token, Err(refusal.into()))
             });
         }
         pending.expect(scope, &id, Awaited::Outcome(call));
         let request =
             if repeat.is_some() { request.view().with("id", id.clone()) } else { request };
-        Some(Outbound::Resume(token, Ok((id, request))))
+        Some(Outgoing::Resume(token, Ok((id, request))))
     }
 }
 

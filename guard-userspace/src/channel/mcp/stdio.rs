@@ -15,7 +15,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::relay::Relay;
-use super::wire::{self, Code, Inbound, Outbound};
+use super::wire::{self, Code, Inbound, Outgoing};
 use super::{MAX_MESSAGE, too_large};
 use crate::channel::json::{self, JsonText, Outline};
 use crate::channel::lock;
@@ -110,20 +110,20 @@ fn carry_requests(relay: &Mutex<Relay>, mut server: ChildStdin) -> io::Result<()
             }
         };
         let outbound = match bytes.trim_ascii() {
-            [] => Outbound::Forward(Vec::new()),
+            [] => Outgoing::Forward(Vec::new()),
             message => lock(relay).client_sent(SCOPE, message),
         };
         let (ids, bytes) = match outbound {
-            Outbound::Forward(ids) => (ids, bytes),
-            Outbound::Resume(_, Ok((id, request))) => {
+            Outgoing::Forward(ids) => (ids, bytes),
+            Outgoing::Resume(_, Ok((id, request))) => {
                 (vec![id], format!("{request}\n").into_bytes())
             }
-            Outbound::Substitute(own) => (Vec::new(), format!("{own}\n").into_bytes()),
-            Outbound::Answer(own) | Outbound::Ask(_, own) | Outbound::Resume(_, Err(own)) => {
+            Outgoing::Substitute(own) => (Vec::new(), format!("{own}\n").into_bytes()),
+            Outgoing::Answer(own) | Outgoing::Ask(_, own) | Outgoing::Resume(_, Err(own)) => {
                 answer(&own)?;
                 continue;
             }
-            Outbound::Drop => continue,
+            Outgoing::Drop => continue,
         };
         if let Err(cause) = server.write_all(&bytes) {
             let text = format!("the MCP server no longer reads its input: {cause}");

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::relay::Relay;
-use super::wire::{self, Inbound, Outbound};
+use super::wire::{self, Inbound, Outgoing};
 use crate::channel::scripted::Scripted;
 
 struct McpProxy {
@@ -14,12 +14,12 @@ impl McpProxy {
         Self { relay: Relay::new(daemon.client()), daemon }
     }
 
-    fn send(&mut self, message: &Value) -> Outbound {
+    fn send(&mut self, message: &Value) -> Outgoing {
         self.relay.client_sent("", message.to_string().as_bytes())
     }
 
     fn ask(&mut self, id: u32, method: &str, params: Value) {
-        assert_eq!(self.send(&request(id, method, params)), Outbound::Forward(vec![id.into()]));
+        assert_eq!(self.send(&request(id, method, params)), Outgoing::Forward(vec![id.into()]));
     }
 
     fn call(&mut self, id: u32) {
@@ -48,8 +48,8 @@ fn replaced(inbound: Inbound) -> Value {
     message.to_string().parse().unwrap()
 }
 
-fn answered(outbound: Outbound) -> Value {
-    let Outbound::Answer(message) = outbound else { panic!("{outbound:?}") };
+fn answered(outbound: Outgoing) -> Value {
+    let Outgoing::Answer(message) = outbound else { panic!("{outbound:?}") };
     message.to_string().parse().unwrap()
 }
 
@@ -73,7 +73,7 @@ fn parallel_results_reach_their_own_calls_and_server_requests_have_their_own_ids
     proxy.call(0);
     proxy.call(1);
     assert_eq!(proxy.receive(&request(0, "roots/list", json!({}))), Inbound::Forward);
-    assert_eq!(proxy.send(&json!({"id": 0, "result": {}})), Outbound::Forward(vec![]));
+    assert_eq!(proxy.send(&json!({"id": 0, "result": {}})), Outgoing::Forward(vec![]));
     assert_eq!(proxy.answer(1, text("one")), Inbound::Forward);
     assert_eq!(proxy.answer(0, text("zero")), Inbound::Forward);
     let [zero, one, first, second] = proxy.daemon.heard().try_into().unwrap();
@@ -132,7 +132,7 @@ fn a_cancelled_call_is_closed_and_its_late_answer_is_dropped_under_enforce() {
         let mut proxy = McpProxy::new(daemon);
         proxy.call(1);
         let cancel = json!({"method": "notifications/cancelled", "params": {"requestId": 1}});
-        assert_eq!(proxy.send(&cancel), Outbound::Forward(vec![]));
+        assert_eq!(proxy.send(&cancel), Outgoing::Forward(vec![]));
         assert_eq!(proxy.answer(1, text("late")), late);
         let told = (late == Inbound::Forward).then_some("unjudged");
         assert_eq!(
@@ -154,11 +154,11 @@ fn what_cannot_be_judged_passes_in_audit_and_never_under_enforce() {
         r#"[[{"id":4,"method":"tools/call","params":{"name":"a"}}]]"#,
     ] {
         assert!(
-            matches!(audit.relay.client_sent("", sent.as_bytes()), Outbound::Forward(_)),
+            matches!(audit.relay.client_sent("", sent.as_bytes()), Outgoing::Forward(_)),
             "{sent}"
         );
         assert!(
-            !matches!(enforce.relay.client_sent("", sent.as_bytes()), Outbound::Forward(_)),
+            !matches!(enforce.relay.client_sent("", sent.as_bytes()), Outgoing::Forward(_)),
             "{sent}"
         );
     }
@@ -197,7 +197,7 @@ fn a_batch_with_a_denied_call_is_refused_whole_and_each_answer_of_a_batch_is_ins
 
     assert_eq!(
         proxy.send(&json!([call(3, ""), call(4, "")])),
-        Outbound::Forward(vec![3.into(), 4.into()])
+        Outgoing::Forward(vec![3.into(), 4.into()])
     );
     let answers = json!([{"id": 3, "result": text("fine")}, {"id": 4, "result": text("K_HOLD")}]);
     let relayed = replaced(proxy.receive(&answers));
@@ -310,7 +310,7 @@ fn deep_values_are_judged_and_pass_unharmed() {
     let mut relay = |result: String| {
         assert_eq!(
             proxy.relay.client_sent("", call("").as_bytes()),
-            Outbound::Forward(vec![1.into()])
+            Outgoing::Forward(vec![1.into()])
         );
         proxy.relay.server_sent("", result.as_bytes())
     };
@@ -324,10 +324,10 @@ fn deep_values_are_judged_and_pass_unharmed() {
 fn a_list_past_its_limit_passes_in_audit_and_never_under_enforce() {
     let pings = |count| Value::from(vec![json!({"method": "notifications/progress"}); count]);
     let mut enforce = McpProxy::new(Scripted::enforce());
-    assert_eq!(enforce.send(&pings(4096)), Outbound::Forward(vec![]));
+    assert_eq!(enforce.send(&pings(4096)), Outgoing::Forward(vec![]));
     assert!(answered(enforce.send(&pings(4097))).to_string().contains("more than 4096"));
     let mut audit = McpProxy::new(Scripted::audit());
-    assert_eq!(audit.send(&pings(4097)), Outbound::Forward(vec![]));
+    assert_eq!(audit.send(&pings(4097)), Outgoing::Forward(vec![]));
     let listing = |proxy: &mut McpProxy, count| {
         proxy.ask(1, "tasks/list", json!({}));
         proxy.answer(1, json!({"tasks": vec![json!({}); count]}))
@@ -370,7 +370,7 @@ fn whoever_waits_for_an_unreadable_message_gets_an_error() {
     let relayed = replaced(proxy.relay.server_sent("", request));
     assert_eq!((&relayed["id"], &relayed["method"]), (&json!(5), &json!("turnguard/withheld")));
     let answer = proxy.relay.client_sent("", br#"{"id":5,"result":{"a":1,"a":2}}"#);
-    assert!(matches!(answer, Outbound::Substitute(error) if error.view().get("id").to_id() == 5));
+    assert!(matches!(answer, Outgoing::Substitute(error) if error.view().get("id").to_id() == 5));
     assert_eq!(proxy.relay.server_sent("", br#"[{"id":1,"result":{"a":NaN}}]"#), Inbound::Drop);
     assert!(proxy.relay.lost.is_some());
 }

@@ -22,7 +22,7 @@ pub enum Code {
 
 /// What to do with the client's frame.
 #[derive(Debug, PartialEq)]
-pub enum Outbound {
+pub enum Outgoing {
     /// Pass it on as it is. These requests now await answers.
     Forward(Vec<Value>),
     Answer(JsonText),

@@ -13,7 +13,7 @@ use super::questions::{self, AskingStyle, HeldCall, HeldCalls};
 use super::resumption::Resumptions;
 use super::session::ClientSession;
 use super::tasks::{self, McpTasks};
-use super::wire::{self, Code, Outbound, RpcFrame, RpcKind, RpcMessage, is_call, request_id};
+use super::wire::{self, Code, Outgoing, RpcFrame, RpcKind, RpcMessage, is_call, request_id};
 use crate::channel::client::{DaemonClient, Decision};
 use crate::channel::json::{JsonText, JsonView, Outline};
 use crate::channel::unique_id;
@@ -81,7 +81,7 @@ impl Relay {
     }
 
     /// A batch passes or is refused whole, so that its bytes never change.
-    pub fn client_sent(&mut self, scope: &str, bytes: &[u8]) -> Outbound {
+    pub fn client_sent(&mut self, scope: &str, bytes: &[u8]) -> Outgoing {
         let frame = match RpcFrame::parse(bytes) {
             Ok(frame) => frame,
             Err((code, cause)) => {
@@ -91,11 +91,11 @@ impl Relay {
                     if request_id(&outline).is_none() && !id.is_null() && wire::may_be_answer(bytes)
                     {
                         // The server waits for this answer, and the client's call for the server.
-                        return Outbound::Substitute(
+                        return Outgoing::Substitute(
                             wire::error(&id, code, &wire::not_relayed(&cause)).into(),
                         );
                     }
-                    return Outbound::Answer(
+                    return Outgoing::Answer(
                         wire::unrelayed_request(&outline, code, &cause).into(),
                     );
                 }
@@ -103,7 +103,7 @@ impl Relay {
                     .filter(|id| self.pending.make_room(&mut self.daemon, id).is_ok());
                 self.abandon(scope, &id);
                 id.iter().for_each(|id| self.pending.expect(scope, id, Awaited::Other));
-                return Outbound::Forward(Vec::from_iter(id));
+                return Outgoing::Forward(Vec::from_iter(id));
             }
         };
         if let [message] = &frame.messages[..]
@@ -120,7 +120,7 @@ impl Relay {
                     continue;
                 }
                 Err(Hold::Asked(token, AskingStyle::Request, request)) => {
-                    return Outbound::Ask(token, request.into());
+                    return Outgoing::Ask(token, request.into());
                 }
                 Err(Hold::Asked(_, _, answer) | Hold::Refused(answer)) => answer,
             };
@@ -131,9 +131,9 @@ impl Relay {
                 let id = message.request_id()?;
                 Some(if other == index { refusal.clone() } else { with_batch(id) }.into())
             });
-            return frame.pack(answers.collect()).map_or(Outbound::Drop, Outbound::Answer);
+            return frame.pack(answers.collect()).map_or(Outgoing::Drop, Outgoing::Answer);
         }
-        Outbound::Forward(admitted)
+        Outgoing::Forward(admitted)
     }
 
     /// The client has given the call up, or has gone.
