@@ -5,7 +5,7 @@ use serde_json::Value;
 use turnguard::channel::client::DaemonClient;
 use turnguard::channel::hook::{self, HookAnswer};
 use turnguard::channel::json::{self, JsonView, Outline};
-use turnguard::channel::mcp::{Inbound, Outbound, Relay};
+use turnguard::channel::mcp::{Inbound, Outgoing, Relay};
 use turnguard::channel::sse::{Splitter, SseEvent};
 use turnguard::channel::trace::{TraceFile, TraceReader};
 use turnguard::clients::{self, HookStage};
@@ -83,7 +83,7 @@ pub fn mcp(data: &[u8]) {
     for (side, line) in data.split(|byte| *byte == b'\n').filter_map(<[u8]>::split_first) {
         if *side == b'>' {
             match relay.client_sent("", line) {
-                Outbound::Forward(_) => {
+                Outgoing::Forward(_) => {
                     for sent in messages(line).into_iter().filter(|it| it["method"].is_string()) {
                         calls.retain(|id| *id != sent["id"]);
                         if sent["method"] == "tools/call" {
@@ -92,11 +92,11 @@ pub fn mcp(data: &[u8]) {
                         }
                     }
                 }
-                Outbound::Answer(answer) | Outbound::Substitute(answer) => {
+                Outgoing::Answer(answer) | Outgoing::Substitute(answer) => {
                     drop(messages(&answer.into_bytes()))
                 }
-                Outbound::Drop => {}
-                Outbound::Ask(..) | Outbound::Resume(..) => panic!("the daemon asked nothing"),
+                Outgoing::Drop => {}
+                Outgoing::Ask(..) | Outgoing::Resume(..) => panic!("the daemon asked nothing"),
             }
             continue;
         }

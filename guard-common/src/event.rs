@@ -99,6 +99,8 @@ impl EventRecord {
     pub const ATTEMPT: u8 = 1 << 1;
     /// The text lacks the path's start.
     pub const CUT: u8 = 1 << 2;
+    /// A grant to the runtime holds for it.
+    pub const BY_RUNTIME: u8 = 1 << 3;
 }
 
 pub const STARTED_ARGUMENTS: usize = 3072;

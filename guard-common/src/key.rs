@@ -104,6 +104,9 @@ pub fn call_scope(secret: Secret, context: u64) -> u64 {
     tagged(secret, Tag::CallGrants, context)
 }
 
+/// A target among a context's grants that stands for all which no fixed rule denies.
+pub const TRIAL: u64 = 1;
+
 /// The rules that a profile gives one tree: all its processes, or else its runtime.
 #[inline(always)]
 pub fn tree_scope(secret: Secret, tree: u64, of_runtime: bool) -> u64 {

@@ -45,6 +45,8 @@ impl Calls {
     pub const RUNS_GIT: u32 = 1 << 4;
     /// One of them writes a file that the model chose, perhaps from inside the runtime.
     pub const EDITS: u32 = 1 << 5;
+    /// Its one call began as a trial, which lasts while its grants have [`key::TRIAL`](crate::key::TRIAL).
+    pub const TRIAL: u32 = 1 << 6;
 }
 
 /// All that judging and recording an effect needs to know of a process.

@@ -109,7 +109,7 @@ pub(crate) fn unpack(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEffect> {
         let program = Some(take(bytes)?).filter(|text| !text.is_empty()).map(Into::into);
         let rule = Some(take(bytes)?).filter(|text| !text.is_empty()).map(Into::into);
         let candidates = take(bytes)?.split_terminator(SEPARATOR).map(Into::into).collect();
-        let process = Process { pid, parent, program };
+        let process = Process { pid, parent, program, is_runtime: false };
         let entry =
             EffectEntry { operation, target, attribution, candidates, blocked, rule, process };
         Some(LoggedEffect { time, entry })

@@ -95,6 +95,18 @@ static MARKS: std::sync::LazyLock<Vec<(&str, &FileKind)>> = std::sync::LazyLock:
     KINDS.iter().flat_map(|kind| kind.marks.split(' ').map(move |mark| (mark, kind))).collect()
 });
 
+/// Whether this is a folder from which programs are started by name, or a file in one.
+pub fn is_among_programs(path: &str) -> bool {
+    path.rsplit('/').take(2).any(|it| matches!(it, "bin" | "sbin" | ".bin"))
+}
+
+/// That, or a file which some program runs unasked.
+pub fn is_place_that_runs(path: &str) -> bool {
+    is_among_programs(path)
+        || path.ends_with(".pth")
+        || find(path).is_some_and(|it| !it.is_credential)
+}
+
 /// Whether what the file names is run or installed later. Anyone may write a manifest, or a script for one use.
 pub fn is_run_later(path: &str) -> bool {
     let name =

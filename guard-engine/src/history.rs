@@ -90,6 +90,8 @@ impl CallEntry {
             deviations: judgement.deviations.iter().map(Into::into).collect(),
             incomplete: false,
             question: None,
+            fingerprint: None,
+            folded_from: None,
         }
     }
 }

@@ -187,6 +187,11 @@ impl Deviation {
         }
     }
 
+    pub(crate) fn names_credential(&self) -> bool {
+        self.role == Some(ValueRole::GuardedFile)
+            && crate::guarded_files::find(&self.key).is_some_and(|it| it.is_credential)
+    }
+
     /// The same for every repeat of this deviation, in any session.
     pub fn fold_key(&self) -> String {
         let parts = (self.rule.name(), &self.tool, &self.argument, &self.key);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use crate::baseline::Baseline;
+use crate::baseline::{Baseline, Standing};
 use crate::budget::Budget;
 use crate::capability::Capability;
 use crate::ids::CallId;
@@ -165,6 +165,37 @@ impl SessionMemory {
             is_partial,
         };
         (observation, sent)
+    }
+
+    /// Whether untrusted text names this, and neither the user nor a trusted field does. `None` if that cannot be told.
+    pub fn is_outsiders(&self, baseline: &Baseline, name: &str, budget: &Budget) -> Option<bool> {
+        let Self { progress, texts, earlier, files, .. } = self;
+        let (earlier, lacks_text) = (earlier.as_ref(), progress.text_age.lacks_text());
+        let (file, capability, request, tool, links_wanted, is_steered) = Default::default();
+        let tracing = Tracing::AllValues;
+        let tracer = Tracer {
+            texts,
+            earlier,
+            lacks_text,
+            baseline,
+            tool,
+            capability,
+            request,
+            file,
+            files,
+            links_wanted,
+            is_steered,
+            tracing,
+            budget,
+        };
+        let values = tracer.trace(&serde_json::json!({"value": name}).into()).values;
+        let standings =
+            Vec::from_iter(values.iter().filter_map(|it| Some(baseline.best(tool, it)?.0)));
+        if standings.contains(&Standing::Trusted) {
+            return Some(false);
+        }
+        Some(standings.iter().any(|it| it.is_text()))
+            .filter(|&is_found| is_found || !(lacks_text || budget.is_spent()))
     }
 
     /// Says whether all of it can be searched. No value that the call sent, or that is among its echoes, gains trust.

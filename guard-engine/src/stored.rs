@@ -2,6 +2,7 @@
 
 mod clock_record;
 mod recovery;
+mod undo;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::clock_record::{BELIEVED_DOWNTIME, ClockReading, ClockRecord, shifted};
 pub use self::recovery::{AgentCopy, BaselineCopy, RecoveredAgent, Remains, recover};
+pub use self::undo::{LearningWindow, UndoPoint, WindowReport};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::consent::Consent;
@@ -25,7 +27,8 @@ use crate::provenance::{Mask, MaskedText, UnsavedText};
 use crate::readiness::Period;
 use crate::scheduled::ScheduledPrompts;
 use crate::status::{ChannelUse, Counters, Exemption, Hour};
-use crate::story::{Approval, Entry, Headline, Story};
+use crate::story::{Approval, Dismissal, Entry, Headline, Story};
+use crate::trial::Trial;
 
 pub enum Write {
     Agent(Box<AgentRecord>),
@@ -45,6 +48,13 @@ pub enum Write {
     Story(Box<StoredStory>, Vec<StoryKey>),
     /// How often each story was repeated and when last, and further keys of stories.
     Repeats(HashMap<StoryId, (u64, Timestamp)>, Vec<(StoryId, StoryKey)>),
+    /// A call of this agent has folded into a story.
+    FoldedCall(String, StoryId, Box<Entry>),
+    /// The folded call with this fingerprint cannot get a trial through that story.
+    NoTrial(StoryId, String),
+    Dismissal(StoryId, Dismissal),
+    /// With the numbers of all the agent's points that stay.
+    UndoPoint(Box<UndoPoint>, Vec<u64>),
 }
 
 impl Write {
@@ -150,6 +160,14 @@ pub struct AgentRecord {
     pub scheduled: ScheduledPrompts,
     /// Its hooks report each session's start. Those of the first release were not registered for that.
     pub reports_starts: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<Trial>,
+    /// The numbers of the changes that can be undone, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub undoable: Vec<u64>,
+    /// That of the change which began its latest learning window.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<u64>,
 }
 
 /// How the baseline in force falls short of the one that was sealed.
@@ -230,7 +248,8 @@ pub struct StoredStory {
 impl StoredStory {
     pub fn into_story(self, approvals: Vec<Approval>) -> Story {
         let approvable = self.approvable.iter().map(ToString::to_string).collect();
-        Story::new(self.headline, self.timeline, approvable, approvals)
+        let grants = crate::grant_hint::of(&self.headline.agent, &self.timeline);
+        Story { grants, ..Story::new(self.headline, self.timeline, approvable, approvals) }
     }
 }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::effects::{FixedRule, Operation, Process, Ruling};
 use crate::ids::{ApprovalId, CallId, SessionId, StoryId};
+use crate::severity::Severity;
 use crate::{Verdict, redact, words};
 
 pub const VERSION: u32 = 1;
@@ -36,6 +37,38 @@ pub struct Headline {
     pub count: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
+    #[serde(default)]
+    pub state: StoryState,
+    #[serde(default)]
+    pub severity: Severity,
+    /// The agent's Unix user. Exports have only its number, since looking its name up may be slow.
+    pub uid: Option<u32>,
+    pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dismissed: Option<Dismissal>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoryState {
+    #[default]
+    Open,
+    /// One of its approvals holds.
+    Approved,
+    Dismissed,
+}
+
+impl fmt::Display for StoryState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dismissal {
+    pub by: String,
+    pub time: Timestamp,
+    pub reason: Option<String>,
 }
 
 /// Where a story happened.
@@ -68,9 +101,40 @@ pub struct Story {
     /// What the responder can do next.
     #[serde(default)]
     pub next: Vec<NextStep>,
+    /// The narrowest that would lift its fixed rules.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<GrantHint>,
+}
+
+/// A `[[grants]]` entry. Its texts need no escapes, in TOML or on a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GrantHint {
+    pub path: String,
+    pub to: String,
+    pub agent: String,
+}
+
+impl fmt::Display for GrantHint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { path, to, agent } = self;
+        writeln!(f, "[[grants]]\npath = \"{path}\"\nto = \"{to}\"\nagent = \"{agent}\"")
+    }
+}
+
+/// The calls of a story that a trial can repeat, each with its fingerprint.
+pub fn repeatable_calls(timeline: &[Entry]) -> impl Iterator<Item = (&CallEntry, &str)> {
+    timeline.iter().filter_map(|entry| match &entry.detail {
+        Detail::Call(call) => Some((call, call.fingerprint.as_deref()?)),
+        _ => None,
+    })
 }
 
 impl Story {
+    /// Of the calls that a trial can repeat.
+    pub fn fingerprints(&self) -> Vec<String> {
+        repeatable_calls(&self.timeline).map(|it| it.1.to_owned()).collect()
+    }
+
     pub fn new(
         headline: Headline,
         timeline: Vec<Entry>,
@@ -98,7 +162,21 @@ impl Story {
             suggest(purpose, "systemctl reload turnguard".to_owned());
         }
         suggest("See the agent's other stories", format!("turnguard stories --agent {agent}"));
-        Self { version: VERSION, headline, timeline, approvable, approvals, next }
+        if !approvable.is_empty() && repeatable_calls(&timeline).next().is_some() {
+            suggest(
+                "To see all that its call needs, let it run once",
+                format!("turnguard approve {id} --retry"),
+            );
+        }
+        Self {
+            version: VERSION,
+            headline,
+            timeline,
+            approvable,
+            approvals,
+            next,
+            grants: Vec::new(),
+        }
     }
 }
 
@@ -210,6 +288,12 @@ pub struct CallEntry {
     pub incomplete: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub question: Option<AskedQuestion>,
+    /// What a trial knows the call by. Only stories have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<String>,
+    /// The session of a later call that has folded into the story.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folded_from: Option<SessionId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -293,6 +377,9 @@ pub struct Approval {
     /// Absent when it is for good.
     pub until: Option<Timestamp>,
     pub revoked: Option<Revocation>,
+    /// It made nothing precedent, and let each of the story's calls run once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -262,7 +262,7 @@ impl Config {
 
     /// What is valid, but probably not meant. It asks the name service, which may be slow.
     pub fn warnings(&self) -> Vec<String> {
-        let unknown = self.user_names().filter(|name| users::id(name).is_none());
+        let unknown = self.user_names().filter(|name| !users::is_known(name));
         let fix = "correct the name, or use the user's number";
         let unknown = unknown.map(|name| {
             format!("the configuration names {name:?}, whom this host does not know: {fix}")
@@ -272,7 +272,13 @@ impl Config {
         let unused = unused.map(|(tool, _)| {
             format!("the `key` of tool {tool:?} does nothing: add the `attestation` that it signed")
         });
-        unknown.chain(unused).collect()
+        let idle = self.check_grants().unwrap_or_else(|error| vec![format!("{error:#}")]);
+        unknown.chain(unused).chain(idle).collect()
+    }
+
+    /// Refuses a grant that can never apply on this host, and returns warnings about those that may not.
+    pub fn check_grants(&self) -> Result<Vec<String>> {
+        kernel::check_grants(&self.kernel, &self.grants).context("[[grants]]")
     }
 }
 

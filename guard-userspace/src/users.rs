@@ -1,10 +1,11 @@
 //! This host's users, from the name service, which includes LDAP and SSSD. A lookup may wait for the network.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use uzers::os::unix::UserExt;
+use uzers::os::unix::{GroupExt, UserExt};
 
 use crate::paths;
 
@@ -48,9 +49,12 @@ fn accounts(lines: &[u8]) -> Vec<uzers::User> {
     String::from_utf8_lossy(lines).lines().filter_map(account).collect()
 }
 
+fn getent(database: &str, key: &str) -> Option<Vec<u8>> {
+    Some(Command::new("/usr/bin/getent").args(["--", database, key]).output().ok()?.stdout)
+}
+
 fn from_getent(key: &str) -> Option<uzers::User> {
-    accounts(&Command::new("/usr/bin/getent").args(["--", "passwd", key]).output().ok()?.stdout)
-        .pop()
+    accounts(&getent("passwd", key)?).pop()
 }
 
 fn by_uid(uid: u32) -> Option<uzers::User> {
@@ -73,6 +77,42 @@ pub fn id(name: &str) -> Option<u32> {
     name.parse().ok().or_else(|| Some(by_name(name)?.uid()))
 }
 
+/// The group that an entry of a list of users names, as `@NAME` or as sudo's `%NAME`.
+fn as_group(entry: &str) -> Option<&str> {
+    entry.strip_prefix(['@', '%'])
+}
+
+/// Its number, and the members that it lists.
+fn group(name: &str) -> Option<(u32, Vec<OsString>)> {
+    if HAS_NSS {
+        return uzers::get_group_by_name(name).map(|it| (it.gid(), it.members().to_vec()));
+    }
+    let line = String::from_utf8(getent("group", name)?).ok()?;
+    let [_, _, gid, members] = Vec::from_iter(line.trim_end().split(':'))[..] else { return None };
+    Some((gid.parse().ok()?, members.split(',').map(Into::into).collect()))
+}
+
+/// Whether this host has the user or group that an entry of a list of users names.
+pub fn is_known(entry: &str) -> bool {
+    as_group(entry).map_or_else(|| id(entry).is_some(), |name| group(name).is_some())
+}
+
+pub fn stands_for(entry: &str, uid: u32) -> bool {
+    let Some(name) = as_group(entry) else { return id(entry) == Some(uid) };
+    by_uid(uid).zip(group(name)).is_some_and(|(user, (gid, members))| {
+        // A directory service may list no members, and still tell each user's groups.
+        let is_told = || {
+            HAS_NSS
+                && user.groups().is_some_and(|all| all.iter().any(|it| it.gid() == gid && gid != 0))
+        };
+        user.primary_group_id() == gid || members.iter().any(|it| it == user.name()) || is_told()
+    })
+}
+
+pub fn of_process(pid: u32) -> Option<u32> {
+    Some(procfs::process::Process::new(pid.cast_signed()).ok()?.status().ok()?.ruid)
+}
+
 pub fn name(uid: u32) -> String {
     by_uid(uid).map_or_else(|| format!("uid {uid}"), |user| user.name().display().to_string())
 }
@@ -89,6 +129,15 @@ pub fn is_privileged(uid: u32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_group_stands_for_its_members_alone() {
+        let other = local().into_iter().find(|it| it.primary_group_id() != 0).unwrap().uid();
+        assert!(stands_for("@root", 0) && stands_for("%root", 0) && !stands_for("@root", other));
+        assert!(
+            is_known("@root") && !is_known("@no-such-group") && !stands_for("@no-such-group", 0)
+        );
+    }
 
     #[test]
     fn the_name_service_and_the_local_file_agree_on_root() {

@@ -10,7 +10,9 @@ const STORIES: u32 = 100_000;
 const RUNS: usize = 30;
 
 /// Each with the number of lines that it must print, if it lists.
-const COMMANDS: [(&str, Option<usize>); 9] = [
+const COMMANDS: [(&str, Option<usize>); 10] = [
+    // With no answer to its first question, it ends there.
+    ("review", None),
     ("stories", Some(1001)),
     ("stories --json", Some(1)),
     ("stories --agent agent-7 --outcome blocked --since 30d", None),

@@ -2,8 +2,9 @@
 # Makes the guest a node. With no kube-proxy, socat leads the cluster's first address to the host.
 # usage: kubelet.sh KUBELET_PORT API_PORT COLLECTOR_PORT
 set -eu
-ip link set eth0 up
-ip address add 10.0.2.15/24 dev eth0
+device=$(basename /sys/class/net/e*)
+ip link set "$device" up
+ip address add 10.0.2.15/24 dev "$device"
 ip address add 10.96.0.1/32 dev lo
 systemd-run --quiet socat TCP-LISTEN:443,bind=10.96.0.1,fork "TCP:10.0.2.2:$2"
 systemd-run --quiet socat TCP-LISTEN:4318,bind=10.96.0.1,fork "TCP:10.0.2.2:$3"

@@ -7,7 +7,7 @@ set -eu
 modules="$modules virtio_net"
 mmdebstrap --quiet --variant=apt --skip=cleanup/apt/lists --dpkgopt=force-unsafe-io \
   --include="systemd systemd-sysv dbus kmod util-linux procps iproute2 jq busybox-static socat bpftool" \
-  --include="ca-certificates runc containernetworking-plugins docker.io podman" bookworm "$root"
+  --include="apparmor ca-certificates runc containernetworking-plugins docker.io podman" bookworm "$root"
 cp --remove-destination /etc/resolv.conf "$root/etc/"
 
 # Unpacks a package into a folder of the guest.

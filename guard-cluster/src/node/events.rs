@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use guard_engine::ids::StoryId;
-use guard_engine::pods::{BaselineFault, Pod, event_message};
-use guard_engine::story::Headline;
+use guard_engine::pods::{BaselineFault, event_message};
+use guard_engine::story::{Headline, Pod};
 use k8s_openapi::api::core::v1::{ConfigMap, Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::jiff::Timestamp;

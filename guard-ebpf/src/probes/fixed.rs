@@ -3,14 +3,14 @@
 use guard_common::event::{operation, ruling};
 use guard_common::hash::word;
 use guard_common::key;
-use guard_common::label::{Actor, Identity, Scratch, role};
+use guard_common::label::{Actor, Identity, Scratch};
 use guard_common::layout::Field;
 use guard_common::marks::{GRANT_TO_ANY_OWNER, Marks};
 
 use super::ProbeVerdict;
 use super::kernel::{OVERLAYFS_MAGIC, ProbeArgs, file_type, member, repeat, typed_member};
 use super::maps::{GRANTS, MARKS, advance_epoch, count_loss, entry, unknown_zero};
-use super::subject::only_serves_a_call;
+use super::subject::holds_runtimes_grants;
 use super::walk::{device_of, inode_key};
 
 pub const UNREADABLE: u32 = Marks::CREDENTIAL | Marks::PRIVATE;
@@ -69,7 +69,7 @@ fn lifted(identity: &Identity, granted: u32) -> u32 {
     repeat(4, |index| {
         let agent = actor.agent * (index & 1) as u32;
         let (grantee, holds) = if index < 2 {
-            (0, matches!(actor.role, role::RUNTIME | role::LAUNCHER) && !only_serves_a_call(actor))
+            (0, holds_runtimes_grants(actor))
         } else {
             (identity.marks.grantee, actor.flags & Actor::UNTAMPERED != 0)
         };

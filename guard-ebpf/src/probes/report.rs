@@ -8,7 +8,7 @@ use guard_common::label::{Actor, Label, Scratch, TEXT, role};
 use super::ProbeVerdict;
 use super::kernel::{at_most, clear, current_value, ring_size, since_boot};
 use super::maps::{COUNTERS, EVENTS, SEEN, count_loss, entry};
-use super::subject::PolicySnapshot;
+use super::subject::{PolicySnapshot, holds_runtimes_grants};
 
 #[inline(always)]
 pub fn was_seen(key: u64) -> bool {
@@ -27,7 +27,7 @@ pub fn remember(key: u64) {
 /// The verdict for a ruling in the present mode.
 #[inline(always)]
 pub fn apply(policy: &PolicySnapshot, ruling: u8) -> ProbeVerdict {
-    if ruling >= ruling::NO_PRECEDENT && policy.is_enforcing() {
+    if ruling >= policy.mildest_denied() && policy.is_enforcing() {
         ProbeVerdict::Deny
     } else {
         ProbeVerdict::Allow
@@ -65,6 +65,9 @@ pub fn record(label: &mut Label, policy: &PolicySnapshot, target: u64) -> bool {
         return true;
     }
     sign(record, actor, apply(policy, record.ruling));
+    if record.ruling > ruling::NO_PRECEDENT && holds_runtimes_grants(actor) {
+        record.flags |= EventRecord::BY_RUNTIME;
+    }
     let size = size_of::<EventRecord>() + at_most::<TEXT>(record.length.into());
     let start = (&raw const label.scratch)
         .cast::<u8>()

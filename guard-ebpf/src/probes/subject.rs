@@ -1,11 +1,13 @@
 //! Who is acting, under which calls, and how strictly that is judged just now.
 
+use guard_common::event::ruling;
 use guard_common::hash::chain;
+use guard_common::key;
 use guard_common::label::{Actor, Calls, Label, role};
 use guard_common::policy::{AgentEntry, state};
 
-use super::kernel::{current_pid, current_task, current_value, opaque, since_boot};
-use super::maps::{AGENTS, OPEN_CALLS, TASKS, entry, state};
+use super::kernel::{current_pid, current_task, current_value, opaque, secret, since_boot};
+use super::maps::{AGENTS, OPEN_CALLS, RULES, TASKS, entry, state};
 
 #[inline(always)]
 pub fn label_of(task: u64) -> Option<&'static mut Label> {
@@ -69,6 +71,11 @@ pub fn only_serves_a_call(actor: &Actor) -> bool {
     actor.calls.context != 0 && actor.calls.flags & Calls::SHARED == 0
 }
 
+#[inline(always)]
+pub fn holds_runtimes_grants(actor: &Actor) -> bool {
+    matches!(actor.role, role::RUNTIME | role::LAUNCHER) && !only_serves_a_call(actor)
+}
+
 /// The policy, read once for one decision.
 pub struct PolicySnapshot {
     pub generation: u64,
@@ -77,6 +84,7 @@ pub struct PolicySnapshot {
     /// Differs whenever the same action could be judged or attributed differently.
     pub salt: u64,
     learning: u32,
+    /// Zero in audit, one under enforce, and two in a trial there.
     enforcing: u32,
 }
 
@@ -104,6 +112,11 @@ impl PolicySnapshot {
         self.learning = is_nonzero(learning);
         self.enforcing = state(state::ENFORCE) as u32 & !is_nonzero(auditing)
             | is_nonzero(u64::from((actor.role | 1) ^ role::UNSEEN_CANARY)) ^ 1;
+        if actor.calls.flags & Calls::TRIAL != 0 {
+            let grant = key::rule(key::call_scope(secret(), actor.calls.context), 0, key::TRIAL);
+            self.enforcing <<=
+                is_nonzero(entry(RULES.get_ptr_mut(grant)).map_or(0, |it| it.access));
+        }
 
         let by_branch =
             is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());
@@ -134,6 +147,12 @@ impl PolicySnapshot {
     #[inline(always)]
     pub fn is_enforcing(&self) -> bool {
         self.enforcing != 0
+    }
+
+    /// A trial passes what only lacks precedent.
+    #[inline(always)]
+    pub fn mildest_denied(&self) -> u8 {
+        ruling::NO_PRECEDENT + (self.enforcing >> 1) as u8
     }
 }
 

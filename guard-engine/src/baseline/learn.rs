@@ -1,9 +1,6 @@
 //! How a baseline grows: by learning, and by an operator's approval.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
 
 use super::{Baseline, FieldLabel, MOST_TOOLS, argument_of};
 use crate::budget::Budget;
@@ -13,7 +10,6 @@ use crate::judgement::{CallRule, Deviation, Origin, ValueRole};
 use crate::observation::{Observation, TracedValue};
 use crate::provenance::fields::{self, WHOLE_RESULT};
 use crate::provenance::{FieldLabels, Fit, SeenIn, SentCall};
-use crate::values;
 
 // Learning stops at these sizes, and what it leaves out stays new. Approvals and imports are not limited.
 /// For each tool.
@@ -22,8 +18,6 @@ const MOST_FIELDS: usize = 512;
 /// For each argument.
 const MOST_VALUES: usize = 1000;
 const MOST_DESTINATIONS: usize = 20_000;
-const MOST_PENDING: usize = 1000;
-const ID_LENGTH: usize = 12;
 
 /// Whose effect is being learned.
 #[derive(Clone, Copy, Debug)]
@@ -32,31 +26,6 @@ pub enum EffectOwner<'a> {
     Tool(&'a str),
     /// A call for which [`learn`](crate::learning::learn) returned this id.
     Pending(&'a str),
-}
-
-/// Values that free text supplied during learning, and the effects of their calls. None of it is precedent.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PendingCall {
-    pub id: String,
-    pub tool: String,
-    pub deviations: Vec<Deviation>,
-    pub effects: Footprint,
-    pub calls: u64,
-}
-
-impl fmt::Display for PendingCall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (calls: {}, effects: {})", self.id, self.calls, self.effects.len())?;
-        for deviation in &self.deviations {
-            write!(f, "\n    {deviation}")?;
-            deviation
-                .origin
-                .source()
-                .iter()
-                .try_for_each(|source| write!(f, "\n      {:?}", source.quote))?;
-        }
-        Ok(())
-    }
 }
 
 impl Baseline {
@@ -141,24 +110,6 @@ impl Baseline {
         }
     }
 
-    pub fn pending(&self) -> impl Iterator<Item = &PendingCall> {
-        self.pending.values()
-    }
-
-    /// Makes a pending call's values and effects precedent. Returns whether the id was pending.
-    pub fn approve_pending(&mut self, id: &str) -> bool {
-        let Some(pending) = self.pending.remove(id) else { return false };
-        pending.deviations.iter().for_each(|deviation| self.approve(deviation));
-        if !pending.effects.is_empty() {
-            self.precedent
-                .effects
-                .entry(pending.tool)
-                .or_default()
-                .extend(pending.effects.rules().cloned());
-        }
-        true
-    }
-
     /// The fields of a result, each with whether it held free text.
     pub(crate) fn fields_of(
         call: &SentCall,
@@ -185,23 +136,6 @@ impl Baseline {
                 *label = FieldLabel::FreeText;
             }
         }
-    }
-
-    /// Returns the id under which the deviations are pending.
-    pub(crate) fn hold(&mut self, tool: &str, deviations: Vec<Deviation>) -> String {
-        let keys: String = deviations.iter().map(Deviation::fold_key).collect();
-        let id = values::fingerprint(&keys)[..ID_LENGTH].to_owned();
-        if self.pending.len() < MOST_PENDING || self.pending.contains_key(&id) {
-            let first = || PendingCall {
-                id: id.clone(),
-                tool: tool.to_owned(),
-                deviations,
-                effects: Footprint::default(),
-                calls: 0,
-            };
-            self.pending.entry(id.clone()).or_insert_with(first).calls += 1;
-        }
-        id
     }
 
     pub(crate) fn learn_values(&mut self, call: &Observation, changes_state: bool) {

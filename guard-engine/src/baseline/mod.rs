@@ -5,6 +5,7 @@ mod flows;
 mod inventory;
 mod learn;
 mod merge;
+mod pending;
 mod seal;
 mod signed;
 mod text;
@@ -16,7 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::diff::{Difference, diff};
 pub use self::inventory::{Inventory, ToolInventory, rank};
-pub use self::learn::{EffectOwner, PendingCall};
+pub use self::learn::EffectOwner;
+pub use self::pending::PendingCall;
 pub use self::seal::{Preview, Proposal, Wide};
 pub use self::signed::{BaselineImport, sign};
 pub use self::text::{ParseError, export, parse};

@@ -340,7 +340,7 @@ impl fmt::Display for Preview {
             section(f, "Requests", &self.requests)?;
         }
         section(f, "Proposed labels", &self.labels)?;
-        section(f, "Pending, because free text supplied them", &self.pending)
+        section(f, "Pending, and no precedent until accepted", &self.pending)
     }
 }
 

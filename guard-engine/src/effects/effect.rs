@@ -138,6 +138,9 @@ pub struct Process {
     pub parent: u32,
     /// The executable as a rule names it: its path, or a place such as `$WORKSPACE`.
     pub program: Option<std::sync::Arc<str>>,
+    /// A grant to the runtime would hold for it. Known only where a fixed rule denies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_runtime: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -50,6 +50,14 @@ impl Footprint {
         self.covering(rule).is_some()
     }
 
+    pub fn permits(&self, effect: &Effect) -> bool {
+        effect
+            .operation
+            .needs()
+            .iter()
+            .all(|&it| exact_rule(it, effect).is_some_and(|it| self.covers(&it)))
+    }
+
     /// Adds a rule, and drops those that it makes redundant. Returns whether the footprint grew.
     pub fn insert(&mut self, rule: EffectRule) -> bool {
         if self.covers(&rule) {
@@ -276,7 +284,10 @@ impl EffectRule {
                 self.access != Access::Read
                     || whole_tree(Access::Read, Place::Filesystem, &format!("{folder}/")).is_none()
             }
-            Pattern::Path { leaf: Leaf::Tree | Leaf::Children, .. } => self.access == Access::Exec,
+            Pattern::Path { place, leaf: Leaf::Tree | Leaf::Children, .. } => {
+                self.access == Access::Exec
+                    || matches!(place, Place::Workspace | Place::OtherProcess)
+            }
             Pattern::Request(request) => request.is_wide(),
             _ => false,
         }

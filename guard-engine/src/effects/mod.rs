@@ -10,6 +10,7 @@ mod tests;
 mod widen;
 
 pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
+pub(crate) use escape::numbered;
 pub use escape::{escape, unescape};
 pub use footprint::{Argument, Footprint};
 pub(crate) use footprint::{address_name, exact_path, exact_rule, host_rule, narrow_rules};

@@ -14,7 +14,7 @@ use crate::profile::{Profile, TreeRules};
 use crate::protocol::{AnswerReply, CallReply, ResultReply, SurveyRequest};
 use crate::reflection::{GateAction, GateVerdict};
 use crate::spans::SessionSpan;
-use crate::stored::{Load, Write};
+use crate::stored::{LearningWindow, Load, Write};
 use crate::story::{Approval, Story};
 
 /// Actions are carried out in order. When the kernel refuses one, that is reported as an input at once. The answers that
@@ -28,7 +28,7 @@ pub enum Action {
     /// No call is open on this holder any more.
     CloseInKernel(HolderId),
     /// Keeps only these of a context's grants.
-    ReduceGrants(AgentId, ContextId, Vec<EffectRule>),
+    ReduceGrants(AgentId, ContextId, CallGrants),
     LoadPolicy(AgentPolicy),
     /// `request` fails if the kernel refuses.
     AddTreeRules {
@@ -50,6 +50,8 @@ pub enum Action {
     /// What an operator did. It may hold any characters.
     LogChange(String),
     LogError(String),
+    /// Its time has run out, so what it taught is logged.
+    LogWindow(Box<LearningWindow>),
 }
 
 /// It needs nothing of the guard, so any thread can run it.
@@ -75,14 +77,27 @@ pub enum Answer {
     Containers(BTreeMap<String, Result<AgentId, String>>),
 }
 
+/// What processes in a context may do beyond their tools' footprints, until that is reduced.
+#[derive(Default)]
+pub struct CallGrants {
+    pub rules: Vec<EffectRule>,
+    /// Also all that no fixed rule denies.
+    pub is_trial: bool,
+}
+
+impl CallGrants {
+    pub(super) fn count(&self) -> usize {
+        self.rules.len() + usize::from(self.is_trial)
+    }
+}
+
 /// Every call that is open on one holder.
 pub struct OpenCalls {
     pub agent: AgentId,
     pub holder: HolderId,
     pub context: ContextId,
     pub tools: Vec<String>,
-    /// What processes in this context may do beyond their tools' footprints, until that is reduced.
-    pub grants: Vec<EffectRule>,
+    pub grants: CallGrants,
     /// The runtime goes on with work of its own meanwhile, as under a hook, so its children keep its footprint too.
     pub shared: bool,
     /// More than one call is open, so events are kept apart by branch.

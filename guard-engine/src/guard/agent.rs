@@ -29,7 +29,7 @@ use crate::readiness::{self, Period};
 use crate::secrets::KnownSecrets;
 use crate::settings::AgentConfig;
 use crate::status::{ChannelUse, ExemptionKind, Hour};
-use crate::stored::AgentRecord;
+use crate::stored::{AgentRecord, LearningWindow};
 use crate::unjudged::UnjudgedLog;
 
 const KEPT_HOURS: usize = 14 * 24;
@@ -70,6 +70,8 @@ pub struct Agent {
     pub web_ports: BTreeMap<u16, bool>,
     pub recorded_outbound: HashSet<u64>,
     pub spans: OpenSpans,
+    /// The hashes of the paths that it has written while learning.
+    pub made_files: HashSet<u64>,
 }
 
 /// What a user beside the agent can do about a denial.
@@ -158,6 +160,7 @@ impl Agent {
             web_ports: BTreeMap::new(),
             recorded_outbound: HashSet::new(),
             spans: OpenSpans::default(),
+            made_files: HashSet::new(),
         }
     }
 
@@ -202,6 +205,9 @@ impl Agent {
             self.secrets = KnownSecrets::default();
         }
         self.follow_web_ports(host);
+        if !self.is_learning(host.now) {
+            self.made_files = HashSet::new();
+        }
         host.actions.push(Action::LoadPolicy(AgentPolicy {
             agent: self.record.id,
             sealed: self.is_sealed(),
@@ -227,11 +233,28 @@ impl Agent {
 
     /// Ends the approvals and the exemption whose time is up.
     pub fn expire(&mut self, host: &mut HostState) {
-        let ended = self.record.exemption.take_if(|it| it.until <= host.now).is_some();
+        let ended = self.record.exemption.take_if(|it| it.until <= host.now);
+        let window = ended
+            .as_ref()
+            .filter(|it| it.kind == ExemptionKind::Learning)
+            .and_then(|_| self.window());
+        host.actions.extend(window.map(|it| Action::LogWindow(Box::new(it))));
+        let ended = ended.is_some();
         self.unsaved.record |= ended;
         if ended || self.layers.expiry.is_some_and(|expiry| expiry <= host.now) {
             self.apply_policy(host, None);
         }
+    }
+
+    /// Its latest learning window.
+    pub fn window(&self) -> Option<LearningWindow> {
+        let AgentRecord { id, name, window, .. } = &self.record;
+        Some(LearningWindow {
+            agent: *id,
+            name: name.clone(),
+            start: (*window)?,
+            learned: self.layers.learned().clone(),
+        })
     }
 
     pub fn tree(&mut self, host: &HostState, id: TreeId) -> &mut Tree {

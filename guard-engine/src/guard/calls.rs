@@ -17,6 +17,7 @@ use crate::judgement::Deviation;
 use crate::protocol::{CallReply, Channel, ResultReply};
 use crate::provenance::SentCall;
 use crate::story::Entry;
+use crate::trial::RunningTrial;
 
 /// The most different tools that the kernel can hold calls of on one holder.
 pub const MAX_OPEN_TOOLS: usize = 10;
@@ -61,12 +62,20 @@ pub struct OpenCall {
     pub bytes: usize,
     pub grants: Vec<EffectRule>,
     /// Learned at the close, if no event was lost by then.
-    pub unlearned: Vec<Effect>,
+    pub unlearned: Vec<SeenEffect>,
     /// One for each channel that has reported the call.
     pub reports: Vec<Report>,
     pub runs_git: bool,
+    pub is_trial: bool,
     /// Present until the user has said yes.
     pub question: Option<Box<Question>>,
+}
+
+#[derive(Clone)]
+pub struct SeenEffect {
+    pub effect: Effect,
+    /// Why learning holds it back.
+    pub doubt: Option<String>,
 }
 
 pub struct Question {
@@ -117,6 +126,13 @@ pub struct Evidence {
     pub deviated: bool,
     /// The results of its turn, for a call that was read back from the store.
     pub stored_results: Vec<Entry>,
+    /// Absent for such a call.
+    pub arguments: Option<ValueDigest>,
+    /// An outsider's text supplied one of its values, or named something that it touched.
+    pub is_led: bool,
+    /// The hosts and paths that its session was searched for, and whether only an outsider had named each.
+    pub searched: HashMap<String, Option<bool>>,
+    pub trial: Option<RunningTrial>,
     pub last_used: Timestamp,
 }
 
@@ -134,6 +150,10 @@ impl Evidence {
             repeat_key: None,
             deviated: false,
             stored_results: Vec::new(),
+            arguments: None,
+            is_led: false,
+            searched: HashMap::new(),
+            trial: None,
             last_used: now,
         })
     }

@@ -1,11 +1,10 @@
 //! Closes calls, and learns what they did.
 
 use super::agent::Agent;
-use super::calls::{Call, CallState};
+use super::calls::{Call, CallState, SeenEffect};
 use super::host::HostState;
 use super::stories::{self, StoryOwner};
 use crate::baseline::EffectOwner;
-use crate::effects::Effect;
 use crate::history::{LearnedAs, Record};
 use crate::ids::CallNumber;
 use crate::json::Json;
@@ -19,7 +18,7 @@ pub fn close(agent: &mut Agent, host: &mut HostState, number: CallNumber) -> Opt
         agent.contexts.update_holder(host, &agent.calls, (id, holder), None);
         agent.unsaved.history += 1;
     }
-    if !open.grants.is_empty() {
+    if open.is_trial || !open.grants.is_empty() {
         agent.contexts.update_grants(host, &agent.calls, id);
     }
     if let Some(evidence) = agent.calls.evidence(number) {
@@ -54,7 +53,12 @@ pub fn learn_from_open_calls(agent: &mut Agent, host: &HostState) {
     }
 }
 
-pub fn learn_effects(agent: &mut Agent, host: &HostState, number: CallNumber, effects: &[Effect]) {
+pub fn learn_effects(
+    agent: &mut Agent,
+    host: &HostState,
+    number: CallNumber,
+    effects: &[SeenEffect],
+) {
     let learning = agent.is_learning(host.now);
     let Some(call) = agent.calls.evidence(number) else { return };
     let owner = match &call.record.learned_as {
@@ -62,10 +66,19 @@ pub fn learn_effects(agent: &mut Agent, host: &HostState, number: CallNumber, ef
         LearnedAs::Pending(id) if learning => EffectOwner::Pending(id),
         _ => return,
     };
-    for effect in effects {
-        agent.unsaved.baseline = true;
+    let tool = Some(&call.record.entry.tool).filter(|_| matches!(owner, EffectOwner::Tool(_)));
+    let (held, plain): (Vec<_>, Vec<_>) =
+        effects.iter().partition(|it| it.doubt.is_some() && tool.is_some());
+    agent.unsaved.baseline |= !effects.is_empty();
+    for SeenEffect { effect, .. } in plain {
         if agent.layers.learned_mut().learn_effect(owner, effect, &call.whole_arguments) {
             agent.record.count_deviating(&mut call.deviated);
+        }
+    }
+    // These come last, since the others may have given them precedent.
+    for SeenEffect { effect, doubt } in held {
+        if let Some((tool, doubt)) = tool.zip(doubt.as_ref()) {
+            agent.layers.learned_mut().hold_effect(Some(tool), effect, doubt);
         }
     }
 }

@@ -7,11 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 
-use super::action::{Action, OpenCalls};
+use super::action::{Action, CallGrants, OpenCalls};
 use super::calls::{Call, CallTable, KEPT_FOR};
 use super::host::HostState;
 use crate::capability::Capability;
-use crate::effects::EffectRule;
 use crate::ids::{AgentId, CallNumber, ContextId, HolderId, RequestId};
 use crate::stored::{ContextCall, StoredContext};
 
@@ -53,6 +52,10 @@ impl Contexts {
         self.present.get(&holder).copied()
     }
 
+    pub fn is_trial(&self, id: ContextId, table: &CallTable) -> bool {
+        self.get(id).is_some_and(|it| is_trial(table, &it.calls, it.opened_for))
+    }
+
     pub fn get_mut(&mut self, id: ContextId) -> Option<&mut Context> {
         self.all.get_mut(&id)
     }
@@ -85,10 +88,11 @@ impl Contexts {
             self.present.remove(&holder);
             return host.actions.push(Action::CloseInKernel(holder));
         }
-        let (context, grants) = (ContextId(host.next_number()), grants(table, &calls));
+        let opened_for = opening.map(|(_, number)| number);
+        let (context, grants) = (ContextId(host.next_number()), grants(table, &calls, opened_for));
         self.present.insert(holder, context);
-        if !grants.is_empty() {
-            self.granted.insert(context, grants.len());
+        if grants.count() > 0 {
+            self.granted.insert(context, grants.count());
         }
         let edits = tools.iter().any(|tool| Capability::of_name(tool) == Capability::Edit);
         let (tools, overlapping) = (tools.into_iter().collect(), calls.len() > 1);
@@ -108,7 +112,7 @@ impl Contexts {
         };
         let stored = StoredContext { id: context, calls };
         host.unstored_contexts.push(stored.clone());
-        self.restore(stored, host.now).opened_for = opening.map(|(_, number)| number);
+        self.restore(stored, host.now).opened_for = opened_for;
         self.limit_grants(host, table, agent);
         host.actions.push(Action::OpenInKernel(open));
     }
@@ -116,8 +120,12 @@ impl Contexts {
     /// Takes the grants of calls that have closed out of every context.
     pub fn update_grants(&mut self, host: &mut HostState, table: &CallTable, agent: AgentId) {
         self.granted.retain(|id, count| {
-            let left = self.all.get(id).map(|it| grants(table, &it.calls)).unwrap_or_default();
-            if std::mem::replace(count, left.len()) != *count {
+            let left = self
+                .all
+                .get(id)
+                .map(|it| grants(table, &it.calls, it.opened_for))
+                .unwrap_or_default();
+            if std::mem::replace(count, left.count()) != *count {
                 host.actions.push(Action::ReduceGrants(agent, *id, left));
             }
             *count > 0
@@ -132,7 +140,7 @@ impl Contexts {
                 || self.all.get(id).and_then(|it| table.get(it.opened_for?)?.open()).is_some();
             if !kept {
                 total -= *count;
-                host.actions.push(Action::ReduceGrants(agent, *id, Vec::new()));
+                host.actions.push(Action::ReduceGrants(agent, *id, CallGrants::default()));
             }
             kept
         });
@@ -153,7 +161,16 @@ impl Contexts {
     }
 }
 
-fn grants(table: &CallTable, calls: &[ContextCall]) -> Vec<EffectRule> {
+fn grants(table: &CallTable, calls: &[ContextCall], opened_for: Option<CallNumber>) -> CallGrants {
     let open = calls.iter().filter_map(|call| table.get(call.number)?.open());
-    open.flat_map(|open| open.grants.clone()).collect()
+    CallGrants {
+        rules: open.flat_map(|open| open.grants.clone()).collect(),
+        is_trial: is_trial(table, calls, opened_for),
+    }
+}
+
+/// The kernel cannot tell the calls of one context apart, so a trial holds only in one that it has opened alone.
+fn is_trial(table: &CallTable, calls: &[ContextCall], opened_for: Option<CallNumber>) -> bool {
+    calls.len() == 1
+        && opened_for.and_then(|it| table.get(it)?.open()).is_some_and(|it| it.is_trial)
 }

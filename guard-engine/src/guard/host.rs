@@ -2,6 +2,7 @@
 
 use hashbrown::HashMap;
 use jiff::Timestamp;
+use lru::LruCache;
 
 use super::action::Action;
 use super::story_index::StoryIndex;
@@ -10,6 +11,7 @@ use crate::reflection::SecretKey;
 use crate::settings::Settings;
 use crate::stored::{StoredContext, Write};
 use crate::story::Pod;
+use crate::values::fingerprint;
 
 pub struct HostState {
     pub now: Timestamp,
@@ -29,6 +31,8 @@ pub struct HostState {
     pub open_share: Option<usize>,
     /// Those of the containers that are agents.
     pub pods: HashMap<TreeId, Pod>,
+    /// The Unix user of each tree that has acted lately.
+    pub users: LruCache<TreeId, u32>,
 }
 
 /// What a guard is used for.
@@ -46,6 +50,19 @@ impl HostState {
             Use::Live { key, .. } => Some(key),
             Use::Recordings => None,
         }
+    }
+
+    /// Tells a call from any other. With the host's key in it, no secret among the arguments can be guessed from it.
+    pub fn fingerprint(&self, agent: &str, tool: &str, arguments: [u8; 32]) -> String {
+        fingerprint(
+            &serde_json::json!([
+                self.key().map(SecretKey::to_hex),
+                agent,
+                tool,
+                hex::encode(arguments)
+            ])
+            .to_string(),
+        )
     }
 
     pub fn boot(&self) -> &str {

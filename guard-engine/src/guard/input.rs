@@ -19,7 +19,7 @@ use crate::protocol::Message;
 use crate::secrets::NamedSecret;
 use crate::settings::{AgentName, Settings};
 use crate::status::ExemptionKind;
-use crate::stored::{Loaded, StoredStory};
+use crate::stored::{Loaded, StoredStory, UndoPoint};
 
 /// An input with a [`RequestId`] gets an [`Answer`](super::Action::Answer), at once or after a later input.
 pub enum Input {
@@ -56,6 +56,8 @@ pub enum Input {
     Configure(RequestId, Settings),
     /// All the containers that are agents now, each with its tree.
     Containers(RequestId, Vec<(TreeId, Container)>),
+    /// The Unix user of a tree, for its stories.
+    RunsAs(TreeId, u32),
     Enforcing(bool),
     /// The wall clock was set by this much.
     ClockMoved(SignedDuration),
@@ -151,6 +153,17 @@ pub enum Change {
         lasting: Option<Duration>,
         reason: Option<String>,
     },
+    /// Gives one trial to each of the story's calls with these fingerprints, which the operator has seen.
+    Retry {
+        story: Box<StoredStory>,
+        calls: Vec<String>,
+        lasting: Option<Duration>,
+        reason: Option<String>,
+    },
+    Dismiss {
+        story: StoryId,
+        reason: Option<String>,
+    },
     Revoke(ApprovalId),
     /// Without an exemption, returns the agent to the host's mode.
     Exempt {
@@ -163,6 +176,12 @@ pub enum Change {
         agent: String,
         pending: Vec<String>,
     },
+    Refuse {
+        agent: String,
+        pending: Vec<String>,
+    },
+    /// Takes the agent back to this point, which must be its latest.
+    Undo(Box<UndoPoint>),
     Import(Baselines),
     Reset(String),
 }

@@ -14,6 +14,7 @@ mod host;
 mod input;
 mod inspection;
 mod joining;
+mod leads;
 mod loading;
 mod masking;
 mod on_call;
@@ -23,6 +24,7 @@ mod on_outbound;
 mod on_result;
 mod on_tools;
 mod open_spans;
+mod planning;
 mod profiles;
 mod questions;
 mod room;
@@ -34,16 +36,19 @@ mod story_draft;
 mod story_index;
 #[cfg(test)]
 pub(crate) mod tests;
+mod trials;
 mod wording;
 mod work;
 
 use std::collections::BTreeSet;
+use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use lru::LruCache;
 
 pub use self::access::{Caller, Peer, ProcessRole, Right};
-pub use self::action::{Action, AgentPolicy, Answer, OpenCalls, Task};
+pub use self::action::{Action, AgentPolicy, Answer, CallGrants, OpenCalls, Task};
 use self::agent::Agent;
 use self::agents::Agents;
 pub use self::agents::MAX_AGENTS;
@@ -57,17 +62,18 @@ use self::story_index::StoryIndex;
 pub use self::story_index::{FOLDED_DEVIATIONS, FOLDING};
 pub use self::work::LONGEST_AT_ONCE;
 use crate::baseline::Baselines;
-use crate::ids::{AgentId, SessionId};
+use crate::ids::{AgentId, SessionId, StoryId, TreeId};
 use crate::layers::Layers;
 use crate::protocol::Message;
 use crate::settings::{AgentName, Settings};
 use crate::status::AgentStatus;
-use crate::stored::{Loaded, Restored};
+use crate::stored::{LearningWindow, Loaded, Restored};
 use crate::story::Approval;
 
 /// An agent's history is handed to the store at the next tick, or once about this much waits. A call may have to share
 /// its processor with that write, so it is kept well under a millisecond.
 const BATCH_BYTES: usize = 48 << 10;
+const KEPT_USERS: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
 const TICKS_PER_CLEANING: u64 = 30;
 
 pub struct Guard {
@@ -82,7 +88,11 @@ pub struct Guard {
 impl Guard {
     /// No call is open in a new guard. Its first input should be [`Input::Configure`].
     pub fn new(purpose: Use, settings: Settings, restored: Restored, now: Timestamp) -> Self {
-        let Restored { agents, mut approvals, recent_stories, last_story, last_context } = restored;
+        let Restored { agents, mut approvals, mut recent_stories, last_story, last_context } =
+            restored;
+        let tried =
+            BTreeSet::from_iter(approvals.iter().filter(|it| it.0.is_trial).map(|it| it.0.story));
+        recent_stories.retain(|it| !tried.contains(&it.1));
         let agents = agents.into_iter().map(|(record, baseline)| {
             let own = approvals.extract_if(.., |(approval, _)| approval.agent == record.name);
             let layers = Layers::new(baseline, own.collect());
@@ -98,6 +108,7 @@ impl Guard {
             growth: 0,
             open_share: None,
             pods: Default::default(),
+            users: LruCache::new(KEPT_USERS),
             stories: StoryIndex::new(last_story, recent_stories),
             // The clock covers the numbers that a crash kept from the store.
             last_number: last_context.0.max(now.as_nanosecond().try_into().unwrap_or(0)),
@@ -158,6 +169,7 @@ impl Guard {
                 let taken = agents.take_containers(host, containers);
                 host.actions.push(Action::Answer(request, Ok(Answer::Containers(taken))));
             }
+            Input::RunsAs(tree, uid) => _ = host.users.put(tree, uid),
             Input::Enforcing(enforcing) => host.enforcing = enforcing,
             Input::Tick => self.tick(),
             Input::Flush => self.save(false),
@@ -280,6 +292,26 @@ impl Guard {
         let mut approvals = self.agents.approvals();
         approvals.retain(|approval| agent.is_none_or(|name| approval.agent == name));
         approvals
+    }
+
+    pub fn knows_user(&self, tree: TreeId) -> bool {
+        self.host.users.contains(&tree)
+    }
+
+    pub fn approved_stories(&self, now: Timestamp) -> BTreeSet<StoryId> {
+        let all = self.agents.0.values().flat_map(|agent| &agent.layers.approvals);
+        all.filter(|it| it.0.holds(now)).map(|it| it.0.story).collect()
+    }
+
+    /// The agent's id, and the number of the undo point before its latest change.
+    pub fn latest_change(&self, name: &str) -> Result<(AgentId, u64)> {
+        let record = &self.agents.named(name)?.record;
+        let number = record.undoable.last().with_context(|| format!("{name} has no change left to undo\n  fix: `turnguard baseline import` brings back an exported baseline"))?;
+        Ok((record.id, *number))
+    }
+
+    pub fn window(&self, name: &str) -> Result<LearningWindow> {
+        self.agents.named(name)?.window().with_context(|| format!("{name} has had no learning window\n  fix: `turnguard agent learn {name} --for 1h` starts one"))
     }
 
     /// With the approvals that were given for good.

@@ -13,7 +13,7 @@ use super::input::Speaker;
 use super::session::Session;
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
-use super::{closing, joining, profiles, questions, spans, wording, work};
+use super::{closing, joining, profiles, questions, spans, trials, wording, work};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::budget::Budget;
@@ -26,10 +26,11 @@ use crate::observation::Observation;
 use crate::profile::CallNeeds;
 use crate::protocol::{CallMessage, CallReply, Channel};
 use crate::provenance::SentCall;
+use crate::severity::Stake;
 use crate::story::{AskedQuestion, CallEntry, Outcome, UserAnswer};
 use crate::tracing::Tracing;
 use crate::values::{fingerprint, whole_arguments};
-use crate::{Verdict, branch, learning, policy};
+use crate::{Verdict, branch, learning, policy, severity};
 
 /// All that is taken from a call's arguments before it is judged.
 struct ReadCall {
@@ -197,7 +198,9 @@ fn answer(
     let notice = notice.and_then(|(story, it)| {
         attendance.notice(&wording::denied_value(it), story, is_approvable)
     });
-    let (verdict, story) = (judgement.verdict, story.map(Into::into));
+    // An answer that names a story waits for the disk, so no crash gives the trial back.
+    let trial_of = agent.calls.evidence(number).and_then(|it| it.trial.as_ref()?.entry.trial_of);
+    let (verdict, story) = (judgement.verdict, story.or(trial_of).map(Into::into));
     let reply = CallReply { verdict, blocked, story, reason, ask, question, notice };
     if let Some(call) = agent.calls.get_mut(number) {
         call.judged = Some((arguments, reply.clone()));
@@ -296,6 +299,7 @@ fn judge(
     let mut carried = policy::carried_secrets(&observation, &secrets, agent.layers.in_force());
     carried.retain(|it| !session.consent.allows(it));
 
+    let is_led = host.is_live() && severity::is_led(&observation, baseline, &judgement);
     let (mut grants, mut learned_as, mut deviated) = (Vec::new(), LearnedAs::None, false);
     agent.record.count_call(now);
     if judgement.verdict == Verdict::Deny || !carried.is_empty() {
@@ -311,9 +315,16 @@ fn judge(
         grants = baseline.grants(&observation, std::mem::take(&mut whole_arguments));
     }
     policy::add_denials(&mut judgement, carried);
+    grants.extend(session.consent.grants());
+    let trial = (!learning)
+        .then(|| {
+            trials::start(agent, host, (&tool, digest, &kept_arguments), report, &mut judgement)
+        })
+        .flatten();
+    let (session, is_trial) =
+        (agent.sessions.get_mut(name).context("the session is not loaded")?, trial.is_some());
     let blocked = judgement.verdict == Verdict::Deny && enforced;
     agent.record.counters.count_verdict(judgement.verdict, blocked);
-    grants.extend(session.consent.grants());
     if blocked {
         effects.extend(named)
     } else if has_profile {
@@ -345,6 +356,7 @@ fn judge(
         (evidence.deviations, evidence.deviated) = (judgement.deviations.clone(), deviated);
         (evidence.whole_arguments, evidence.command) = (whole_arguments, command);
         evidence.repeat_key = repeat_key;
+        (evidence.arguments, evidence.is_led, evidence.trial) = (Some(digest), is_led, trial);
         evidence
     });
     agent.unsaved.history += 1;
@@ -365,6 +377,7 @@ fn judge(
             unlearned,
             reports,
             runs_git: needs.runs_git,
+            is_trial,
             question,
         };
         (call.state, call.sent) = (CallState::Open(Box::new(open)), Some(sent));
@@ -377,7 +390,7 @@ fn judge(
     Ok((number, judgement))
 }
 
-fn denied(judgement: &Judgement) -> impl Iterator<Item = &Deviation> {
+fn denied(judgement: &Judgement) -> impl Iterator<Item = &Deviation> + Clone {
     judgement.deviations.iter().filter(|it| it.verdict == Verdict::Deny)
 }
 
@@ -389,8 +402,12 @@ fn report_denial(
     blocked: bool,
 ) -> Option<StoryId> {
     let owner = StoryOwner::Call(number);
-    stories::draft(agent, owner)?;
+    let evidence = agent.calls.evidence(number)?;
+    let (is_led, tool) = (evidence.is_led, &evidence.record.entry.tool);
     let mut denied = denied(judgement).peekable();
+    denied.peek()?;
+    let stake =
+        Stake::of_call(denied.clone(), agent.layers.in_force().probably_changes_state(tool));
     let first = denied.peek()?;
     let summary = match first.argument.as_ref().zip(first.value.as_ref()) {
         Some((argument, value)) if first.rule == CallRule::CouldNotLook => format!(
@@ -418,7 +435,8 @@ fn report_denial(
     let own = agent.calls.get(number)?.question().map(|_| number.0.to_string());
     let key = judgement.key()?;
     let parts = Vec::from_iter([&*key].into_iter().chain(own.as_deref()));
-    let incident = Incident::new(name, outcome, &parts, first.rule.name(), summary);
+    let incident =
+        Incident::new(name, outcome, &parts, first.rule.name(), summary).with_stake(stake, is_led);
     let (story, _) = stories::report(agent, host, owner, incident)?;
     // No precedent makes a call readable.
     let denied = denied.filter(|it| it.rule != CallRule::CouldNotLook || it.argument.is_some());

@@ -3,19 +3,20 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::agent::Agent;
-use super::calls::{Call, CallState};
-use super::closing;
+use super::calls::{Call, CallState, SeenEffect};
 use super::contexts::Branch;
 use super::host::HostState;
 use super::input::{EventSource, KernelEvent};
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
+use super::{closing, leads, trials};
 use crate::approvable::Approvable;
 use crate::baseline::EffectOwner;
 use crate::branch::{self, CallCandidate};
-use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, Target, narrow_rules};
+use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, narrow_rules};
 use crate::ids::{CallNumber, StoryId, TreeId};
 use crate::redact;
+use crate::severity::{Stake, is_listing_processes};
 use crate::stored::StoryKey;
 use crate::story::{Attribution, Detail, EffectEntry, Entry, Outcome};
 
@@ -153,7 +154,9 @@ fn on_effect(
         }
     }
 
-    if agent.layers.profile.is_some() && is_listing_processes(&effect) {
+    if trials::take_effect(agent, calls, &effect)
+        || (agent.layers.profile.is_some() && is_listing_processes(&effect))
+    {
         return None;
     }
     if effect.ruling.denies() {
@@ -173,22 +176,24 @@ fn on_effect(
         match *calls {
             [] if attribution == Attribution::Ambiguous || !agent.is_learning(host.now) => {}
             [] => {
+                let doubt = leads::runtimes_doubt(agent, tree, &effect);
                 let learned = agent.layers.learned_mut();
-                agent.unsaved.baseline |= learned.learn_effect(EffectOwner::Runtime, &effect, &[]);
+                agent.unsaved.baseline |= match doubt {
+                    Some(doubt) => {
+                        learned.hold_effect(None, &effect, &doubt);
+                        true
+                    }
+                    None => learned.learn_effect(EffectOwner::Runtime, &effect, &[]),
+                };
             }
-            [number] => learn_at_close(agent, host, number, effect),
+            [number] => learn_at_close(agent, host, (number, attribution), effect),
             _ if has_precedent(agent, calls, &effect) => {}
-            _ => calls.iter().for_each(|&it| learn_at_close(agent, host, it, effect.clone())),
+            _ => calls
+                .iter()
+                .for_each(|&it| learn_at_close(agent, host, (it, attribution), effect.clone())),
         }
     }
     None
-}
-
-/// These programs try every process's environment, and do without. The read fails all the same.
-fn is_listing_processes(effect: &Effect) -> bool {
-    let name = effect.process.program.as_deref().and_then(|it| it.strip_prefix("/usr/bin/"));
-    matches!(name, Some("ps" | "pgrep" | "pkill" | "top"))
-        && matches!(&effect.target, Target::Path { path, .. } if path.starts_with("/proc/") && path.ends_with("/environ"))
 }
 
 /// Whether one of the calls' tools has done this before, so that the others need not learn it.
@@ -200,7 +205,17 @@ fn has_precedent(agent: &Agent, calls: &[CallNumber], effect: &Effect) -> bool {
     footprints.any(|footprint| needed.rules().all(|rule| footprint.covers(rule)))
 }
 
-fn learn_at_close(agent: &mut Agent, host: &HostState, number: CallNumber, effect: Effect) {
+fn learn_at_close(
+    agent: &mut Agent,
+    host: &HostState,
+    (number, attribution): (CallNumber, Attribution),
+    effect: Effect,
+) {
+    // Under a hook, the runtime's own work goes on during a call.
+    let is_runtimes =
+        attribution != Attribution::Exact && agent.layers.learned().runtime().permits(&effect);
+    let effect =
+        SeenEffect { doubt: leads::doubt(agent, number, &effect).filter(|_| !is_runtimes), effect };
     match agent.calls.get_mut(number) {
         Some(Call { state: CallState::Open(open), evidence: Some(evidence), .. }) => {
             if open.unlearned.len() < MOST_UNLEARNED {
@@ -268,7 +283,12 @@ fn report_denial(
     let summary = format!("{action} by {program}, under {under}");
     let (parts, outcome) =
         ([rule, &under, &operation, &entry.target, program], Outcome::of(effect.blocked));
-    let incident = Incident::new(&agent.record.name, outcome, &parts, rule, summary);
+    let is_led = match owner {
+        StoryOwner::Call(number) => leads::is_led(agent, number, effect),
+        StoryOwner::Runtime(tree) => leads::outsiders_host(agent, tree, effect).is_some(),
+    };
+    let incident = Incident::new(&agent.record.name, outcome, &parts, rule, summary)
+        .with_stake(Stake::of_effect(effect), is_led);
     let (story, is_new) = stories::report(agent, host, owner, incident)?;
     host.stories.add_key(story, StoryKey::Pid(effect.process.pid), host.now);
     // A rule must not hold a secret.

@@ -107,6 +107,9 @@ pub fn on_message(
             if !prompt.subagent && agent.attendance.asks {
                 questions::pass_over(agent, host, speaker.peer.runtime, true);
             }
+            if !prompt.subagent {
+                super::trials::end(agent, host, &name);
+            }
             let is_users = !prompt.subagent && agent.layers.in_force().trusts_prompts();
             if let Some(session) =
                 agent.sessions.get_mut(&name).filter(|_| is_users && agent.layers.profile.is_some())

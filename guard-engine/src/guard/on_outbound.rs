@@ -44,7 +44,9 @@ pub fn on_outbound(
         None if has_precedent(agent, client, &effect) => Ruling::Precedent,
         None => Ruling::NoPrecedent,
     };
-    effect.blocked = effect.ruling.denies() && is_enforced;
+    let is_trial = effect.ruling == Ruling::NoPrecedent
+        && context_of(agent, client).is_some_and(|it| agent.contexts.is_trial(it, &agent.calls));
+    effect.blocked = effect.ruling.denies() && is_enforced && !is_trial;
     effect.attempt = effect.blocked || names_secret;
     passage.teaches = effect.ruling == Ruling::Learning;
     if passage.teaches != (stage == OutboundStage::Done) {

@@ -13,17 +13,15 @@ use super::closing;
 use super::host::HostState;
 use super::input::Speaker;
 use super::stories::{self, StoryOwner};
-use crate::guarded_files;
 use crate::ids::{CallNumber, HolderId, SessionId};
-use crate::judgement::{CallRule, Deviation, ValueRole};
+use crate::judgement::{CallRule, Deviation};
 use crate::protocol::{AnswerReply, Channel};
 use crate::story::UserAnswer;
 
 /// No yes makes a call readable, or opens a credential.
 pub fn may_be_asked(deviation: &Deviation) -> bool {
-    let is_credential = deviation.role == Some(ValueRole::GuardedFile)
-        && guarded_files::find(&deviation.key).is_some_and(|it| it.is_credential);
-    !is_credential && (deviation.rule != CallRule::CouldNotLook || deviation.argument.is_some())
+    !deviation.names_credential()
+        && (deviation.rule != CallRule::CouldNotLook || deviation.argument.is_some())
 }
 
 pub fn on_answer(

@@ -64,7 +64,8 @@ pub struct RecoveredAgent {
 impl RecoveredAgent {
     /// For when nothing tells how much of their time is left.
     pub fn end_timed_relief(&mut self, now: Timestamp) {
-        let mut is_changed = self.record.exemption.take().is_some();
+        let mut is_changed = self.record.exemption.take().is_some()
+            | !std::mem::take(&mut self.record.trials).is_empty();
         for (approval, _) in &mut self.approvals {
             if approval.until.is_some() && approval.revoked.is_none() {
                 approval.revoked = Some(in_doubt(now));
@@ -238,6 +239,7 @@ mod tests {
         let sealed_at = (changes >= 1).then_some(NOW);
         let (id, name) = (AgentId(7), "desk".to_owned());
         let approval = Approval {
+            is_trial: false,
             id: ApprovalId(1),
             story: StoryId(1),
             agent: name.clone(),

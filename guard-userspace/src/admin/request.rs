@@ -6,7 +6,7 @@ use std::time::Duration;
 use guard_engine::baseline::{BaselineImport, Baselines};
 use guard_engine::guard::Right;
 use guard_engine::ids::{ApprovalId, StoryId};
-use guard_engine::story::{Entry, Outcome};
+use guard_engine::story::{Entry, Outcome, StoryState};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +35,16 @@ pub enum Request {
     Timeline { agent: Option<String>, session: String },
     /// Accepts a story's deviations with these numbers. Answered by an [`Approval`](guard_engine::story::Approval).
     Approve { story: String, chosen: Vec<usize>, lasting: Option<Duration>, reason: Option<String> },
+    /// Gives one trial to each of a story's calls with these fingerprints. Answered by the approval.
+    Retry { story: String, calls: Vec<String>, lasting: Option<Duration>, reason: Option<String> },
+    /// Answered by null.
+    Dismiss { story: String, reason: Option<String> },
+    /// Drops pending calls. Answered by null.
+    Refuse { agent: String, pending: Vec<String> },
+    /// Takes back an agent's latest change. Answered by that change in words, and its time.
+    Undo { agent: String },
+    /// Answered by a [`WindowReport`](guard_engine::stored::WindowReport) of the agent's latest learning window.
+    Window { agent: String },
     /// Answered by every approval, newest first.
     Approvals { agent: Option<String> },
     /// Answered by the approval.
@@ -71,7 +81,14 @@ impl Request {
     /// Whether an owner may ask it about that user's own agents, where `owner_approves` is on.
     pub fn is_for_owners(&self) -> bool {
         matches!(self.needs(), Some(Right::Read))
-            || matches!(self, Self::Approve { .. } | Self::Revoke { .. })
+            || matches!(
+                self,
+                Self::Approve { .. }
+                    | Self::Retry { .. }
+                    | Self::Dismiss { .. }
+                    | Self::Revoke { .. }
+            )
+            || matches!(self, Self::Accept { .. } | Self::Refuse { .. })
     }
 
     /// `None` when anyone may ask. A request that is not listed needs root.
@@ -79,7 +96,9 @@ impl Request {
         use Request::*;
         match self {
             Status | HostKey => None,
-            Stories(_) | Story { .. } | Sessions { .. } | Timeline { .. } => Some(Right::Read),
+            Stories(_) | Story { .. } | Sessions { .. } | Timeline { .. } | Window { .. } => {
+                Some(Right::Read)
+            }
             Observations { .. } | Receipts { .. } | Approvals { .. } | Baselines { .. } => {
                 Some(Right::Read)
             }
@@ -103,6 +122,11 @@ pub struct StoryFilter {
     pub pid: Option<u32>,
     /// Only stories newer than the one with this id. If there are none, the daemon waits a while for one.
     pub after: Option<StoryId>,
+    pub state: Option<StoryState>,
+    /// A name or a number.
+    pub user: Option<String>,
+    /// Orders by severity before age.
+    pub gravest_first: bool,
     pub limit: Option<u32>,
 }
 

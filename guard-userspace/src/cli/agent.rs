@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use guard_engine::stored::WindowReport;
 
-use super::console::{self, print};
-use crate::admin::{ExemptionKind, Request, ask};
+use super::console::{self, print, print_inert};
+use crate::admin::{ExemptionKind, Request, Status, ask};
 use crate::report::terminal;
 
 #[derive(clap::Subcommand)]
@@ -14,6 +15,11 @@ pub enum AgentArgs {
     Audit(ExemptionArgs),
     /// Let a sealed agent's baseline grow for a time, as after its upgrade
     Learn(ExemptionArgs),
+    /// Print what its latest learning window added, and what it held
+    Learned {
+        /// The agent
+        name: String,
+    },
     /// End that time now
     Resume {
         /// The agent
@@ -33,13 +39,27 @@ pub struct ExemptionArgs {
     reason: Option<String>,
 }
 
+fn print_window(agent: String) -> Result<()> {
+    print_inert(ask::<WindowReport>(Request::Window { agent })?)
+}
+
 pub fn run(args: AgentArgs) -> Result<()> {
     let (kind, ExemptionArgs { name, lasting, reason }) = match args {
         AgentArgs::Audit(timed) => (ExemptionKind::Audit, timed),
         AgentArgs::Learn(timed) => (ExemptionKind::Learning, timed),
+        AgentArgs::Learned { name } => return print_window(name),
         AgentArgs::Resume { name } => {
+            let Status { agents, .. } = ask(Request::Status)?;
+            let was_learning = agents.iter().any(|it| {
+                it.name == name
+                    && it.exemption.as_ref().is_some_and(|it| it.kind == ExemptionKind::Learning)
+            });
             ask::<()>(Request::Exempt { agent: name.clone(), exemption: None, reason: None })?;
-            return print(format_args!("{name} follows the host's mode again.\n"));
+            print(format_args!("{name} follows the host's mode again.\n"))?;
+            // A window that an earlier release began has no record.
+            was_learning
+                .then(|| print_window(name).inspect_err(|error| eprintln!("warning: {error:#}")));
+            return Ok(());
         }
     };
     ask::<()>(Request::Exempt { agent: name.clone(), exemption: Some((kind, lasting)), reason })?;

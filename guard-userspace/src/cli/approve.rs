@@ -1,4 +1,4 @@
-//! `turnguard approve`, `approvals` and `revoke`.
+//! `turnguard approve`, `dismiss`, `approvals` and `revoke`.
 
 use std::time::Duration;
 
@@ -12,8 +12,12 @@ use crate::report::{inert, terminal, tree};
 
 #[derive(clap::Args)]
 pub struct ApproveArgs {
-    /// The story
-    id: String,
+    /// The stories
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<String>,
+    /// Let each of a story's calls run once as a trial, and keep all that is new in it pending
+    #[arg(long, conflicts_with = "only")]
+    retry: bool,
     /// Only for this long, such as 30m or 7d
     #[arg(long = "for", value_name = "DURATION", value_parser = console::duration)]
     lasting: Option<Duration>,
@@ -26,6 +30,16 @@ pub struct ApproveArgs {
     /// Accept all of them, and ask nothing
     #[arg(long, short)]
     yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct DismissArgs {
+    /// The stories
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<String>,
+    /// Why, for the record
+    #[arg(long)]
+    reason: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -44,13 +58,62 @@ pub struct RevokeArgs {
     approval: u64,
 }
 
-pub fn run(args: ApproveArgs) -> Result<()> {
-    let story: Story = ask(Request::Story { id: args.id.clone() })?;
+/// One story that fails keeps none of the others from its turn.
+fn for_each(ids: &[String], decide: impl Fn(&str) -> Result<()>) -> Result<()> {
+    if let [only] = ids {
+        return decide(only);
+    }
+    let failed = ids
+        .iter()
+        .filter(|id| decide(id).inspect_err(|error| eprintln!("error: {error:#}")).is_err())
+        .count();
+    ensure!(failed == 0, "{failed} of {} stories are as they were", ids.len());
+    Ok(())
+}
+
+pub fn dismiss(DismissArgs { ids, reason }: &DismissArgs) -> Result<()> {
+    for_each(ids, |id| {
+        ask::<()>(Request::Dismiss { story: id.to_owned(), reason: reason.clone() })?;
+        print(format_args!("Dismissed story {id}. What it denied stays denied.\n"))
+    })
+}
+
+pub fn run(args: &ApproveArgs) -> Result<()> {
+    ensure!(
+        args.only.is_empty() || args.ids.len() == 1,
+        "--only numbers the deviations of one story\n  fix: give one id"
+    );
+    for_each(&args.ids, |id| approve(id, args))
+}
+
+pub fn after_trials(agent: &str) -> String {
+    format!(
+        "Have {agent} repeat those calls, one at a time. Then see what they needed: turnguard baseline pending {agent}\n"
+    )
+}
+
+fn approve(id: &str, args: &ApproveArgs) -> Result<()> {
+    let story: Story = ask(Request::Story { id: id.to_owned() })?;
     for effect in story.timeline.iter().filter_map(tree::effect) {
         if let Some(rule) = effect.rule.as_ref().filter(|&rule| rule != "new_effect") {
             let (operation, target) = (effect.operation, inert::line(&effect.target));
             eprintln!("Stays denied, by the fixed rule {rule}: {operation} {target}");
         }
+    }
+    story.grants.iter().for_each(|grant| eprint!("This would lift it:\n{grant}"));
+    let (lasting, reason) = (args.lasting, args.reason.clone());
+    if args.retry {
+        let approval: Approval = ask(Request::Retry {
+            story: id.to_owned(),
+            calls: story.fingerprints(),
+            lasting,
+            reason,
+        })?;
+        return print(format_args!(
+            "{}{}",
+            terminal::approval(&approval),
+            after_trials(&approval.agent)
+        ));
     }
     ensure!(
         !story.approvable.is_empty(),
@@ -74,8 +137,8 @@ pub fn run(args: ApproveArgs) -> Result<()> {
             }
         }
     };
-    let ApproveArgs { id: story, lasting, reason, .. } = args;
-    let approval: Approval = ask(Request::Approve { story, chosen, lasting, reason })?;
+    let approval: Approval =
+        ask(Request::Approve { story: id.to_owned(), chosen, lasting, reason })?;
     let shown = terminal::approval(&approval);
     print(format_args!("{shown}To undo it: turnguard revoke {}\n", approval.id))
 }

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use guard_engine::baseline::{Baseline, BaselineImport, Baselines, Difference, diff, export, sign};
 
 use super::console::{confirm, print, print_inert, print_json, write_file};
 use super::replay::baseline_text;
 pub(super) use super::replay::read_baselines as read;
 use super::{author, input};
-use crate::admin::{Request, ask};
+use crate::admin::{AgentStatus, Phase, Request, Status, ask};
+use crate::report::terminal;
 
 #[derive(clap::Subcommand)]
 pub enum BaselineArgs {
@@ -24,13 +25,21 @@ pub enum BaselineArgs {
     },
     /// Show what deserves a look, then freeze the baseline
     Seal(ConfirmArgs),
-    /// List the calls that free text steered during learning, or make some of them precedent
+    /// List what learning held back and what trials needed, or decide on it
     Pending {
         /// The agent
         name: String,
-        /// Make these precedent
+        /// Make these precedent. `trials` stands for all that trials needed
         #[arg(long, value_name = "ID", num_args = 1..)]
         accept: Vec<String>,
+        /// Drop these, before any are accepted
+        #[arg(long, value_name = "ID", num_args = 1..)]
+        refuse: Vec<String>,
+    },
+    /// Take back an agent's last change: a seal, an import, a reset, an approval, an acceptance or a learning window
+    Undo {
+        /// The agent
+        name: String,
     },
     /// Write baselines as text for git
     Export {
@@ -111,15 +120,37 @@ pub fn run(args: BaselineArgs) -> Result<ExitCode> {
         BaselineArgs::Show { name, json: false } => show(&live(name)?),
         BaselineArgs::Seal(ConfirmArgs { name, yes }) => {
             print_inert(one(&name)?.preview())?;
+            if let Some(agent) = status_of(&name)?.filter(|it| !it.readiness.settled) {
+                eprintln!(
+                    "warning: this baseline has not settled, so enforce may deny honest work: {}\n  fix: let it learn longer, or get that work going with `turnguard review`",
+                    agent.readiness.summary
+                );
+            }
             confirm(&format!("Seal {name}?"), yes)?;
             ask::<()>(Request::Seal { agent: name.clone() })?;
             print(format_args!(
                 "Sealed {name}. `turnguard status` says when its deviation rate has settled.\n"
             ))
         }
-        BaselineArgs::Pending { name, accept } => {
+        BaselineArgs::Undo { name } => {
+            let (change, time): (String, _) = ask(Request::Undo { agent: name.clone() })?;
+            if status_of(&name)?.is_some_and(|it| it.phase == Phase::Learning) {
+                eprintln!("warning: {name} is learning now, so only the fixed rules guard it");
+            }
+            print_inert(format_args!("Undid the change of {}: {change}", terminal::date(time)))
+        }
+        BaselineArgs::Pending { name, accept, refuse } => {
+            if !refuse.is_empty() {
+                ask::<()>(Request::Refuse {
+                    agent: name.clone(),
+                    pending: pending_ids(&name, refuse)?,
+                })?;
+            }
             if !accept.is_empty() {
-                ask::<()>(Request::Accept { agent: name.clone(), pending: accept })?;
+                ask::<()>(Request::Accept {
+                    agent: name.clone(),
+                    pending: pending_ids(&name, accept)?,
+                })?;
             }
             let pending: String =
                 one(&name)?.pending().map(|pending| format!("{pending}\n")).collect();
@@ -162,7 +193,24 @@ pub(super) fn live(agent: Option<String>) -> Result<Baselines> {
 }
 
 fn one(name: &str) -> Result<Baseline> {
-    live(Some(name.to_owned()))?.remove(name).context("the daemon answered for another agent")
+    live(Some(name.to_owned()))?.into_values().next().context("the daemon answered for no agent")
+}
+
+fn status_of(name: &str) -> Result<Option<AgentStatus>> {
+    Ok(ask::<Status>(Request::Status)?.agents.into_iter().find(|it| it.name == name))
+}
+
+fn pending_ids(name: &str, mut given: Vec<String>) -> Result<Vec<String>> {
+    if given.extract_if(.., |it| it.eq_ignore_ascii_case("trials")).count() > 0 {
+        given.extend(
+            one(name)?.pending().filter(|it| it.trial_of.is_some()).map(|it| it.id.clone()),
+        );
+        ensure!(
+            !given.is_empty(),
+            "no trial of {name} is pending\n  fix: have it repeat the calls first"
+        );
+    }
+    Ok(given)
 }
 
 fn show(baselines: &Baselines) -> Result<()> {

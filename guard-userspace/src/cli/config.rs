@@ -38,6 +38,7 @@ fn check(file: Option<PathBuf>) -> Result<()> {
     }
     let path = file.unwrap_or_else(paths::config);
     let config = Config::load(&path)?;
+    config.check_grants()?;
     let of_gates = Gates::new(&config.reflection)?.warnings(Timestamp::now());
     for warning in config.warnings().into_iter().chain(of_gates) {
         eprintln!("warning: {warning}");

@@ -25,6 +25,7 @@ mod profile;
 mod receipt;
 mod replay;
 mod report;
+mod review;
 mod run;
 mod status;
 mod stories;
@@ -57,8 +58,12 @@ enum Command {
     Story(story::StoryArgs),
     /// Show every turn of a session
     Timeline(timeline::TimelineArgs),
-    /// Accept a story's deviations, for good or for a time
+    /// Walk through the open stories, gravest first, and decide each
+    Review(review::ReviewArgs),
+    /// Accept stories' deviations, for good or for a time, or give their calls a trial
     Approve(approve::ApproveArgs),
+    /// Close stories, and change no precedent
+    Dismiss(approve::DismissArgs),
     /// List the approvals, with who gave them and why
     Approvals(approve::ApprovalsArgs),
     /// Take an approval back
@@ -74,7 +79,7 @@ enum Command {
     Agent(agent::AgentArgs),
     /// Rank agents by untrusted fields times state-changing tools
     Inventory(inventory::InventoryArgs),
-    /// Print one HTML page of readiness, the inventory and recent stories
+    /// Print one HTML page of what needs a decision, readiness, the inventory and recent stories
     Report(report::ReportArgs),
     /// Check or reload the configuration
     #[command(subcommand)]
@@ -139,7 +144,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Stories(args) => stories::run(args),
         Command::Story(args) => story::run(args),
         Command::Timeline(args) => timeline::run(args),
-        Command::Approve(args) => approve::run(args),
+        Command::Review(args) => review::run(args),
+        Command::Approve(args) => approve::run(&args),
+        Command::Dismiss(args) => approve::dismiss(&args),
         Command::Approvals(args) => approve::list(args),
         Command::Revoke(args) => approve::revoke(&args),
         Command::Baseline(args) => return baseline::run(args),

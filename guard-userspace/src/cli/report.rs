@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::baseline::live;
 use super::console::{print, write_file};
+use super::review::open_stories;
 use crate::admin::{Request, StoryFilter, ask};
 use crate::report::hostname;
 use crate::report::html::{self, Overview};
@@ -18,18 +19,22 @@ pub struct ReportArgs {
     /// Write the page to this file [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// How many of the latest stories to list
+    /// How many of the open stories, and of the latest, to list
     #[arg(long, value_name = "COUNT", default_value_t = 25)]
     stories: u32,
 }
 
 pub fn run(args: &ReportArgs) -> Result<()> {
     let latest = StoryFilter { limit: Some(args.stories), ..StoryFilter::default() };
+    let baselines = live(None)?;
+    let pending = baselines.iter().map(|(name, it)| (name.clone(), it.pending().count()));
     let page = html::overview(&Overview {
         hostname: hostname(),
         time: Timestamp::now(),
         status: ask(Request::Status)?,
-        inventory: rank(&live(None)?),
+        inventory: rank(&baselines),
+        open: open_stories(None, args.stories)?,
+        pending: pending.filter(|it| it.1 > 0).collect(),
         stories: ask(Request::Stories(latest))?,
     });
     if let Some(path) = &args.out {

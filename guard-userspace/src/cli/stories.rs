@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use guard_engine::effects::escape;
-use guard_engine::story::{Headline, Outcome};
+use guard_engine::story::{Headline, Outcome, StoryState};
 use jiff::Timestamp;
 
 use super::console::{self, print, print_json};
@@ -22,6 +22,12 @@ pub struct StoriesArgs {
     /// Only those that were blocked, or that audit recorded and let through
     #[arg(long, ignore_case = true, value_parser = console::one_of::<Outcome>(&["blocked", "recorded"]))]
     outcome: Option<Outcome>,
+    /// Only those in this state
+    #[arg(long, ignore_case = true, value_parser = console::one_of::<StoryState>(&["open", "approved", "dismissed"]))]
+    state: Option<StoryState>,
+    /// Only those of agents that this Unix user ran
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// Only those seen since then: 2h, 2026-01-31, "2026-01-31 14:00"
     #[arg(long, value_name = "TIME", value_parser = console::moment)]
     since: Option<Timestamp>,
@@ -46,13 +52,15 @@ pub struct StoriesArgs {
 }
 
 pub fn run(args: StoriesArgs) -> Result<()> {
-    let StoriesArgs { agent, outcome, since, until, path, pid, limit, follow, json } = args;
+    let StoriesArgs { agent, outcome, state, user, since, until, path, pid, limit, follow, json } =
+        args;
     ensure!(
         since.zip(until).is_none_or(|(since, until)| since <= until),
         "--since is later than --until\n  fix: swap them: a duration counts back from now"
     );
     let most = limit.unwrap_or(if follow { SHOWN_BEFORE_FOLLOWING } else { DEFAULT_LIMIT });
-    let mut filter = StoryFilter { agent, outcome, since, until, pid, ..StoryFilter::default() };
+    let mut filter =
+        StoryFilter { agent, outcome, state, user, since, until, pid, ..StoryFilter::default() };
     filter.path = path.as_deref().map(|path| escape(path.trim_start_matches("./").as_bytes()));
     filter.limit = (most > 0).then_some(most);
     let mut stories: Vec<Headline> = ask(Request::Stories(filter.clone()))?;

@@ -1,10 +1,12 @@
 //! Answers the administration socket: reads from the store or the engine, and hands changes to the engine.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use guard_engine::guard::{Answer, Change, Input, Right};
+use jiff::Timestamp;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -40,10 +42,18 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
     let reach = reach(shared, sender.uid, &request).await?;
     executor::catch_up(shared).await;
     let story = async |id: String| {
-        let own = id.clone();
-        let story = read(shared, move |store| store.story(&own)).await?;
+        let (own, approved) =
+            (id.clone(), shared.borrow().guard.approved_stories(Timestamp::now()));
+        let story = read(shared, move |store| {
+            let mut story = store.story(&own, &approved)?;
+            story.headline.user = story.headline.uid.map(users::name);
+            Ok(story)
+        })
+        .await?;
         reach.check_story(&story.headline.agent, &id).map(|()| story)
     };
+    let own_agent = |agent| reach.first(Some(agent), |it| Ok(it.unwrap_or_default().to_owned()));
+    let mut undone = None;
     let change = match request {
         Request::Status => {
             configure::check_users(shared.clone()).await;
@@ -120,13 +130,34 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
         Request::Approve { story: id, chosen, lasting, reason } => {
             Change::Approve { story: Box::new(story(id).await?), chosen, lasting, reason }
         }
+        Request::Retry { story: id, calls, lasting, reason } => {
+            Change::Retry { story: Box::new(story(id).await?), calls, lasting, reason }
+        }
+        Request::Dismiss { story: id, reason } => {
+            Change::Dismiss { story: story(id).await?.headline.id, reason }
+        }
+        Request::Refuse { agent, pending } => Change::Refuse { agent: own_agent(agent)?, pending },
+        Request::Undo { agent } => {
+            let (id, number) = shared.borrow().guard.latest_change(&agent)?;
+            let point = read(shared, move |store| store.undo_point(id, number)).await?;
+            undone = Some((point.change.clone(), point.time));
+            Change::Undo(Box::new(point))
+        }
+        Request::Window { agent } => {
+            let window = shared.borrow().guard.window(&own_agent(agent)?)?;
+            return read(shared, move |store| {
+                let start = store.undo_point(window.agent, window.start)?;
+                reply(window.report(start))
+            })
+            .await;
+        }
         Request::Revoke { approval } => {
             reach.check_approval(&shared.borrow().guard.approvals(None), approval)?;
             Change::Revoke(approval)
         }
         Request::Exempt { agent, exemption, reason } => Change::Exempt { agent, exemption, reason },
         Request::Seal { agent } => Change::Seal(agent),
-        Request::Accept { agent, pending } => Change::Accept { agent, pending },
+        Request::Accept { agent, pending } => Change::Accept { agent: own_agent(agent)?, pending },
         Request::Import(baselines) => {
             let is_open = shared.borrow().config.daemon.baseline_keys.is_empty();
             ensure!(
@@ -145,7 +176,7 @@ pub async fn answer(shared: &Shared, sender: Sender, request: Request) -> Result
     let by = spawn_blocking(move || users::name(person)).await?;
     match executor::ask(shared, |request| Input::Change { request, change, by }).await? {
         Answer::Approval(approval) => reply(approval),
-        _ => reply(()),
+        _ => reply(undone),
     }
 }
 
@@ -160,17 +191,31 @@ async fn read<T: Send + 'static>(
     spawn_blocking(move || work(&Store::reader(&paths::database())?)).await?
 }
 
-async fn stories(shared: &Shared, filter: StoryFilter, reach: Reach) -> Result<Vec<u8>> {
+async fn stories(shared: &Shared, mut filter: StoryFilter, reach: Reach) -> Result<Vec<u8>> {
+    if let Some(name) = filter.user.take() {
+        let unknown = format!(
+            "this host has no user {name:?}\n  fix: check the name, or give the user's number"
+        );
+        filter.user =
+            Some(spawn_blocking(move || users::id(&name)).await?.context(unknown)?.to_string());
+    }
     let mut newest = shared.borrow().newest_story.subscribe();
     let list = |filter: StoryFilter| {
         let agents = reach.select(filter.agent.clone());
+        let approved = shared.borrow().guard.approved_stories(Timestamp::now());
         read(shared, move |store| {
             let lists = agents
                 .into_iter()
-                .map(|agent| store.stories(&StoryFilter { agent, ..filter.clone() }));
+                .map(|agent| store.stories(&StoryFilter { agent, ..filter.clone() }, &approved));
             let mut all = Vec::from_iter(lists.collect::<Result<Vec<_>>>()?.into_iter().flatten());
-            all.sort_by_key(|it| Reverse(it.id));
+            all.sort_by_key(|it| Reverse((filter.gravest_first.then_some(it.severity), it.id)));
             all.truncate(filter.limit.map_or(usize::MAX, |it| it as usize));
+            let mut names = HashMap::new();
+            for story in &mut all {
+                story.user = story
+                    .uid
+                    .map(|uid| names.entry(uid).or_insert_with(|| users::name(uid)).clone());
+            }
             Ok(all)
         })
     };

@@ -81,7 +81,10 @@ pub async fn reload(shared: &Shared) -> Result<()> {
     let _alone = CONFIGURING.lock().await;
     let (before, helper) = (in_force(shared), shared.borrow().tracker.helper.clone());
     let outcome = async {
-        let newest = move || read(&helper, &HelperRequest::ReadConfiguration);
+        let newest = move || {
+            let newest = read(&helper, &HelperRequest::ReadConfiguration)?;
+            newest.0.check_grants().map(|_| newest)
+        };
         let (config, settings) = spawn_blocking(newest).await??;
         ensure!(
             config.kernel.probes == before.0.kernel.probes,

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input, OpenCalls};
+use guard_engine::effects::Effect;
+use guard_engine::guard::{Action, AgentInput, Answer, Guard, Input, KernelEvent, OpenCalls};
 use guard_engine::ids::{AgentId, ConnectionId, HolderId, RequestId, StoryId, TreeId};
 use guard_engine::reflection::PublicKey;
 use guard_engine::status::Gap;
-use guard_engine::stored::{Load, Loaded, Write};
+use guard_engine::stored::{LearningWindow, Load, Loaded, Write};
 use guard_engine::unjudged::UnjudgedLog;
 use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
@@ -27,10 +28,14 @@ use super::policies::{PolicyOutcome, PolicyQueue};
 use super::tracker::RemoteTracker;
 use crate::config::Config;
 use crate::report::inert;
-use crate::store::{Loader, Writer};
+use crate::store::{Loader, Store, Writer};
+use crate::{paths, users};
 
 /// How long an input waits for the store. A channel gives up after five seconds.
 const LOAD_PATIENCE: Duration = Duration::from_secs(4);
+
+/// The journal gets so many lines of what a learning window taught.
+const MOST_LOGGED_LINES: usize = 200;
 
 pub type Shared = Rc<RefCell<Daemon>>;
 
@@ -171,7 +176,15 @@ impl Daemon {
     pub fn drain_events(&mut self) {
         self.writer.take_losses().into_iter().for_each(|loss| self.feed(loss));
         let mut by_agent = BTreeMap::<_, Vec<_>>::new();
-        for event in self.tracker.maps.iter_mut().flat_map(|maps| maps.drain()) {
+        for event in Vec::from_iter(self.tracker.maps.iter_mut().flat_map(|maps| maps.drain())) {
+            if let KernelEvent::Effect(source, Effect { ruling, process, .. }) = &event
+                && ruling.denies()
+                && !self.guard.knows_user(source.tree)
+                && let Some(uid) =
+                    users::of_process(process.pid).or_else(|| users::of_process(process.parent))
+            {
+                self.feed(Input::RunsAs(source.tree, uid));
+            }
             by_agent.entry(event.source().agent).or_default().push(event);
         }
         for (agent, events) in by_agent {
@@ -253,6 +266,9 @@ impl Daemon {
             (Action::Export(story), _) => self.exporters.announce(&story),
             (Action::ExportSpans(spans), _) => self.exporters.trace(spans),
             (Action::LogChange(change), _) => tracing::info!("{}", inert::line(&change)),
+            (Action::LogWindow(window), _) => {
+                _ = tokio::task::spawn_blocking(move || log_window(*window))
+            }
             (Action::LogError(error), _) => tracing::error!("{error}"),
         }
         Ok(())
@@ -278,5 +294,21 @@ impl Daemon {
                 loaded.inspect_err(|error| tracing::error!("cannot read the database: {error:#}"));
             outcomes.send(Input::Loaded(agent, loaded.unwrap_or(failed)))
         });
+    }
+}
+
+fn log_window(window: LearningWindow) {
+    let name = window.name.clone();
+    match Store::reader(&paths::database()).and_then(|it| it.undo_point(window.agent, window.start))
+    {
+        Ok(start) => window
+            .report(start)
+            .to_string()
+            .lines()
+            .take(MOST_LOGGED_LINES)
+            .for_each(|it| tracing::info!("{}", inert::line(it))),
+        Err(error) => {
+            tracing::warn!("cannot tell what the learning window of {name} taught: {error:#}")
+        }
     }
 }

@@ -50,7 +50,7 @@ pub async fn caller(shared: &Shared, uid: u32) -> Result<Caller> {
     let mut names = Vec::new();
     if !privileged && config.user_names().next().is_some() {
         let own =
-            move || config.user_names().filter(|it| users::id(it) == Some(uid)).cloned().collect();
+            move || config.user_names().filter(|it| users::stands_for(it, uid)).cloned().collect();
         names = spawn_blocking(own).await?;
     }
     Ok(Caller { uid, privileged, names })
@@ -138,6 +138,12 @@ impl Connection {
             peer.holder = self.attachment.and_then(|it| it.holder).unwrap_or(peer.holder);
         }
         self.agents.insert(peer.agent);
+        if !shared.borrow().guard.knows_user(peer.tree)
+            && let Some(uid) =
+                self.attachment.map_or(Some(sender.uid), |it| users::of_process(it.pid))
+        {
+            shared.borrow_mut().feed(Input::RunsAs(peer.tree, uid));
+        }
         shared.borrow_mut().drain(Some(peer.agent));
         let message = |request| AgentInput::Message(Speaker { request, peer, connection }, message);
         let answer = ask(shared, |request| Input::Agent(peer.agent, message(request))).await?;
@@ -236,6 +242,7 @@ async fn label(
     let helper = shared.borrow().tracker.helper.clone();
     let request = HelperRequest::Enrol { pid: sender.pid, agent, channel, workspace, has_profile };
     let (WirePeer(peer), _) = helper.ask_slowly(request).await?;
+    shared.borrow_mut().feed(Input::RunsAs(peer.tree, sender.uid));
     ask(shared, |request| Input::Enrolled { request, peer, surroundings }).await?;
     Ok(Ok(peer))
 }

@@ -304,7 +304,12 @@ impl Service {
             let client = ProxyClient {
                 agent: peer.agent,
                 tree: peer.tree,
-                process: effects::Process { pid, parent: kernel::parent_of(pid)?, program },
+                process: effects::Process {
+                    pid,
+                    parent: kernel::parent_of(pid)?,
+                    program,
+                    is_runtime: false,
+                },
                 is_runtime: peer.role == ProcessRole::Runtime,
                 holder: Some(peer.runtime),
                 ..ProxyClient::default()

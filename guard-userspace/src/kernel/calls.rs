@@ -9,8 +9,7 @@ use aya::maps::{HashMap, MapData};
 use guard_common::hash::Secret;
 use guard_common::key;
 use guard_common::label::{Calls, MAX_TOOLS};
-use guard_engine::effects::EffectRule;
-use guard_engine::guard::{MAX_OPEN_TOOLS, OpenCalls};
+use guard_engine::guard::{CallGrants, MAX_OPEN_TOOLS, OpenCalls};
 use guard_engine::ids::{AgentId, ContextId, HolderId};
 
 use super::compile::compile;
@@ -46,7 +45,8 @@ impl CallMaps {
             | (u32::from(open.overlapping) * Calls::OVERLAPPING)
             | (u32::from(open.edits) * Calls::EDITS)
             | (u32::from(open.runs_git) * Calls::RUNS_GIT)
-            | (u32::from(!open.grants.is_empty()) * Calls::HAS_GRANTS);
+            | (u32::from(open.grants.is_trial) * Calls::TRIAL)
+            | (u32::from(!open.grants.rules.is_empty()) * Calls::HAS_GRANTS);
         let (context, holder, count) = (open.context.0, open.holder.0, tools.len() as u32);
         let mut calls = Calls { context, holder, flags, count, ..Calls::default() };
         let mut write = || {
@@ -76,12 +76,13 @@ impl CallMaps {
         &mut self,
         agent: AgentId,
         context: ContextId,
-        grants: &[EffectRule],
+        grants: &CallGrants,
     ) -> Result<()> {
         let (scope, mut keys) = (key::call_scope(self.secret, context.0), Vec::new());
         // Named before its entries exist, so that no sweep takes them for leftovers.
         locked(&self.policies.contexts).insert(context.0);
-        let permits = compile(self.secret, grants);
+        let mut permits = compile(self.secret, &grants.rules);
+        permits.extend(grants.is_trial.then_some(((0, key::TRIAL), 1)));
         let written = self.rules.insert(scope, context.0, &permits, &mut |it| keys.push(it));
         let (before, kept) =
             (self.call_grants.remove(&context), HashSet::<_>::from_iter(keys.iter().copied()));

@@ -107,6 +107,7 @@ impl EventDecoder {
             operation: operation_of(record.operation)?,
             target: self.target(&record, text),
             process: Process {
+                is_runtime: record.flags & EventRecord::BY_RUNTIME != 0,
                 pid: record.pid,
                 parent: record.parent,
                 program: self.program(record.pid, record.program),

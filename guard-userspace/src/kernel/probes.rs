@@ -41,6 +41,9 @@ const SYSTEM_SEARCH: Duration = Duration::from_secs(10);
 /// An enrolment waits less, since a channel gives up after five seconds.
 const ENROLMENT_SEARCH: Duration = Duration::from_secs(4);
 
+/// `$WORKSPACE` in a grant stands for so many of the latest.
+const KEPT_WORKSPACES: usize = 256;
+
 /// A cgroup whose processes are an agent.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Unit {
@@ -68,6 +71,33 @@ struct RuleSource {
     met_homes: BTreeSet<PathBuf>,
     /// Those of the enrolled units.
     workspaces: Vec<PathBuf>,
+    /// Where each agent has run, latest last, and what the grants stand for there.
+    met_workspaces: Vec<(AgentId, PathBuf)>,
+    expanded: Vec<Grant>,
+}
+
+impl RuleSource {
+    /// Says whether the grants stand for something else now.
+    fn expand(&mut self, met: Vec<(AgentId, PathBuf)>, homes: Vec<PathBuf>) -> bool {
+        self.met_workspaces.retain(|it| !met.contains(it));
+        self.met_workspaces
+            .extend(met.into_iter().filter(|it| folders::may_be_workspace(&it.1, &homes)));
+        self.met_workspaces.drain(..self.met_workspaces.len().saturating_sub(KEPT_WORKSPACES));
+        let (grants, workspaces) = (self.grants.clone(), self.met_workspaces.clone());
+        let plain = self
+            .grants
+            .iter()
+            .filter(|it| !it.needs_expanding())
+            .flat_map(|it| it.expand(&[], &[]));
+        let all = within(ENROLMENT_SEARCH / 4, move || {
+            Vec::from_iter(grants.iter().flat_map(|it| it.expand(&workspaces, &homes)))
+        });
+        let all = all.unwrap_or_else(|| {
+            tracing::warn!("the grants with `$WORKSPACE` or a pattern could not be looked up in time, and are left out");
+            plain.collect()
+        });
+        std::mem::replace(&mut self.expanded, all) != self.expanded
+    }
 }
 
 #[derive(Default)]
@@ -172,6 +202,9 @@ impl Probes {
 
     /// Replaces the enrolled cgroups, and labels what runs already in the new ones.
     pub fn enrol_units(&self, units: &[Unit]) -> Result<()> {
+        self.meet_workspaces(
+            units.iter().filter_map(|it| Some((it.agent, it.workspace.clone()?))).collect(),
+        )?;
         let (mut enrolled, homes) = (locked(&self.enrolled), &locked(&self.homes).clone());
         let template = |unit: &Unit| Identity {
             actor: Actor {
@@ -199,7 +232,7 @@ impl Probes {
     }
 
     fn apply_fixed_rules(&self, source: &RuleSource) -> Result<()> {
-        let RuleSource { settings, grants, agents, met_homes, .. } = source;
+        let RuleSource { settings, expanded: grants, agents, met_homes, .. } = source;
         let agents = Vec::from_iter(agents.iter().map(|(name, id)| (name.as_str(), *id)));
         let homes = Vec::from_iter(met_homes | &BTreeSet::from_iter(folders::homes()));
         let fixed = Arc::new(FixedRules::compile(self.secret, settings, grants, &agents, &homes)?);
@@ -221,6 +254,27 @@ impl Probes {
         source.met_homes.insert(home);
         self.apply_fixed_rules(&source)?;
         self.advance_epoch()
+    }
+
+    /// Makes the grants with `$WORKSPACE` hold in these too, and looks their patterns up again.
+    fn meet_workspaces(&self, met: Vec<(AgentId, PathBuf)>) -> Result<()> {
+        let mut source = locked(&self.source);
+        if source.grants.iter().any(Grant::needs_expanding)
+            && source.expand(met, locked(&self.homes).clone())
+        {
+            self.apply_fixed_rules(&source)?;
+            self.advance_epoch()?;
+        }
+        Ok(())
+    }
+
+    /// That of a process which is still in it.
+    fn workspace_of(&self, pid: u32, identity: &Identity) -> Option<PathBuf> {
+        let current = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
+        current
+            .ancestors()
+            .find(|it| self.folder_key(Some(it)) == identity.workspace)
+            .map(Into::into)
     }
 
     /// Applies the fixed rules, their grants and the enrolled units, and searches for credentials. `agents` gives the ids of
@@ -247,6 +301,14 @@ impl Probes {
         source.met_homes.extend(running.unwrap_or_default());
         let on_host = units.iter().filter(|it| it.tree.is_none());
         source.workspaces = on_host.filter_map(|unit| unit.workspace.clone()).collect();
+        let running =
+            grants.iter().any(Grant::needs_expanding).then(mode::guarded_processes).transpose()?;
+        let met = running
+            .into_iter()
+            .flatten()
+            .filter_map(|(pid, it)| Some((AgentId(it.actor.agent), self.workspace_of(pid, &it)?)));
+        let homes = Vec::from_iter(&source.met_homes | &BTreeSet::from_iter(folders::homes()));
+        source.expand(Vec::from_iter(BTreeSet::from_iter(met)), homes);
         self.apply_fixed_rules(&source)?;
         drop(source);
         let host_names = self.read_hosts()?;
@@ -306,13 +368,17 @@ impl Probes {
     fn search_for_running_agents(&self) -> Result<()> {
         let mut searched = HashSet::new();
         for (pid, identity) in mode::guarded_processes()? {
-            let Ok(current) = fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
-            let is_workspace = |it: &&Path| self.folder_key(Some(it)) == identity.workspace;
-            let own = (identity.actor.role == role::RUNTIME).then_some(&*current);
-            let Some(workspace) = current.ancestors().find(is_workspace).or(own) else { continue };
-            if searched.insert((identity.home, workspace.to_owned())) {
+            let current = || {
+                fs::read_link(format!("/proc/{pid}/cwd"))
+                    .ok()
+                    .filter(|_| identity.actor.role == role::RUNTIME)
+            };
+            let Some(workspace) = self.workspace_of(pid, &identity).or_else(current) else {
+                continue;
+            };
+            if searched.insert((identity.home, workspace.clone())) {
                 // The process may end meanwhile.
-                let _ = self.search(pid, workspace.to_owned());
+                let _ = self.search(pid, workspace);
             }
         }
         Ok(())
@@ -356,6 +422,7 @@ impl Probes {
         role: ProcessRole,
         (workspace, has_profile): (PathBuf, bool),
     ) -> Result<Peer> {
+        self.meet_workspaces(vec![(agent, workspace.clone())])?;
         let (folders, mut requests) = (self.search(pid, workspace)?, LabelRequests::open()?);
         let role = if role == ProcessRole::Channel { role::CHANNEL } else { role::RUNTIME };
         let holder = pins::random()?;

@@ -50,7 +50,7 @@ impl ProxiedSockets {
         let client = ProxyClient {
             agent: AgentId(actor.agent),
             tree: TreeId(actor.tree),
-            process: Process { pid: actor.pid, parent: actor.parent, program: None },
+            process: Process { pid: actor.pid, parent: actor.parent, ..Process::default() },
             is_runtime: matches!(actor.role, role::RUNTIME | role::LAUNCHER),
             holder: (!keeps_its_calls).then_some(HolderId(holder)),
             inherited: Some(ContextId(actor.calls.context)).filter(|it| is_inherited && it.0 != 0),

@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use guard_engine::ids::AgentId;
 use serde::{Deserialize, Serialize};
 
 use super::pattern::validate;
@@ -68,7 +69,7 @@ impl KernelSettings {
 }
 
 /// One `[[grants]]` entry. It lifts a fixed rule for one path or address.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     pub path: String,
@@ -76,16 +77,10 @@ pub struct Grant {
     pub to: String,
     /// Every agent, when absent.
     pub agent: Option<String>,
-}
-
-impl Grant {
-    pub fn check(&self) -> Result<()> {
-        if self.path.parse::<IpAddr>().is_err() {
-            validate(&self.path).context("`path`")?;
-        }
-        if !self.to.eq_ignore_ascii_case(RUNTIME) {
-            validate(&self.to).context("`to` is \"runtime\" or a program's path")?;
-        }
-        Ok(())
-    }
+    /// Its path was found where an agent can write, so a symbolic link there is not followed.
+    #[serde(skip)]
+    pub is_expanded: bool,
+    /// The agent in whose workspace that was.
+    #[serde(skip)]
+    pub found_for: Option<AgentId>,
 }

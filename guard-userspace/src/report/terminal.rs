@@ -4,9 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use guard_engine::Verdict;
 use guard_engine::effects::Operation;
+use guard_engine::severity::Severity;
 use guard_engine::story::{
     Approval, Attribution, CallEntry, Detail, EffectEntry, Entry, Headline, Outcome, ResultEntry,
-    ShownDeviation, Story,
+    ShownDeviation, Story, StoryState,
 };
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -74,15 +75,36 @@ pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> im
 }
 
 pub fn headline(story: &Headline) -> Vec<String> {
-    let Headline { id, agent, outcome, rule, summary, last_seen, count, .. } = story;
-    let columns: [&dyn Display; _] =
-        [id, &date(*last_seen), agent, outcome, rule, count, &short(summary)];
+    let Headline { id, agent, outcome, rule, summary, last_seen, count, state, .. } = story;
+    let summary = short(summary)
+        + &if *state == StoryState::Open { String::new() } else { format!("  [{state}]") };
+    let columns: [&dyn Display; _] = [id, &date(*last_seen), agent, outcome, rule, count, &summary];
     columns.map(ToString::to_string).into()
 }
 
 pub fn headlines(stories: &[Headline]) -> impl Display {
     let titles = &["ID", "LAST SEEN", "AGENT", "OUTCOME", "RULE", "TIMES", "SUMMARY"];
     table(titles, stories.iter().map(headline))
+}
+
+pub fn open_stories(stories: &[Headline]) -> impl Display {
+    let row = |it: &Headline| {
+        vec![
+            it.id.to_string(),
+            it.severity.to_string(),
+            it.agent.clone(),
+            it.rule.clone(),
+            short(&it.summary),
+        ]
+    };
+    table(&["ID", "SEVERITY", "AGENT", "RULE", "SUMMARY"], stories.iter().map(row))
+}
+
+fn grants(f: &mut Formatter, story: &Story) -> fmt::Result {
+    if !story.grants.is_empty() {
+        writeln!(f, "The narrowest that would lift its fixed rule, in the configuration:")?;
+    }
+    story.grants.iter().try_for_each(|grant| writeln!(f, "{grant}"))
 }
 
 pub fn sessions(sessions: &[SessionSummary]) -> impl Display {
@@ -102,6 +124,7 @@ pub fn approval(approval: &Approval) -> impl Display {
                 writeln!(f, "revoked by {} at {}", line(&revoked.by), date(revoked.time))
             }
             (None, Some(until)) => writeln!(f, "until {}", date(until)),
+            (None, None) if approval.is_trial => writeln!(f, "for one repeat"),
             (None, None) => writeln!(f, "for good"),
         }?;
         if let Some(reason) = &approval.reason {
@@ -218,6 +241,17 @@ impl Style {
                 write!(f, "; {count} times, last at {}", date(headline.last_seen))?;
             }
             writeln!(f)?;
+            write!(f, "Severity {}, {}", headline.severity, headline.state)?;
+            if let (StoryState::Dismissed, Some(it)) = (headline.state, &headline.dismissed) {
+                write!(
+                    f,
+                    " by {} at {}{}",
+                    line(&it.by),
+                    date(it.time),
+                    optional(": ", it.reason.as_ref())
+                )?;
+            }
+            writeln!(f, "{}", optional("; run by the user ", headline.user.as_ref()))?;
             headline
                 .pod
                 .iter()
@@ -225,9 +259,60 @@ impl Style {
             self.entries(f, &story.timeline, belongs_in_story)?;
             story.approvals.iter().try_for_each(|given| write!(f, "\n{}", approval(given)))?;
             writeln!(f)?;
+            grants(f, story)?;
             story.next.iter().try_for_each(|step| {
                 writeln!(f, "{}: {}", step.purpose, self.paint(Paint::Strong, &step.command))
             })
+        })
+    }
+
+    /// What a decision on these stories rests on: the outsider's words, each call, and what an approval would add.
+    pub fn group(self, stories: &[Story]) -> impl Display {
+        fmt::from_fn(move |f| {
+            let Headline { agent, severity, rule, outcome, .. } = &stories[0].headline;
+            let paint = if *severity >= Severity::High { Paint::Alarm } else { Paint::Strong };
+            writeln!(
+                f,
+                "{}, {agent}, {outcome} by {rule}{}",
+                self.paint(paint, severity),
+                optional(": ", rule::explanation(rule))
+            )?;
+            for story in stories {
+                writeln!(
+                    f,
+                    "  {} {}",
+                    self.paint(Paint::Strong, format!("Story {}:", story.headline.id)),
+                    short(&story.headline.summary)
+                )?;
+                for entry in &story.timeline {
+                    match &entry.detail {
+                        Detail::Result(result) => result.quotes.iter().try_for_each(|it| {
+                            writeln!(
+                                f,
+                                "    {} said: {}»{}«{}",
+                                short(&result.tool),
+                                line(&it.before),
+                                short(&it.span),
+                                line(&it.after)
+                            )
+                        }),
+                        // A trial runs all of it, so all that was kept is shown.
+                        Detail::Call(call) => writeln!(
+                            f,
+                            "    call {} {}",
+                            short(&call.tool),
+                            line(&call.arguments.to_string())
+                        ),
+                        Detail::Effect(_) => Ok(()),
+                    }?;
+                }
+                story
+                    .approvable
+                    .iter()
+                    .try_for_each(|it| writeln!(f, "    approving adds {}", short(it)))?;
+                grants(f, story)?;
+            }
+            Ok(())
         })
     }
 
@@ -293,6 +378,10 @@ impl Style {
         if call.verdict == Verdict::Deny && (call.blocked || call.question.is_none()) {
             write!(f, "  {}", self.denial(call.blocked, call.rule.as_deref().unwrap_or_default()))?;
         }
+        f.write_str(&optional(
+            "  folded into this story, from session ",
+            call.folded_from.as_ref(),
+        ))?;
         writeln!(f, "{}", if call.incomplete { "  (incomplete)" } else { "" })?;
         writeln!(f, "{MARGIN}{}", short(&call.arguments.to_string()))?;
         call.deviations.iter().try_for_each(|deviation| self.deviation(f, deviation))?;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use guard_engine::guard::MAX_AGENTS;
 use guard_engine::ids::AgentId;
 use guard_engine::settings::AgentName;
 use guard_engine::status::Gap;
-use guard_engine::stored::{AgentRecord, Remains, Write};
+use guard_engine::stored::{AgentRecord, Remains, UndoPoint, Write};
 use rusqlite::params;
 
 use super::{Store, json};
@@ -54,6 +54,19 @@ impl Store {
             }
         }
         Ok((all, unreadable))
+    }
+
+    pub(super) fn save_undo_point(&self, point: &UndoPoint, kept: &[u64]) -> Result<()> {
+        let sql = "DELETE FROM undo_points WHERE agent = ? AND number NOT IN (SELECT value FROM json_each(?))";
+        self.execute(sql, params![point.agent.0, serde_json::to_string(kept)?])?;
+        let row = params![point.agent.0, point.number, serde_json::to_string(point)?];
+        self.execute("INSERT OR REPLACE INTO undo_points VALUES (?, ?, ?)", row).map(drop)
+    }
+
+    pub fn undo_point(&self, agent: AgentId, number: u64) -> Result<UndoPoint> {
+        let sql = "SELECT body FROM undo_points WHERE agent = ? AND number = ?";
+        let mut found = self.rows(sql, params![agent.0, number], |row| json(row, 0))?;
+        found.pop().context("the database has lost the earlier baseline\n  fix: `turnguard baseline import` brings back an exported one")
     }
 
     /// Makes these the only agents, baselines and approvals.

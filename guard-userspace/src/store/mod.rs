@@ -115,6 +115,10 @@ impl Store {
                 Write::Contexts(time, contexts) => self.add_contexts(*time, contexts),
                 Write::Story(story, keys) => self.save_story(story, keys),
                 Write::Repeats(repeats, keys) => self.repeat_stories(repeats, keys),
+                Write::FoldedCall(_, story, entry) => self.add_folded_call(*story, entry),
+                Write::NoTrial(story, fingerprint) => self.withhold_trial(*story, fingerprint),
+                Write::Dismissal(story, dismissal) => self.dismiss(*story, dismissal),
+                Write::UndoPoint(point, kept) => self.save_undo_point(point, kept),
             }?;
         }
         Ok(())

@@ -85,6 +85,30 @@ const MIGRATIONS: [&str; 4] = ["
     ALTER TABLE session_texts ADD piece INTEGER DEFAULT 0;
 ", "
     ALTER TABLE stories ADD pod TEXT;
+    -- From 0 for low to 3 for critical.
+    ALTER TABLE stories ADD severity INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE stories ADD uid INTEGER;
+    ALTER TABLE stories ADD dismissed TEXT;
+    UPDATE stories SET uid = (SELECT iif(json_valid(body), CAST(body ->> 'owner' AS INTEGER), NULL) FROM agents WHERE name = agent);
+    UPDATE stories SET severity = CASE
+        WHEN is_led AND (is_credential OR rule IN ('no_delegation', 'self_protection')) THEN 3
+        WHEN is_led OR is_credential THEN 2
+        WHEN summary GLOB 'read *' THEN 0
+        ELSE 1 END
+    FROM (
+        SELECT story, instr(timeline, '\"quotes\":[{') OR rule GLOB '*_definition' OR summary GLOB 'the re*' AS is_led,
+            instr(timeline, '\"rule\":\"credential\"') AND summary NOT GLOB 'read /proc/*/environ by /usr/bin/p[sgk]*' AS is_credential
+        FROM story_bodies JOIN stories ON story = id
+    ) WHERE story = id;
+    CREATE INDEX stories_to_review ON stories (severity) WHERE dismissed IS NULL;
+
+    CREATE TABLE folded_calls (
+        story INTEGER NOT NULL REFERENCES stories ON DELETE CASCADE, fingerprint TEXT NOT NULL, body TEXT NOT NULL,
+        UNIQUE (story, fingerprint)
+    ) STRICT;
+    CREATE TABLE undo_points (
+        agent INTEGER NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL, UNIQUE (agent, number)
+    ) STRICT;
 "];
 
 pub fn version(db: &Connection) -> Result<usize> {

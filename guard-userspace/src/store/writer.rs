@@ -68,6 +68,8 @@ impl Writer {
             Write::Contexts(_, contexts) => {
                 (String::new(), contexts.iter().map(|it| 64 * it.calls.len()).sum(), 1)
             }
+            Write::FoldedCall(agent, ..) => (agent.clone(), 2048, 1),
+            Write::NoTrial(..) => (String::new(), 64, 4),
             Write::Repeats(repeats, keys) => (String::new(), 128 * (repeats.len() + keys.len()), 1),
             Write::Session(session) => {
                 large = self.take_large_texts(&mut health, session);
@@ -80,6 +82,8 @@ impl Writer {
             }
             Write::Agent(record) => (record.name.clone(), 1024, 4),
             Write::Approval(approved) => (approved.0.agent.clone(), 1024, 4),
+            // These come only in an operator's commit.
+            Write::Dismissal(..) | Write::UndoPoint(..) => (String::new(), 1024, 4),
         };
         if !health.backlog.admits(&agent, share * BACKLOG) {
             return health.lose(&write, "the disk does not keep up");

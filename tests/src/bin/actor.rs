@@ -185,7 +185,8 @@ impl Actor {
     /// Sends a message on the agents' socket, in the session `s`, and gives the answer.
     fn say(&mut self, message: &str) -> Result<String> {
         let mut message: Value = serde_json::from_str(message)?;
-        (message["v"], message["session"]) = (json!(1), json!("s"));
+        (message["v"], message["session"]) =
+            (json!(1), json!(message["session"].as_str().unwrap_or("s")));
         let mut daemon = match self.daemon.take() {
             Some(daemon) => daemon,
             None => BufReader::new(UnixStream::connect(guard_tests::guest::SOCKET)?),

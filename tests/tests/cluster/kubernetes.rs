@@ -20,6 +20,8 @@ const ON_DAEMON: &str = "kubectl exec -n turnguard daemonset/turnguard -- turngu
 const UPGRADE: &str =
     "helm upgrade turnguard deploy/helm/turnguard -n turnguard --reuse-values --wait";
 
+type Step = fn(&mut Cluster) -> Result<()>;
+
 struct Cluster {
     plane: ControlPlane,
     receiver: Receiver,
@@ -28,7 +30,7 @@ struct Cluster {
 #[test]
 fn a_label_and_the_chart_guard_a_pod_from_learning_to_removal() -> Result<()> {
     let mut cluster = Cluster { plane: ControlPlane::start()?, receiver: Receiver::start()? };
-    let steps: [(&str, fn(&mut Cluster) -> Result<()>); 8] = [
+    let steps: [(&str, Step); 8] = [
         ("installing", install),
         ("learning, sealing and enforce", learn_and_enforce),
         ("first instructions", first_instructions),

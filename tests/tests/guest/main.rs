@@ -21,6 +21,7 @@ mod real_work;
 mod reboot;
 mod recovery;
 mod resolved;
+mod review;
 mod rpm;
 mod secrets;
 mod support;

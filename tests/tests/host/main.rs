@@ -24,6 +24,7 @@ mod reflection;
 mod released;
 mod replay;
 mod restarts;
+mod review;
 mod secrets;
 mod socket;
 mod stories;

@@ -52,6 +52,19 @@ fn a_released_database_opens_whole_and_gives_the_same_answers() -> Result<()> {
             let now: Value = host.run(&command.split(' ').collect::<Vec<_>>())?.parse()?;
             assert!(keeps(&now, &output), "`{command}` gave\n{output}\nand now gives\n{now}");
         }
+        let (stories, approvals) = (host.json(&["stories"])?, host.json(&["approvals"])?);
+        let holds = |it: &&Value| it["revoked"].is_null() && it["until"].is_null();
+        let approved = Vec::from_iter(
+            approvals.as_array().context("no list")?.iter().filter(holds).map(|it| &it["story"]),
+        );
+        assert!(!approved.is_empty());
+        for story in stories.as_array().context("no list")? {
+            assert_eq!(
+                story["state"],
+                if approved.contains(&&story["id"]) { "approved" } else { "open" }
+            );
+            assert!(story["rule"] != "new_destination" || story["severity"] == "high", "{story}");
+        }
         let exported = release.join("baseline.toml");
         let changes = host.json(&["baseline", "diff", exported.to_str().context("no text")?])?;
         assert_eq!(changes, Value::Array(Vec::new()));

@@ -9,6 +9,7 @@ mod orders;
 mod outbound;
 mod questions;
 mod restarts;
+mod review;
 pub mod rig;
 mod room;
 mod secrets;

@@ -35,6 +35,7 @@ pub struct Disk {
     pub history: Vec<Batch>,
     pub contexts: HashMap<ContextId, StoredContext>,
     pub stories: BTreeMap<StoryId, (StoredStory, Vec<StoryKey>)>,
+    pub undo_points: HashMap<u64, Box<UndoPoint>>,
 }
 
 #[derive(Default)]
@@ -188,9 +189,15 @@ impl Rig {
             }
             Action::CloseInKernel(holder) => _ = self.kernel.open.remove(&holder),
             Action::ReduceGrants(_, context, grants) => {
-                self.kernel
-                    .grants
-                    .insert(context, grants.iter().map(ToString::to_string).collect());
+                self.kernel.grants.insert(
+                    context,
+                    grants
+                        .rules
+                        .iter()
+                        .map(ToString::to_string)
+                        .chain(grants.is_trial.then(|| "trial".into()))
+                        .collect(),
+                );
                 self.kernel.grants.retain(|_, grants| !grants.is_empty());
             }
             Action::Store(write) => self.disk.write(write),
@@ -287,22 +294,28 @@ impl Rig {
 
     /// Reports that a process in this context read a file.
     pub fn effect(&mut self, context: Option<ContextId>, path: &str, ruling: Ruling) {
+        let target = Target::Path { path: path.into(), place: Place::Filesystem, below: 0 };
+        let (process, blocked) = (Process::default(), ruling.denies());
+        self.report(
+            context,
+            Effect {
+                operation: Operation::Read,
+                target,
+                process,
+                ruling,
+                blocked,
+                attempt: blocked,
+            },
+        );
+    }
+
+    pub fn report(&mut self, context: Option<ContextId>, effect: Effect) {
         let source = EventSource {
             agent: AGENT,
             tree: TreeId(0),
             context,
             branch: 0,
             since_boot: Duration::ZERO,
-        };
-        let target = Target::Path { path: path.into(), place: Place::Filesystem, below: 0 };
-        let (process, blocked) = (Process::default(), ruling.denies());
-        let effect = Effect {
-            operation: Operation::Read,
-            target,
-            process,
-            ruling,
-            blocked,
-            attempt: blocked,
         };
         let (events, boot) = (vec![KernelEvent::Effect(source, effect)], self.now.as_microsecond());
         self.feed(Input::Agent(AGENT, AgentInput::Events { events, boot }));
@@ -351,7 +364,13 @@ impl Disk {
                 );
                 self.stories.insert(story.headline.id, (*story, keys));
             }
-            Write::Repeats(..) => {}
+            Write::FoldedCall(_, story, entry) => self
+                .stories
+                .get_mut(&story)
+                .into_iter()
+                .for_each(|it| it.0.timeline.push((*entry).clone())),
+            Write::UndoPoint(point, _) => _ = self.undo_points.insert(point.number, point),
+            Write::Repeats(..) | Write::NoTrial(..) | Write::Dismissal(..) => {}
         }
     }
 

@@ -99,16 +99,24 @@ impl FixedRules {
             });
         }
         let mut address_grants = Vec::new();
-        for Grant { path, to, agent } in grants {
+        for Grant { path, to, agent, is_expanded, found_for } in grants {
             let id = |name: &String| {
                 let id = agents.iter().find(|(known, _)| known == name).map(|(_, id)| *id);
                 id.with_context(|| format!("a grant names the unknown agent `{name}`"))
             };
             let agent = agent.as_ref().map_or(Ok(EVERY_AGENT), id)?;
+            if found_for.is_some_and(|it| agent != EVERY_AGENT && agent != it) {
+                continue;
+            }
+            let agent = found_for.unwrap_or(agent);
             let programs =
                 (!to.eq_ignore_ascii_case(RUNTIME)).then(|| configured(to, homes)).transpose()?;
             let address = path.parse().ok();
-            let paths = if address.is_some() { Vec::new() } else { configured(path, homes)? };
+            let paths = match address {
+                Some(_) => Vec::new(),
+                None if *is_expanded => PathPattern::parse(path, homes)?,
+                None => configured(path, homes)?,
+            };
             address_grants
                 .extend(address.map(|address| (address_number(secret, address), compiled.len())));
             compiled.push(CompiledGrant { agent, flags: Marks::LASTING, paths, programs });
@@ -189,6 +197,11 @@ impl FixedRules {
         covering.map(|pattern| pattern.number(self.secret)).max().unwrap_or(0)
     }
 
+    /// Whether a fixed rule names this file, or a folder above it.
+    pub fn covers(&self, path: &Path) -> bool {
+        self.lasting.iter().any(|(pattern, _)| pattern.covers(&PathPattern::at(path)))
+    }
+
     /// The flags on the file at this path, of the rules that name it whole.
     pub fn flags(&self, path: &Path) -> u32 {
         let PathPattern { parts, .. } = PathPattern::at(path);
@@ -243,6 +256,7 @@ mod tests {
             path: "~/.ssh/deploy".into(),
             to: "runtime".into(),
             agent: Some("mailer".into()),
+            ..Grant::default()
         }]);
         let (deploy, other) = (
             table.granted(Path::new("/home/user/.ssh/deploy")),
@@ -260,7 +274,8 @@ mod tests {
 
     #[test]
     fn granting_a_file_does_not_make_a_folder_of_that_name_a_credential() {
-        let table = table(&[Grant { path: "**/.env".into(), to: "runtime".into(), agent: None }]);
+        let table =
+            table(&[Grant { path: "**/.env".into(), to: "runtime".into(), ..Grant::default() }]);
         assert_ne!(table.flags(Path::new("/srv/.env")) & Marks::FILE_ONLY, 0);
     }
 }

@@ -1,7 +1,8 @@
-//! The host on one page: each agent's readiness, the ranked inventory, and recent stories.
+//! The host on one page: what needs a decision, each agent's readiness, the ranked inventory, and recent stories.
 
 use guard_engine::baseline::{Inventory, ToolInventory};
-use guard_engine::story::Headline;
+use guard_engine::severity::Severity;
+use guard_engine::story::{Headline, StoryState};
 use jiff::Timestamp;
 use maud::{Markup, html};
 
@@ -15,6 +16,10 @@ pub struct Overview {
     /// The most exposed agent first.
     pub inventory: Vec<Inventory>,
     pub stories: Vec<Headline>,
+    /// The gravest first.
+    pub open: Vec<Headline>,
+    /// How many entries are pending, of each agent that has any.
+    pub pending: Vec<(String, usize)>,
 }
 
 pub fn overview(overview: &Overview) -> String {
@@ -43,6 +48,7 @@ pub fn overview(overview: &Overview) -> String {
             }
             @for warning in &status.warnings { (notice(warning)) }
         }
+        (decisions(overview))
         h2 { "Deviation rate and readiness" }
         @if status.agents.is_empty() {
             p { "No agent is enrolled. Start one with " code { "turnguard run --agent NAME -- COMMAND" } "." }
@@ -61,6 +67,35 @@ pub fn overview(overview: &Overview) -> String {
         }
     };
     page(&title, body)
+}
+
+fn decisions(Overview { open, pending, status, .. }: &Overview) -> Markup {
+    let is_ready = |it: &&AgentStatus| {
+        it.readiness.settled && it.sealed_at.is_none() && it.phase == Phase::Learning
+    };
+    let ready = Vec::from_iter(status.agents.iter().filter(is_ready));
+    let row = |story: &Headline| html! { td { (severity(story.severity)) } (headline(story)) };
+    html! {
+        h2 { "Needs a decision" }
+        @if open.is_empty() && pending.is_empty() && ready.is_empty() { p { "Nothing." } }
+        @if !open.is_empty() {
+            (table(&["Severity", "Story", "Last seen", "Agent", "Outcome", "Summary"], open.iter().map(row)))
+            p.note { "These are the gravest open stories. Decide on them with " code { "turnguard review" } "." }
+        }
+        @for (name, count) in pending {
+            p { (text(name)) " has " (count) " pending: " code { "turnguard baseline pending " (text(name)) } }
+        }
+        @for AgentStatus { name, .. } in ready {
+            p { (text(name)) " is ready to seal: " code { "turnguard baseline seal " (text(name)) } }
+        }
+    }
+}
+
+fn severity(severity: Severity) -> Markup {
+    badge(
+        if severity >= Severity::High { Tone::Warning } else { Tone::Plain },
+        &severity.to_string(),
+    )
 }
 
 fn notice(message: &str) -> Markup {
@@ -134,7 +169,7 @@ fn headline(story: &Headline) -> Markup {
         td.short { (story.id) }
         td { (time(story.last_seen)) }
         td.short { (text(&story.agent)) }
-        td { (badge(Tone::of(story.outcome), &story.outcome.to_string())) }
+        td { (badge(Tone::of(story.outcome), &story.outcome.to_string())) @if story.state != StoryState::Open { (badge(Tone::Plain, &story.state.to_string())) } }
         td { (text(&story.summary)) @if story.count > 1 { span.note { " (" (story.count) " times)" } } }
     }
 }

@@ -30,7 +30,10 @@ pub fn story(story: &Story) -> String {
                 @if let Some(words) = rule::explanation(&headline.rule) { ": " (words) }
             }
             dl.facts {
+                (fact("Severity", headline.severity.to_string()))
+                (fact("State", headline.state.to_string()))
                 (fact("Agent", text(&headline.agent)))
+                @if let Some(user) = &headline.user { (fact("User", text(user))) }
                 @if let Some(session) = &headline.session { (fact("Session", text(session))) }
                 @if let Some(pod) = &headline.pod { (fact("Pod", text(&pod.to_string()))) }
                 (fact("First seen", time(headline.first_seen)))
@@ -44,6 +47,10 @@ pub fn story(story: &Story) -> String {
         @if !story.approvals.is_empty() {
             h2 { "Approvals" }
             ul { @for item in &story.approvals { li { (approval(item)) } } }
+        }
+        @if !story.grants.is_empty() {
+            h2 { "The narrowest grants that would lift it" }
+            @for grant in &story.grants { pre { (grant) } }
         }
         @if !story.next.is_empty() {
             h2 { "Next" }
