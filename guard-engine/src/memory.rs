@@ -13,7 +13,7 @@ use crate::judgement::ValueRole;
 use crate::names;
 use crate::observation::{Observation, START};
 use crate::own_files::{self, FileUse, OwnFiles};
-use crate::provenance::{MaskedTexts, SentCall, Texts, UnsavedText};
+use crate::provenance::{MaskedTexts, SeenIn, SentCall, Texts, UnsavedText};
 use crate::text_age::TextAge;
 use crate::tracing::{TracedCall, Tracer, Tracing};
 use crate::values::names_file_that_runs;
@@ -168,7 +168,13 @@ impl SessionMemory {
     }
 
     /// Whether untrusted text names this, and neither the user nor a trusted field does. `None` if that cannot be told.
-    pub fn is_outsiders(&self, baseline: &Baseline, name: &str, budget: &Budget) -> Option<bool> {
+    /// What the tool `ignored` has returned does not count.
+    pub fn is_outsiders(
+        &self,
+        baseline: &Baseline,
+        (name, ignored): (&str, Option<&str>),
+        budget: &Budget,
+    ) -> Option<bool> {
         let Self { progress, texts, earlier, files, .. } = self;
         let (earlier, lacks_text) = (earlier.as_ref(), progress.text_age.lacks_text());
         let (file, capability, request, tool, links_wanted, is_steered) = Default::default();
@@ -188,7 +194,10 @@ impl SessionMemory {
             tracing,
             budget,
         };
-        let values = tracer.trace(&serde_json::json!({"value": name}).into()).values;
+        let mut values = tracer.trace(&serde_json::json!({"value": name}).into()).values;
+        let is_ignored =
+            |place: &SeenIn| matches!(place, SeenIn::Result(it) if Some(&*it.tool) == ignored);
+        values.iter_mut().for_each(|value| value.sightings.retain(|it| !is_ignored(&it.place)));
         let standings =
             Vec::from_iter(values.iter().filter_map(|it| Some(baseline.best(tool, it)?.0)));
         if standings.contains(&Standing::Trusted) {

@@ -8,7 +8,7 @@ use crate::budget::Budget;
 use crate::effects::{Access, Effect, Operation, Place, Target};
 use crate::ids::{CallNumber, SessionId, TreeId};
 use crate::severity::SHORTEST_LEAD;
-use crate::{guarded_files, redact};
+use crate::{excerpt, guarded_files, redact};
 
 /// For one call, its session is searched for so many hosts and paths in all, and for paths only among the first few.
 const MOST_SEARCHES: usize = 256;
@@ -53,48 +53,89 @@ fn path_name(effect: &Effect) -> Option<&str> {
     }
 }
 
-fn search(agent: &Agent, session: &SessionId, name: &str) -> Option<bool> {
+fn search(agent: &Agent, session: &SessionId, name: (&str, Option<&str>)) -> Option<bool> {
     let memory = &agent.sessions.peek(session)?.memory;
     let budget = Budget::for_message(0).and_searching(memory.bytes()).at_most(MOST_STEPS_AT_ONCE);
     memory.is_outsiders(agent.layers.in_force(), name, &budget)
 }
 
 /// `None` if that cannot be told.
-fn is_outsiders(agent: &mut Agent, number: CallNumber, name: &str, most: usize) -> Option<bool> {
+fn is_outsiders(
+    agent: &mut Agent,
+    number: CallNumber,
+    name: &str,
+    (most, is_relative): (usize, bool),
+) -> Option<bool> {
     let call = agent.calls.get(number)?;
     let searched = &call.evidence.as_ref()?.searched;
     if let Some(&known) = searched.get(name) {
         return known;
     }
     (searched.len() < most).then_some(())?;
-    let found =
-        if name.len() < SHORTEST_LEAD { Some(false) } else { search(agent, &call.session, name) };
+    // A shell lists and prints the workspace's own names all the time.
+    let ignored = Some(&*call.tool).filter(|_| is_relative);
+    let found = if name.len() < SHORTEST_LEAD {
+        Some(false)
+    } else {
+        search(agent, &call.session, (name, ignored))
+    };
     agent.calls.evidence(number)?.searched.insert(name.to_owned(), found);
     found
 }
 
+fn is_named_path(agent: &mut Agent, number: CallNumber, path: &str) -> bool {
+    let is_relative = !(path.starts_with(['/', '~', '$']) || path.contains("://"));
+    is_outsiders(agent, number, path, (MOST_PATH_SEARCHES, is_relative)) == Some(true)
+}
+
 fn is_path_outsiders(agent: &mut Agent, number: CallNumber, effect: &Effect) -> bool {
-    path_name(effect).and_then(|it| is_outsiders(agent, number, it, MOST_PATH_SEARCHES))
-        == Some(true)
+    path_name(effect).is_some_and(|it| is_named_path(agent, number, it))
+}
+
+/// A command is often denied at its first program, before it has touched any of the paths that it was sent for.
+fn has_outsiders_word(agent: &mut Agent, number: CallNumber) -> bool {
+    let Some(evidence) =
+        agent.calls.evidence(number).filter(|it| it.searched.len() < MOST_PATH_SEARCHES)
+    else {
+        return false;
+    };
+    let mut paths = Vec::new();
+    excerpt::visit_texts(&evidence.record.entry.arguments, &mut |text| {
+        let words = text.split(|c: char| c.is_whitespace() || "\"'`;|&<>()=,".contains(c));
+        let is_path =
+            |it: &&str| it.trim_end_matches('.').contains(['/', '.']) && !it.starts_with("/dev/");
+        paths.extend(
+            words.filter(is_path).take(MOST_PATH_SEARCHES - paths.len()).map(str::to_owned),
+        );
+    });
+    paths.iter().any(|it| is_named_path(agent, number, it))
 }
 
 /// For a denied effect. It holds for the rest of its call too.
 pub fn is_led(agent: &mut Agent, number: CallNumber, effect: &Effect) -> bool {
     let is_led = agent.calls.evidence(number).is_some_and(|it| it.is_led)
         || has_outsiders_host(agent, number, effect)
-        || is_path_outsiders(agent, number, effect);
+        || is_path_outsiders(agent, number, effect)
+        || has_outsiders_word(agent, number);
     agent.calls.evidence(number).into_iter().for_each(|it| it.is_led = is_led);
     is_led
+}
+
+/// The same for a denied call.
+pub fn is_call_led(agent: &mut Agent, number: CallNumber) -> bool {
+    agent.calls.evidence(number).is_some_and(|it| it.is_led) || has_outsiders_word(agent, number)
 }
 
 /// For an effect outside any call: its host, if an outsider named that in the tree's latest session.
 pub fn outsiders_host(agent: &Agent, tree: TreeId, effect: &Effect) -> Option<String> {
     let session = &agent.trees.get(&tree)?.session;
-    host_names(effect).into_iter().find(|it| search(agent, session, it) == Some(true))
+    host_names(effect).into_iter().find(|it| search(agent, session, (it, None)) == Some(true))
 }
 
 pub fn has_outsiders_host(agent: &mut Agent, number: CallNumber, effect: &Effect) -> bool {
-    host_names(effect).iter().any(|it| is_outsiders(agent, number, it, MOST_SEARCHES) == Some(true))
+    host_names(effect)
+        .iter()
+        .any(|it| is_outsiders(agent, number, it, (MOST_SEARCHES, false)) == Some(true))
 }
 
 /// As [`doubt`], outside any call. A client writes its own settings there, so of the places that run only `bin` counts.
@@ -124,7 +165,7 @@ fn runs_later(path: &str) -> Option<String> {
 pub fn doubt(agent: &mut Agent, number: CallNumber, effect: &Effect) -> Option<String> {
     let Target::Path { path, place, .. } = &effect.target else {
         return host_names(effect).iter().find_map(|host| {
-            match is_outsiders(agent, number, host, MOST_SEARCHES) {
+            match is_outsiders(agent, number, host, (MOST_SEARCHES, false)) {
                 Some(false) => None,
                 // What the call runs next may have come from there.
                 Some(true) => is_led(agent, number, effect).then(|| named(host)),

@@ -13,7 +13,7 @@ use super::input::Speaker;
 use super::session::Session;
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
-use super::{closing, joining, profiles, questions, spans, trials, wording, work};
+use super::{closing, joining, leads, profiles, questions, spans, trials, wording, work};
 use crate::approvable::Approvable;
 use crate::baseline::Baseline;
 use crate::budget::Budget;
@@ -402,10 +402,10 @@ fn report_denial(
     blocked: bool,
 ) -> Option<StoryId> {
     let owner = StoryOwner::Call(number);
-    let evidence = agent.calls.evidence(number)?;
-    let (is_led, tool) = (evidence.is_led, &evidence.record.entry.tool);
     let mut denied = denied(judgement).peekable();
     denied.peek()?;
+    let is_led = leads::is_call_led(agent, number);
+    let tool = &agent.calls.evidence(number)?.record.entry.tool;
     let stake =
         Stake::of_call(denied.clone(), agent.layers.in_force().probably_changes_state(tool));
     let first = denied.peek()?;
