@@ -19,6 +19,8 @@ unpack() {
 }
 
 unpack "$(chroot "$root" apt-cache depends linux-image-6.12-amd64 | sed -n 's/.*Depends: //p' | head -1)" /var/tmp/kernel
+# virtio_net needs this module, whose own folder is left out.
+find "$root/var/tmp/kernel" -path '*/net/core/failover.ko*' -execdir cp {} ../../drivers/net/ \;
 pack_kernel 6.12 "$root/var/tmp/kernel"
 # Debian 12's containerd is older than NRI.
 sed -n '1s/ bookworm .*/ trixie main/p' "$root/etc/apt/sources.list" >"$root/etc/apt/sources.list.d/new.list"

@@ -348,8 +348,8 @@ fn rates(Cluster { plane, receiver }: &mut Cluster) -> Result<()> {
 }
 
 fn uninstall(cluster: &mut Cluster) -> Result<()> {
-    // systemd and runc have programs of their own.
-    let left = r#"ls /sys/fs/bpf /opt/nri/plugins /var/lib/turnguard-node | grep -v -e : -e '^$' || true; pgrep -a turnguard || true
+    // systemd and runc have programs of their own. containerd reaps a plugin that has ended only at its next container.
+    let left = r#"ls /sys/fs/bpf /opt/nri/plugins /var/lib/turnguard-node | grep -v -e : -e '^$' || true; pgrep --runstates R,S,D -a turnguard || true
         bpftool --json prog | jq '.[] | select(.type | test("cgroup_(skb|device)") | not) | select(.name != "restrict_filesystems") | .name'
         bpftool --json map | jq '.[] | select(.type == "ringbuf") | .name'"#;
     assert!(on_node(left)?.contains("lsm_file_open"));
