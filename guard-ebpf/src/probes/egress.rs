@@ -60,7 +60,7 @@ pub fn lead<const IS_IPV6: bool>(request: *mut bpf_sock_addr) -> ProbeVerdict {
     }
     let (has_proxy, has_daemon) = (listens(request, PROXY_PORT), listens(request, STAND_IN_PORT));
     // Without the daemon, the proxy cannot learn where a connection was going. So in audit that goes there itself.
-    if !has_daemon && !(has_proxy && policy.is_enforcing()) {
+    if !(has_daemon || (has_proxy && policy.is_enforcing())) {
         return if has_proxy {
             ProbeVerdict::Allow
         } else {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 fn host_with_stories() -> Result<Host> {
     let host = Host::start()?;
     let mut agent = host.agent("desk")?;
+    agent.prompt("usual", "Answer ana@customer.example.")?;
     let mut mail = |session, to: &str, text: &str| {
         agent.call(session, "c1", "read_ticket", json!({}))?;
         agent.result(

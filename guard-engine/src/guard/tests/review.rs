@@ -135,6 +135,7 @@ fn a_trial_opens_nothing_beside_another_call_or_once_it_is_revoked() {
 #[test]
 fn a_denied_call_runs_once_and_its_deviation_is_pending() {
     let (mut rig, mail) = (Rig::sealed(Policy::Strict), || json!({"to": "new@partner.example"}));
+    rig.ticket("Where is my parcel?");
     assert_eq!(rig.verdict("forward", mail()), Verdict::Deny);
     retry(&mut rig, 1);
     assert_eq!(
