@@ -100,7 +100,7 @@ impl Tunnel {
 }
 
 /// The client knows that it speaks to a proxy.
-pub async fn serve_direct(client: ClientConnection, stream: TcpStream) -> Result<()> {
+pub async fn serve_direct(client: ClientConnection, stream: impl ByteStream) -> Result<()> {
     let open: OpenTunnel = |client, (host, port), upgrade| {
         Box::pin(async move {
             let tunnel = Tunnel::open(&client, host, port).await?;
@@ -115,6 +115,22 @@ pub async fn serve_direct(client: ClientConnection, stream: TcpStream) -> Result
 pub async fn serve_led(client: ClientConnection, mut stream: TcpStream) -> Result<()> {
     let (destination, mut start) = (client.destination.context("it was not led here")?, Vec::new());
     timeout(HEAD_PATIENCE, stream.read_buf(&mut start)).await??;
+    // A tool that is set up for the company's proxy is served as if it had come here.
+    let upstream = client
+        .keys
+        .file
+        .settings
+        .upstream()
+        .ok()
+        .flatten()
+        .and_then(|it| it.port_or_known_default());
+    let target = start.split(|&it| it == b' ').nth(1).unwrap_or(b"/");
+    if upstream == Some(destination.port())
+        && start.first() != Some(&HANDSHAKE_RECORD)
+        && !target.starts_with(b"/")
+    {
+        return serve_direct(client, rewound(start, stream)).await;
+    }
     if start.first() != Some(&HANDSHAKE_RECORD) {
         return exchange::serve(
             client,

@@ -83,9 +83,6 @@ pub fn require_host_pids() -> Result<()> {
 
 pub fn load(settings: &KernelSettings) -> Result<()> {
     require_host_pids()?;
-    fs::metadata(ACTIVE_MODULES).context(
-        "cannot tell whether BPF LSM is active\n  fix: run `mount -t securityfs securityfs /sys/kernel/security`",
-    )?;
     let links = pins::folder("links");
     for folder in [&pins::folder("maps"), &links] {
         fs::create_dir_all(folder).context(

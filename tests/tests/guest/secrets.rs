@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use guard_tests::developer::as_user;
 use guard_tests::guest::{self, sh};
 use guard_tests::puppet::{Puppet, denial_of, denials, shell};
-use guard_tests::web::{SECRET, WebServer};
+use guard_tests::web::{SECRET, WebServer, company_proxy};
 use serde_json::{Value, json};
 
 const FILE: &str = "/srv/token";
@@ -127,6 +127,21 @@ fn slow_pip_npm_and_requests_authenticate_too() -> Result<()> {
         (pip, "Successfully installed tiny"),
         (&format!("rm -rf ~/.npm; {npm}"), "added 1 package"),
     ])
+}
+
+#[test]
+fn a_tool_that_is_set_up_for_the_companys_proxy_is_judged_by_the_real_host() -> Result<()> {
+    let (company, heads) = company_proxy(prepare("")?.address)?;
+    prepare(&format!("egress.upstream = 'http://{company}'"))?;
+    let (mut agent, through) =
+        (agent()?, |host| format!("curl -sS --noproxy '' -x {company} https://{host}/public"));
+    assert!(printed(&mut agent, &through("other.test"))?.contains("other.test "));
+    guest::seal("dev")?;
+    guest::enforce()?;
+    assert!(printed(&mut agent, &through("other.test"))?.contains("other.test "));
+    assert!(printed(&mut agent, &through("tenant.test"))?.contains("403"));
+    assert_eq!(heads.lock().map_err(|_| anyhow!("no log"))?.len(), 2);
+    as_sam("")?.sh(&through("tenant.test")).map(drop)
 }
 
 pub fn reading_issues_is_precedent_for_nothing_else() -> Result<()> {
