@@ -1,5 +1,7 @@
 //! Runs tests/tests/guest against the installed package, on each kernel.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
@@ -26,9 +28,26 @@ pub struct Args {
     pub filters: Vec<String>,
 }
 
-/// These are slow, and check the manual and not the probes. `--kernel` runs them on either.
-const ON_ONE_KERNEL: [(&str, Kernel); 2] =
-    [("manual::the_quick_start", Kernel::Newest), ("manual::the_pages", Kernel::V6_1)];
+/// These take long and hardly depend on the kernel, so the default run shares them out between its two.
+const ON_OLDEST: [&str; 8] = [
+    "bad_input::",
+    "client_habits::",
+    "credentials::git_over",
+    "manual::the_pages",
+    "package::",
+    "recovery::",
+    "review::one_review",
+    "without_bpf_lsm::doctor",
+];
+const ON_NEWEST: [&str; 7] = [
+    "limits::no_full_map",
+    "manual::the_quick_start",
+    "privileges::",
+    "profile::two_users",
+    "secrets::curl",
+    "secrets::with_the_proxy",
+    "without_bpf_lsm::status",
+];
 
 /// The modules that need a long set-up, and the tests that take minutes. They run only with `--clients`.
 const SLOW: [&str; 4] = ["clients::", "rpm::", "upgrade::", "::slow_"];
@@ -96,6 +115,8 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// A shared file of the tests that have passed, which a guest that is started again leaves out.
+const SKIPS: &str = "skips";
 /// The name of the test target.
 const TESTS: &str = "guest";
 
@@ -112,10 +133,9 @@ fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
     }
     let mut take =
         |prefix| names.extract_if(.., |name| name.starts_with(prefix)).collect::<Vec<_>>();
-    for (prefix, only) in ON_ONE_KERNEL {
-        if only != kernel && args.kernel.is_none() {
-            take(prefix);
-        }
+    if args.kernel.is_none() && !args.kernels {
+        let others = if kernel == Kernel::Newest { &ON_OLDEST[..] } else { &ON_NEWEST };
+        others.iter().for_each(|&prefix| _ = take(prefix));
     }
     let without_bpf_lsm = vec![vec![take("without_bpf_lsm::")]];
     let (before, after) = (take("reboot::before"), take("reboot::"));
@@ -171,7 +191,7 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
         // RUSTC_BOOTSTRAP lets the harness take --report-time. Uncaptured, a failure's cause is shown at once.
         let flags = "--test-threads=1 --nocapture -Z unstable-options --report-time --exact";
         let variables = format!("RUSTC_BOOTSTRAP=1 {}=/mnt/clients", clients::VARIABLE);
-        format!("cd /\n{variables} {TESTS} {flags} {}\n", tests.join(" "))
+        format!("cd /\n{variables} {TESTS} {flags} $(cat /mnt/{SKIPS}) {}\n", tests.join(" "))
     };
     let mut scripts: Vec<String> =
         suite.boots.iter().map(|runs| runs.iter().map(command).collect()).collect();
@@ -179,7 +199,16 @@ fn run_suite(suite: &Suite, kernel: Kernel, payload: &Payload) -> Result<()> {
     let scripts: Vec<_> = scripts.iter().map(String::as_str).collect();
 
     eprintln!("==> Booting Linux {kernel} for the suite {}", suite.name);
-    let passed = guest.run(&scripts, &mut |line| eprintln!("[{kernel:6}] {line}"))?;
+    let mut skips = File::create(guest.shared().join(SKIPS))?;
+    let passed = guest.run(&scripts, &mut |line| {
+        eprintln!("[{kernel:6}] {line}");
+        let name =
+            line.strip_prefix("test ").and_then(|it| it.split_once(" ... ok <")).map(|it| it.0);
+        // Those before a reboot prepare for those after it.
+        name.filter(|it| !it.starts_with("reboot::"))
+            .into_iter()
+            .for_each(|it| _ = writeln!(skips, "--skip {it}"));
+    })?;
     ensure!(passed, "the {kernel} guest booted, and tests of the suite {} failed", suite.name);
     Ok(())
 }

@@ -273,6 +273,8 @@ fn with_the_proxy_dead_enforce_lets_nothing_out_and_audit_goes_on() -> Result<()
     let (server, mut agent) = (prepare("")?, agent()?);
     let both = [OTHER.to_owned(), OTHER.replace("curl -sS", UNAWARE)];
     both.iter().try_for_each(|it| printed(&mut agent, it).map(drop))?;
+    // No call stays open once the daemon has stopped.
+    both.iter().try_for_each(|it| agent.sh(it).map(drop))?;
     guest::seal("dev")?;
     sh("systemctl kill --signal=KILL turnguard-egress")?;
     assert!(printed(&mut agent, OTHER)?.contains("other.test "));
@@ -293,11 +295,11 @@ fn with_the_proxy_dead_enforce_lets_nothing_out_and_audit_goes_on() -> Result<()
         assert!(sh("turnguard status")?.contains("the egress proxy was down"));
         guest::enforce()?;
     }
-    let id = agent.open("tool", json!({}))?;
     guest::systemctl("stop turnguard")?;
-    assert!(both.iter().all(|it| agent.tries(&shell(it)).is_ok_and(|it| it.is_err())), "{id}");
+    assert!(both.iter().all(|it| agent.tries(&shell(it)).is_ok_and(|it| it.is_err())));
     assert_eq!(server.take_log(), [] as [String; 0]);
     guest::systemctl("start turnguard")?;
-    assert!(denials("dev")?.iter().any(|it| it["rule"] == "past_proxy"));
+    let denials = denials("dev")?;
+    assert!(denials.iter().any(|it| it["rule"] == "past_proxy"), "{denials:#?}");
     Ok(())
 }
