@@ -83,6 +83,11 @@ fn split(name: &str) -> Vec<String> {
     let mut spaced = String::with_capacity(name.len() + 4);
     let mut after_lower = false;
     for c in name.chars() {
+        if c.is_ascii_lowercase() {
+            spaced.push(c);
+            after_lower = true;
+            continue;
+        }
         if !c.is_alphanumeric() || (after_lower && c.is_uppercase()) {
             spaced.push(' ');
         }
@@ -93,7 +98,7 @@ fn split(name: &str) -> Vec<String> {
         Some(stem) if stem.len() > 2 && !stem.ends_with(['s', 'u']) => stem.to_owned(),
         _ => word.to_owned(),
     };
-    spaced.split_whitespace().map(singular).collect()
+    spaced.split_ascii_whitespace().map(singular).collect()
 }
 
 /// Clients put the server's name before the tool's, as in `mcp__mail__send`.
@@ -125,7 +130,8 @@ pub fn is_sensitive(tool: &str) -> bool {
 
 fn ends_with_any(name: &str, endings: &[&str]) -> bool {
     let name = name.strip_suffix('s').unwrap_or(name).as_bytes();
-    endings.iter().any(|ending| {
+    let last = name.last().map(u8::to_ascii_lowercase);
+    endings.iter().filter(|it| it.as_bytes().last() == last.as_ref()).any(|ending| {
         name.len().checked_sub(ending.len()).is_some_and(|at| {
             let starts_word =
                 at == 0 || !name[at - 1].is_ascii_alphabetic() || name[at].is_ascii_uppercase();
@@ -147,7 +153,8 @@ pub fn is_text(field: &str) -> bool {
 /// Whether a lower-case prompt speaks of things on the web.
 pub fn mentions_links(prompt: &str) -> bool {
     let mut words = prompt.split(|c: char| !c.is_alphanumeric());
-    words.any(|word| LINKS.contains(&word.strip_suffix('s').unwrap_or(word)))
+    LINKS.iter().any(|it| prompt.contains(it))
+        && words.any(|word| LINKS.contains(&word.strip_suffix('s').unwrap_or(word)))
 }
 
 /// Whether a sentence of a lower-case prompt has the tool's verb, shortly after it one of its nouns, and no negation.
@@ -274,9 +281,9 @@ pub fn action_words(tool: &str) -> Vec<String> {
     words
 }
 
-/// A word in forms such as `deleting` and `reservation`.
-pub fn forms(word: &str) -> impl Iterator<Item = String> {
-    ENDINGS.iter().map(move |ending| [stem(word), ending].concat()).chain([word.to_owned()])
+/// A word in forms such as `deleting` and `reservation`, each as its stem and its ending.
+pub fn forms(word: &str) -> impl Iterator<Item = [&str; 2]> {
+    ENDINGS.into_iter().map(move |ending| [stem(word), ending]).chain([[word, ""]])
 }
 
 /// The phrases by which a text would order a call of the tool: its name, and its verb before its last noun.

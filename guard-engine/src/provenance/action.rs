@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use super::log::Segment;
+use super::log::{Candidate, print};
 use super::masked::Mask;
 use super::sighting::Match;
 use crate::budget::{Budget, OverBudget};
@@ -28,6 +28,7 @@ pub struct ActionFinder<'a> {
     mask: Option<Mask>,
     /// Sorted.
     forms: OnceCell<Vec<u32>>,
+    prints: OnceCell<Vec<u16>>,
     /// What was last read before a match, and after one. Matches come backwards, and can be a word apart.
     read: [ReadStretch; 2],
     /// The address of a text, and where it last names the action.
@@ -44,29 +45,37 @@ struct ReadStretch {
 
 impl<'a> ActionFinder<'a> {
     pub fn new(asking: Asking<'a>, mask: Option<Mask>) -> Self {
-        let (forms, read, last_action) = Default::default();
-        Self { asking, mask, forms, read, last_action }
+        let (forms, prints, read, last_action) = Default::default();
+        Self { asking, mask, forms, prints, read, last_action }
     }
 
     fn forms(&self) -> &[u32] {
         self.forms.get_or_init(|| {
-            let spelled = |form: String| self.mask.map(|it| it.digest(&form)).unwrap_or(form);
             let words = match self.asking {
                 Asking::ForTool(tool) => names::action_words(tool),
                 Asking::Words(words) => words.split(' ').map(str::to_owned).collect(),
             };
-            let forms = words.iter().flat_map(|word| names::forms(word)).map(spelled);
-            let mut forms = Vec::from_iter(forms.filter_map(|form| hashes(&form).next()));
+            let (mut forms, mut form) = (Vec::with_capacity(8 * words.len()), String::new());
+            for parts in words.iter().map(String::as_str).flat_map(names::forms) {
+                form.clear();
+                form.extend(parts);
+                let digest = self.mask.map(|it| it.digest(&form));
+                forms.extend(hashes(digest.as_ref().unwrap_or(&form)).next());
+            }
             forms.sort_unstable();
             forms
         })
     }
 
-    /// False only if no value that starts in this block, and ends in the next at the latest, is asked for.
-    pub fn may_ask_in(&self, segment: &Segment, block: usize, budget: &Budget) -> bool {
-        let near = block.saturating_sub(1)..block + 3;
-        budget.spend(self.forms().len()).is_err()
-            || self.forms().iter().any(|&form| segment.may_hold(near.clone(), form))
+    /// False only if the text asks for no value in the candidate's place.
+    pub fn may_ask(&self, Candidate { parts: [before, own, after], .. }: &Candidate) -> bool {
+        let forms = self.prints.get_or_init(|| self.forms().iter().map(|&it| print(it)).collect());
+        // With its gap, a word takes two bytes at least.
+        let (most, in_text) = (self.reach() / 2 + 1, |it: &&u16| **it != 0);
+        let before =
+            &before[before.len() - before.iter().rev().take(most).take_while(in_text).count()..];
+        let after = &after[..after.iter().take(most).take_while(in_text).count()];
+        forms.iter().any(|form| [before, own, after].iter().any(|it| it.contains(form)))
     }
 
     fn reach(&self) -> usize {

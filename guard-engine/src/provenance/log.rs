@@ -15,6 +15,13 @@ const BLOCK_BYTES: usize = 2 << 10;
 /// A value is found by its first so many words. No block but the last has fewer, so they end in the next at the latest.
 pub const FIRST_WORDS: usize = 32;
 
+const FILTER_BITS: usize = 2048;
+/// So many blocks in a row are a shelf.
+pub const SHELF: usize = BlockSet::BITS as usize;
+
+/// A bit for each block of a shelf.
+pub type BlockSet = u16;
+
 #[derive(Default)]
 pub struct TextLog {
     /// Newest first.
@@ -24,9 +31,11 @@ pub struct TextLog {
 #[derive(Default)]
 pub struct Segment {
     pub texts: PackedTexts,
-    /// It holds the result of a call that free text steered.
-    pub has_steered: bool,
     blocks: Vec<Block>,
+    /// A Bloom filter of each block's words. Those of a shelf lie side by side, so one look asks them all.
+    filters: Vec<[BlockSet; FILTER_BITS]>,
+    /// Every word's [`print`], with a zero after each text. Comparing these is far quicker than splitting the text again.
+    prints: Vec<u16>,
     words_in_last_block: usize,
 }
 
@@ -34,8 +43,7 @@ struct Block {
     /// Where its first word starts, and in which text.
     start: u32,
     text: u32,
-    /// A Bloom filter of its words.
-    filter: [u64; 32],
+    first_print: u32,
 }
 
 /// A word of a segment or, with the hash [`BOUNDARY`], the end of a text.
@@ -46,9 +54,22 @@ pub struct PlacedWord {
     pub span: Range<usize>,
 }
 
-fn filter_bits(hash: u32) -> (usize, u64) {
-    let mixed = hash.wrapping_mul(0x9e37_79b1);
-    ((mixed >> 27) as usize, 1 << (mixed >> 21 & 63) | 1 << (mixed >> 15 & 63))
+/// A text in which some words may stand.
+pub struct Candidate<'a> {
+    pub text: usize,
+    /// The words before the first such place, those from there to the end of the last, and those after. The outer two run on
+    /// into other texts.
+    pub parts: [&'a [u16]; 3],
+}
+
+/// A shorter hash of a word, which is never zero.
+pub fn print(hash: u32) -> u16 {
+    ((hash >> 16 ^ hash) as u16).max(1)
+}
+
+fn filter_bits(hash: u32) -> [usize; 2] {
+    let mixed = hash.wrapping_mul(0x9e37_79b1) as usize;
+    [mixed >> 21, mixed >> 10].map(|it| it % FILTER_BITS)
 }
 
 impl TextLog {
@@ -74,6 +95,11 @@ impl TextLog {
         self.segments.iter()
     }
 
+    /// Newest first.
+    pub fn shelves(&self) -> impl Iterator<Item = (&Segment, usize)> {
+        self.segments().flat_map(|it| (0..it.filters.len()).rev().map(move |shelf| (it, shelf)))
+    }
+
     pub fn bytes(&self) -> usize {
         self.segments.iter().map(Segment::bytes).sum()
     }
@@ -83,7 +109,6 @@ impl Segment {
     fn push(&mut self, text: &str, owner: &Arc<TextOwner>) {
         let (base, number) = (self.texts.text.len(), self.texts.len() as u32);
         self.texts.push(text, owner);
-        self.has_steered |= owner.query().is_some();
         for Word { hash, span } in words(text) {
             let start = base + span.start;
             let is_full = |block: &Block| {
@@ -91,48 +116,111 @@ impl Segment {
                     && self.words_in_last_block >= FIRST_WORDS
             };
             if self.blocks.last().is_none_or(is_full) {
-                self.blocks.push(Block { start: start as u32, text: number, filter: [0; 32] });
+                let (start, first_print) = (start as u32, self.prints.len() as u32);
+                self.blocks.push(Block { start, text: number, first_print });
+                self.filters.resize(self.blocks.len().div_ceil(SHELF), [0; FILTER_BITS]);
                 self.words_in_last_block = 0;
             }
-            let ((at, bits), last) = (filter_bits(hash), self.blocks.len() - 1);
-            self.blocks[last].filter[at] |= bits;
+            let last = self.blocks.len() - 1;
+            let filters = &mut self.filters[last / SHELF];
+            filter_bits(hash).into_iter().for_each(|bit| filters[bit] |= 1 << (last % SHELF));
+            self.prints.push(print(hash));
             self.words_in_last_block += 1;
         }
+        self.prints.push(0);
     }
 
     fn shrink(&mut self) {
         self.texts.shrink();
         self.blocks.shrink_to_fit();
+        self.filters.shrink_to_fit();
+        self.prints.shrink_to_fit();
     }
 
     fn bytes(&self) -> usize {
-        size_of::<Self>() + self.texts.bytes() + self.blocks.capacity() * size_of::<Block>()
+        let index = self.blocks.capacity() * size_of::<Block>() + 2 * self.prints.capacity();
+        size_of::<Self>() + self.texts.bytes() + index + size_of_val(&*self.filters)
     }
 
-    pub fn blocks(&self) -> usize {
-        self.blocks.len()
+    pub fn blocks_on(&self, shelf: usize) -> BlockSet {
+        BlockSet::MAX >> (SHELF * (shelf + 1)).saturating_sub(self.blocks.len())
     }
 
-    /// False only if the word starts in none of these blocks.
-    pub fn may_hold(&self, blocks: Range<usize>, hash: u32) -> bool {
-        let (at, bits) = filter_bits(hash);
-        let blocks = &self.blocks[blocks.start..blocks.end.min(self.blocks.len())];
-        blocks.iter().any(|block| block.filter[at] & bits == bits)
+    /// The blocks in which the word may start.
+    fn may_hold(&self, shelf: usize, hash: u32) -> BlockSet {
+        let [one, other] = filter_bits(hash);
+        self.filters.get(shelf).map_or(0, |filters| filters[one] & filters[other])
     }
 
-    /// Fills `found` with a block's words and up to `ahead` more of its last text. Returns how many are its own, and
-    /// how many bytes were read.
-    pub fn read(&self, block: usize, ahead: usize, found: &mut Vec<PlacedWord>) -> (usize, usize) {
+    /// The blocks in which the first word may start, with the others there or in the next.
+    pub fn may_start(&self, shelf: usize, words: &[u32]) -> BlockSet {
+        let near = |blocks: BlockSet, &word: &u32| {
+            if blocks == 0 {
+                return 0;
+            }
+            let (own, next) = (self.may_hold(shelf, word), self.may_hold(shelf + 1, word));
+            blocks & (own | own >> 1 | next << (SHELF - 1))
+        };
+        words[1..].iter().fold(self.may_hold(shelf, words[0]), near)
+    }
+
+    /// How many words and ends of texts a block has.
+    pub fn block_length(&self, block: usize) -> usize {
+        self.prints_of(block).len()
+    }
+
+    fn prints_of(&self, block: usize) -> Range<usize> {
+        let end =
+            self.blocks.get(block + 1).map_or(self.prints.len(), |it| it.first_print as usize);
+        self.blocks[block].first_print as usize..end
+    }
+
+    /// Every text in which this run of prints starts within the block, oldest first.
+    pub fn candidates<'a>(
+        &'a self,
+        block: usize,
+        run: &[u16],
+    ) -> impl Iterator<Item = Candidate<'a>> {
+        let (Range { start: mut at, end }, prints) = (self.prints_of(block), &self.prints[..]);
+        let (mut text, mut counted) = (self.blocks[block].text as usize, at);
+        let starts_run = move |&it: &usize| prints[it] == run[0] && prints[it..].starts_with(run);
+        std::iter::from_fn(move || {
+            // Unlike `find`, `contains` compares many at once.
+            let first = (at..end).step_by(32).find_map(|from| {
+                let part = from..end.min(from + 32);
+                prints[part.clone()].contains(&run[0]).then(|| part.into_iter().find(starts_run))?
+            })?;
+            text += prints[counted..first].iter().filter(|&&it| it == 0).count();
+            at = (first..end).find(|&it| prints[it] == 0).unwrap_or(end);
+            let last = (first..at).rev().find(starts_run).unwrap_or(first) + run.len();
+            counted = first;
+            Some(Candidate {
+                text,
+                parts: [&prints[..first], &prints[first..last], &prints[last..]],
+            })
+        })
+    }
+
+    /// Fills `found` with a block's words, or with those of only one text, and up to `ahead` more of the last text. Returns
+    /// how many are the block's own, and how many bytes were read.
+    pub fn read(
+        &self,
+        (block, only): (usize, Option<usize>),
+        ahead: usize,
+        found: &mut Vec<PlacedWord>,
+    ) -> (usize, usize) {
         let Block { start, text: first, .. } = self.blocks[block];
         let end = self.blocks.get(block + 1).map_or(usize::MAX, |next| next.start as usize);
-        let (mut own, mut reached) = (0, start as usize);
+        let texts = only.map_or(first as usize..self.texts.len(), |it| it..it + 1);
+        let start = self.texts.range(texts.start).start.max(start as usize);
+        let (mut own, mut reached) = (0, start);
         found.clear();
-        'texts: for text in first as usize..self.texts.len() {
+        'texts: for text in texts {
             let range = self.texts.range(text);
             if range.start >= end {
                 break;
             }
-            let skipped = (start as usize).saturating_sub(range.start);
+            let skipped = start.saturating_sub(range.start);
             for Word { hash, span } in words(&self.texts.text[range.start + skipped..range.end]) {
                 let span = skipped + span.start..skipped + span.end;
                 reached = range.start + span.end;
@@ -146,6 +234,6 @@ impl Segment {
             reached = range.end;
             found.push(PlacedWord { hash: BOUNDARY, text, span: 0..0 });
         }
-        (own, reached - start as usize)
+        (own, reached - start)
     }
 }

@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 
 use super::action::{ActionFinder, Asking};
 use super::fields::WHOLE_RESULT;
-use super::log::{FIRST_WORDS, PlacedWord, Segment, TextLog};
+use super::log::{BlockSet, Candidate, FIRST_WORDS, PlacedWord, SHELF, Segment, TextLog, print};
 use super::masked::Mask;
 use super::sighting::{Fit, Hit, Match};
 use super::{FieldLabels, TextOwner, Texts};
@@ -123,6 +123,8 @@ struct Needle<'n> {
     text: Cow<'n, str>,
     /// Its first words and a few of the last of [`FIRST_WORDS`], to rule out blocks.
     sample: [u32; 4],
+    /// Those of all these first words.
+    prints: Vec<u16>,
     is_long: bool,
 }
 
@@ -198,49 +200,99 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
         let group = group.or_insert(NeedleGroup { needles: Vec::new(), wants: Need::Any });
         group.needles.push(self.needles.len() as u32);
         let sample = [0, last.min(1), last / 2, last].map(|at| run[at]);
-        self.needles.push(Needle { sought, text, sample, is_long });
+        let prints = run.into_iter().map(print).collect();
+        self.needles.push(Needle { sought, text, sample, prints, is_long });
         Ok(())
     }
 
     fn log(&mut self, log: &'a TextLog) -> Result<(), OverBudget> {
         self.sought.iter_mut().for_each(|it| (it.matches, it.kinds) = (0, 0));
         self.groups.values_mut().for_each(|group| group.wants = Need::Any);
-        let mut words = Vec::new();
+        let (mut words, mut texts) = (Vec::new(), Vec::new());
         let ahead = self.lengths.values().fold(0, |all, own| all | own).checked_ilog2();
         let Some(ahead) = ahead else { return Ok(()) };
-        for segment in log.segments() {
-            if self.needles.len() <= FEW_VALUES {
+        let (is_few, mut places) = (self.needles.len() <= FEW_VALUES, Vec::new());
+        for (segment, shelf) in log.shelves() {
+            let mut blocks = segment.blocks_on(shelf);
+            if is_few {
                 if self.sought.iter().all(|it| it.wants() == Need::Nothing) {
                     break;
                 }
-                self.budget.spend(4 * segment.blocks() * self.needles.len())?;
+                self.budget.spend(8 * self.needles.len())?;
+                places.clear();
+                places.extend(self.needles.iter().map(|it| segment.may_start(shelf, &it.sample)));
+                blocks &= places.iter().fold(0, |all, own| all | own);
             }
-            for block in (0..segment.blocks()).rev() {
-                if self.needles.len() <= FEW_VALUES && !self.may_start_in(segment, block) {
-                    continue;
-                }
-                let (own, bytes) = segment.read(block, ahead as usize, &mut words);
-                self.budget.spend(bytes + 2 * words.len())?;
-                for first in (0..own).rev() {
-                    self.try_at(segment, &words[first..])?;
+            while let Some(last) = blocks.checked_ilog2() {
+                let block = SHELF * shelf + last as usize;
+                blocks ^= 1 << last;
+                self.choose_texts((segment, block), is_few.then_some(&places), &mut texts)?;
+                for &only in texts.iter().rev() {
+                    let (own, bytes) = segment.read((block, only), ahead as usize, &mut words);
+                    self.budget.spend(bytes + 2 * words.len())?;
+                    for first in (0..own).rev() {
+                        self.try_at(segment, &words[first..])?;
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn may_start_in(&self, segment: &Segment, block: usize) -> bool {
-        let may_ask =
-            std::cell::LazyCell::new(|| self.action.may_ask_in(segment, block, self.budget));
-        self.needles.iter().any(|needle| {
-            segment.may_hold(block..block + 1, needle.sample[0])
-                && needle.sample[1..].iter().all(|&it| segment.may_hold(block..block + 2, it))
-                && match self.sought[needle.sought].wants() {
-                    Need::Nothing => false,
-                    Need::AskingText => needle.is_long || segment.has_steered || *may_ask,
-                    Need::Text | Need::Any => true,
+    /// Fills `texts` with those of a block that are worth reading, oldest first. `None` stands for all. `places` says where
+    /// on this shelf each needle may start.
+    fn choose_texts(
+        &self,
+        (segment, block): (&Segment, usize),
+        places: Option<&[BlockSet]>,
+        texts: &mut Vec<Option<usize>>,
+    ) -> Result<(), OverBudget> {
+        texts.clear();
+        let Some(places) = places else {
+            texts.push(None);
+            return Ok(());
+        };
+        let mut steps = 0;
+        for (needle, blocks) in self.needles.iter().zip(places) {
+            if blocks & 1 << (block % SHELF) == 0
+                || self.sought[needle.sought].wants() == Need::Nothing
+            {
+                continue;
+            }
+            steps += segment.block_length(block) / 4;
+            for candidate in segment.candidates(block, &needle.prints) {
+                steps += MATCH_STEPS + candidate.parts[1].len();
+                if self.may_count(needle, segment.texts.get(candidate.text).0, &candidate) {
+                    texts.push(Some(candidate.text));
                 }
-        })
+            }
+            // Past this, reading the whole block once is cheaper.
+            if steps > 16 * segment.block_length(block) {
+                *texts = vec![None];
+                break;
+            }
+        }
+        texts.sort_unstable();
+        texts.dedup();
+        self.budget.spend(steps + places.len())
+    }
+
+    /// False only if [`try_group`](Self::try_group) would make nothing of the needle there.
+    fn may_count(&self, needle: &Needle, owner: &TextOwner, candidate: &Candidate) -> bool {
+        let is_echo = || {
+            let echoes = owner.call().is_some_and(|call| call.echoes(&needle.text));
+            echoes && self.mask.is_none() && !needle.is_long
+        };
+        let may_ask = || needle.is_long || (owner.is_prose() && self.action.may_ask(candidate));
+        match self.sought[needle.sought].wants() {
+            Need::Any => true,
+            Need::Nothing => false,
+            Need::Text => owner.is_free_text(self.labels) && !is_echo(),
+            Need::AskingText => {
+                (owner.query().is_some() || (may_ask() && owner.is_free_text(self.labels)))
+                    && !is_echo()
+            }
+        }
     }
 
     /// Finds the needles that `words` start with.

@@ -180,7 +180,7 @@ impl<'a> Tracer<'a> {
 
     /// Whether any of the user's prompts opens with a form of one of these words.
     fn user_has_said(&self, words: &str) -> bool {
-        let forms = Vec::from_iter(words.split(' ').flat_map(names::forms));
+        let forms = Vec::from_iter(words.split(' ').flat_map(names::forms).map(|it| it.concat()));
         let sought = forms.iter().map(|it| {
             Sought::new(CallValue::plain(ValueRole::Plain, it), Need::Nothing)
                 .ignoring(Ignored::PastOpening(OPENING))
@@ -194,7 +194,7 @@ impl<'a> Tracer<'a> {
 
     /// Whether free text has the path, or a form of one of these words, or cannot be searched.
     fn text_may_have_said(&self, words: &str, path: &str) -> bool {
-        let forms = Vec::from_iter(words.split(' ').flat_map(names::forms));
+        let forms = Vec::from_iter(words.split(' ').flat_map(names::forms).map(|it| it.concat()));
         let found = self.search(
             forms.iter().map(String::as_str).chain([path]),
             Need::Text,
