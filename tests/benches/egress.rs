@@ -39,7 +39,8 @@ fn median(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
 
 fn client(most_rounds: usize, bytes: u64) -> Result<()> {
     let (port, token, proxy) =
-        (env::var("PORT")?.parse()?, env::var("API_TOKEN")?, env::var("https_proxy").ok());
+        (env::var("PORT")?.parse()?, env::var("API_TOKEN").ok(), env::var("https_proxy").ok());
+    let (path, token) = token.map_or(("/public", String::new()), |it| ("/issues/7", it));
     let (config, proxy) = (
         tls_client(&env::var("SSL_CERT_FILE")?)?,
         proxy.as_deref().map(|it| it.trim_start_matches("http://")),
@@ -64,8 +65,8 @@ fn client(most_rounds: usize, bytes: u64) -> Result<()> {
         Ok(())
     };
     let mut kept = open()?;
-    let request = median(REQUESTS.min(most_rounds), || get(&mut kept, "/issues/7"))?;
-    let connection = median(CONNECTIONS.min(most_rounds), || get(&mut open()?, "/issues/7"))?;
+    let request = median(REQUESTS.min(most_rounds), || get(&mut kept, path))?;
+    let connection = median(CONNECTIONS.min(most_rounds), || get(&mut open()?, path))?;
     let download =
         median(DOWNLOADS.min(most_rounds), || get(&mut kept, &format!("/bytes/{bytes}")))?;
     println!(
@@ -90,11 +91,23 @@ fn row(name: &str, client: &mut Command, proxy: Option<u32>) -> Result<()> {
 }
 
 fn measure() -> Result<()> {
-    let (proxied, own) =
-        (ProxiedHost::start(|_| Ok(String::new()))?, env::current_exe()?.display().to_string());
+    let (proxied, own) = (
+        ProxiedHost::start(|_| Ok("[agents.plain]\negress = 'proxy'".into()))?,
+        env::current_exe()?.display().to_string(),
+    );
     let (host, port) = (&proxied.host, proxied.server.address.port());
-    ensure!(proxied.run(&[&own, "learn"]).output()?.status.success(), "it could not learn");
-    host.run(&["baseline", "seal", "dev", "--yes"])?;
+    let without_secret = |role: &str| {
+        let mut run = host.command(["run", "--agent", "plain", "--", &own, role]);
+        run.env("PORT", port.to_string());
+        run
+    };
+    for (agent, mut lesson) in
+        [("dev", proxied.run(&[&own, "learn"])), ("plain", without_secret("learn"))]
+    {
+        let output = lesson.output()?;
+        ensure!(output.status.success(), "it could not learn: {output:?}");
+        host.run(&["baseline", "seal", agent, "--yes"])?;
+    }
     host.enforce(true)?;
     let unguarded = |roots| {
         let mut client = Command::new(&own);
@@ -111,7 +124,8 @@ fn measure() -> Result<()> {
         "", "request", "new connection", "1 GiB", "peak memory"
     );
     row("direct", &mut unguarded(host.path("roots.pem")), None)?;
-    row("turnguard", &mut proxied.run(&[&own, "client"]), Some(proxied.proxy.id()))?;
+    row("no secret", &mut without_secret("client"), Some(proxied.proxy.id()))?;
+    row("a secret", &mut proxied.run(&[&own, "client"]), Some(proxied.proxy.id()))?;
 
     let Some(program) = env::var_os("MITMDUMP") else { return Ok(()) };
     let (address, folder) =

@@ -60,8 +60,18 @@ impl StreamScrubber {
         Self { scrubber, tail: Vec::new(), passed: 0 }
     }
 
-    /// What may be passed on now.
-    pub fn push(&mut self, chunk: Bytes) -> Bytes {
+    /// What may be passed on now. It comes in two parts, so that a large chunk need not be copied behind the tail.
+    pub fn push(&mut self, chunk: Bytes) -> [Bytes; 2] {
+        let start = chunk.get(..self.scrubber.patterns.max_pattern_len());
+        if start.is_some_and(|it| !self.scrubber.patterns.is_match(&[&self.tail, it].concat())) {
+            let held = self.release();
+            (self.tail, self.passed) = (Vec::new(), 0);
+            return [held, self.after_tail(chunk)];
+        }
+        [Bytes::new(), self.after_tail(chunk)]
+    }
+
+    fn after_tail(&mut self, chunk: Bytes) -> Bytes {
         let all = if self.tail.is_empty() { chunk } else { [&self.tail, &*chunk].concat().into() };
         let all = self.scrubber.scrub(&all).map_or(all, Bytes::from);
         let tail = all.len() - self.scrubber.unfinished(&all);

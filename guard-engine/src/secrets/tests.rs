@@ -100,13 +100,13 @@ proptest! {
 
     #[test]
     fn a_stream_is_scrubbed_wherever_it_is_cut(
-        secret in "[a-zA-Z0-9_/+]{8,40}", filler in "[ -~]{0,40}", size in 1..50_usize,
+        secret in "[a-zA-Z0-9_/+]{8,40}", filler in "[ -~]{0,40}", size in 1..300_usize, repeats in 1..12_usize,
     ) {
-        let text = format!("{filler} {secret} {} {}", STANDARD.encode(format!("u:{secret}")), &secret[..7]);
+        let text = format!("{filler} {secret} {} {}", STANDARD.encode(format!("u:{secret}")), &secret[..7]).repeat(repeats);
         let scrubber = Arc::new(Scrubber::new([&*secret]));
         let whole = scrubber.scrub(text.as_bytes()).unwrap();
         let mut stream = StreamScrubber::new(Arc::clone(&scrubber));
-        let mut passed = Vec::from_iter(text.as_bytes().chunks(size).flat_map(|it| stream.push(it.to_vec().into())));
+        let mut passed = Vec::from_iter(text.as_bytes().chunks(size).flat_map(|it| stream.push(it.to_vec().into()).concat()));
         passed.extend(stream.release());
         prop_assert_eq!(passed, whole);
     }
@@ -115,7 +115,7 @@ proptest! {
     fn a_right_guess_is_cut_like_a_wrong_one(secret in "[a-z]{20}", length in 1..20_usize) {
         let cut = |guess: &str| {
             let mut stream = StreamScrubber::new(Arc::new(Scrubber::new([&*secret])));
-            [stream.push(format!("it is {guess}").into()).len(), stream.release().len()]
+            [stream.push(format!("it is {guess}").into()).concat().len(), stream.release().len()]
         };
         prop_assert_eq!(cut(&secret[..length]), cut(&"Z".repeat(length)));
     }
@@ -124,7 +124,7 @@ proptest! {
     fn a_pause_gives_away_only_what_came_before_it(secret in "[a-z]{20}", at in 1..20_usize) {
         let mut stream = StreamScrubber::new(Arc::new(Scrubber::new([&*secret])));
         let (before, after) = (secret[..at].to_owned(), secret[at..].to_owned());
-        let passed = [stream.push(before.clone().into()), stream.release(), stream.push(after.into()), stream.release()];
+        let passed = [stream.push(before.clone().into()).concat(), stream.release().into(), stream.push(after.into()).concat(), stream.release().into()];
         prop_assert_eq!(passed.concat(), format!("{before:*<20}").into_bytes());
     }
 }

@@ -86,6 +86,8 @@ pub struct ScrubbedBody {
     stream: StreamScrubber,
     /// Since the server fell silent, with bytes held back.
     pause: Option<Pin<Box<Sleep>>>,
+    /// What follows the last frame at once.
+    next: Bytes,
     trailers: Option<HeaderMap>,
     /// A scrubbed body is as long as the original.
     size: SizeHint,
@@ -99,6 +101,7 @@ impl ScrubbedBody {
             scrubber: Arc::clone(scrubber),
             stream,
             pause: None,
+            next: Bytes::new(),
             trailers: None,
             size,
         }
@@ -115,6 +118,9 @@ impl Body for ScrubbedBody {
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let own = &mut *self;
         while let Some(body) = &mut own.body {
+            if !own.next.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut own.next)))));
+            }
             let Poll::Ready(frame) = Pin::new(body).poll_frame(context) else {
                 if !own.stream.is_holding() {
                     return Poll::Pending;
@@ -129,7 +135,11 @@ impl Body for ScrubbedBody {
             };
             own.pause = None;
             let bytes = match frame.transpose()?.map(Frame::into_data) {
-                Some(Ok(bytes)) => own.stream.push(bytes),
+                Some(Ok(bytes)) => {
+                    let [first, next] = own.stream.push(bytes);
+                    own.next = next;
+                    first
+                }
                 last => {
                     own.trailers = last.and_then(|it| it.err()?.into_trailers().ok());
                     own.trailers.iter_mut().for_each(|it| scrub_headers(it, &own.scrubber));

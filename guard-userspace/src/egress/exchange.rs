@@ -329,7 +329,7 @@ async fn pass_upgraded(
                 biased;
                 read = from_host.read_buf(&mut chunk) => match read? {
                     0 => break,
-                    _ => stream.push(chunk.split().freeze()),
+                    _ => stream.push(chunk.split().freeze()).concat().into(),
                 },
                 () = tokio::time::sleep(LONGEST_HOLD), if stream.is_holding() => stream.release(),
             };

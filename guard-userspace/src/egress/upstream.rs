@@ -20,7 +20,7 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -161,6 +161,8 @@ impl HostConnector {
             return Ok(stream(Box::new(plain), HostStreamKind::Http1));
         }
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
+        // By itself, rustls asks the kernel for 4 KiB at a time.
+        let plain = BufReader::with_capacity(BUFFER, plain);
         let handshake =
             TlsConnector::from(self.client.keys.client(self.is_http1_only)).connect(name, plain);
         let secure = timeout(CONNECT_PATIENCE, handshake).await.context("it took too long")??;
