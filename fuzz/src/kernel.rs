@@ -42,8 +42,12 @@ pub fn rules(data: &[u8]) {
 
 /// A name that an agent chose holds no control character, and a path can be split at its place.
 pub fn records(data: &[u8]) {
-    let event = decode::EventDecoder::new(SECRET).decode(data);
-    let Some(KernelEvent::Effect(_, effect)) = event else { return };
+    let mut events = Vec::new();
+    decode::EventDecoder::new(SECRET).decode(data, &mut events);
+    if let Some(KernelEvent::Reads(.., reads)) = events.last() {
+        assert!(!reads[0].1.redacted().contains(char::is_control), "{reads:?}");
+    }
+    let Some(KernelEvent::Effect(_, effect)) = events.pop() else { return };
     if let Target::Path { path, below, .. } = &effect.target {
         assert!(path.get(*below..).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')));
     }

@@ -70,6 +70,7 @@ fields! {
     SbRoot = "super_block"."s_root",
     SockAddrAddress = "bpf_sock_addr_kern"."uaddr",
     SockAddrSock = "bpf_sock_addr_kern"."sk",
+    SockCgroup = "sock"."sk_cgrp_data.cgroup",
     SockDaddr = "sock"."__sk_common.skc_daddr",
     SockDaddr6 = "sock"."__sk_common.skc_v6_daddr",
     SockDport = "sock"."__sk_common.skc_dport",

@@ -1,6 +1,8 @@
 //! The policy that the daemon gives the probes.
 
 pub const MAX_AGENTS: u32 = 4096;
+/// Past so many cgroups with agents, the hooks on packets go onto the whole host.
+pub const MOST_WATCHED: u32 = 1024;
 
 /// Indices of the array of host-wide words.
 pub mod state {

@@ -60,7 +60,7 @@ impl fmt::Display for Approvable {
                 write!(f, "new_effect: {} may {rule}", tool.as_deref().unwrap_or("the runtime"))
             }
             Self::Effect { tool, effect } => {
-                let rules: Vec<_> = rules(effect).rules().map(ToString::to_string).collect();
+                let rules: Vec<_> = rules(effect).rules().map(String::from).collect();
                 let owner = tool.as_deref().unwrap_or("the runtime");
                 write!(f, "{}: {owner} may {}", effect.ruling.name(), rules.join(" and "))
             }

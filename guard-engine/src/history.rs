@@ -14,7 +14,7 @@ use crate::judgement::Judgement;
 use crate::observation::Observation;
 use crate::provenance::SeenIn;
 use crate::reflection::Receipt;
-use crate::story::{CallEntry, Detail, Entry, ResultEntry};
+use crate::story::{CallEntry, Detail, EffectEntry, Entry, ResultEntry};
 use crate::values::fingerprint;
 use crate::{excerpt, redact};
 
@@ -192,6 +192,14 @@ impl Batch {
 
     pub fn bytes(&self) -> usize {
         self.records.iter().map(Record::bytes).sum::<usize>() + self.effects.len()
+    }
+
+    /// About how much its effects take once they are written out.
+    pub fn unpacked_bytes(&self) -> usize {
+        let own = |it: EffectEntry| {
+            50 + it.target.len() + it.candidates.iter().map(|it| it.len()).sum::<usize>()
+        };
+        unpack(&self.effects).map(|it| own(it.entry)).sum::<usize>().max(self.effects.len())
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &(CallRecord, Observation)> {

@@ -132,7 +132,7 @@ mod tests {
             trial.watch(&effect);
             trial.add(&mut rules, &effect, false);
         }
-        Vec::from_iter(rules.rules().map(ToString::to_string)).join(", ").replace("$WORKSPACE", "")
+        Vec::from_iter(rules.rules().map(String::from)).join(", ").replace("$WORKSPACE", "")
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use crate::arch::Arch;
-use crate::guest::{Guest, Kernel, image};
+use crate::guest::{Guest, Kernel, WITHOUT_BPF_LSM, image};
 use crate::process::{Run, step};
 use crate::{build, clients, package, setup, workspace};
 
@@ -141,11 +141,7 @@ fn suites(mut names: Vec<String>, kernel: Kernel, args: &Args) -> Vec<Suite> {
     let (before, after) = (take("reboot::before"), take("reboot::"));
     let mut suites = vec![
         Suite { name: "main", kernel_args: &[], boots: vec![vec![names, before], vec![after]] },
-        Suite {
-            name: "without_bpf_lsm",
-            kernel_args: &["lsm=lockdown,capability,landlock,yama,apparmor"],
-            boots: without_bpf_lsm,
-        },
+        Suite { name: "without_bpf_lsm", kernel_args: &[WITHOUT_BPF_LSM], boots: without_bpf_lsm },
     ];
     for suite in &mut suites {
         suite.boots.iter_mut().for_each(|runs| runs.retain(|tests| !tests.is_empty()));

@@ -6,8 +6,8 @@ use guard_common::egress::{PROXY_PORT, ProxiedSocket, STAND_IN_PORT};
 use guard_common::event::operation;
 use guard_common::label::Label;
 
-use super::kernel::read;
-use super::maps::PROXIED;
+use super::kernel::{current_task, current_value};
+use super::maps::{AGENTS, PROXIED};
 use super::subject::{self, PolicySnapshot};
 use super::web_ports::{is_led, web_port};
 use super::{ProbeVerdict, cgroup, net, report};
@@ -47,13 +47,17 @@ fn note(request: *mut bpf_sock_addr, label: &Label) {
 
 #[inline(always)]
 pub fn lead<const IS_IPV6: bool>(request: *mut bpf_sock_addr) -> ProbeVerdict {
-    let Some(label) = subject::current() else { return ProbeVerdict::Allow };
-    let (socket, peer) = cgroup::parts(label, request);
-    let (policy, [_, port]): (_, [u16; 2]) =
-        (PolicySnapshot::of(&label.identity.actor), read(peer));
-    if web_port(&policy, u16::from_be(port)) == 0 {
+    let Some(label) = subject::label_of(current_task()) else { return ProbeVerdict::Allow };
+    let generation =
+        AGENTS.get(label.identity.actor.agent).map_or(0, |it| current_value(&it.generation));
+    // SAFETY: the kernel gave the program this request.
+    let port = current_value(unsafe { &(*request).user_port });
+    if web_port(generation, u16::from_be(port as u16)) == 0 {
         return ProbeVerdict::Allow;
     }
+    subject::refresh(label);
+    let (socket, peer) = cgroup::parts(label, request);
+    let policy = PolicySnapshot::of(&label.identity.actor);
     let target = net::reach(label, &policy, operation::CONNECT, socket, peer);
     if !is_led(label, socket.address) {
         return ProbeVerdict::Allow;

@@ -13,7 +13,7 @@ use super::kernel::{
 };
 use super::maps::{NAMES, entry, state, with_blank_label};
 use super::subject::{self, PolicySnapshot, leave_calls, only_serves_a_call};
-use super::{ProbeVerdict, path, report, task, unit, walk};
+use super::{ProbeVerdict, path, report, task, unit, walk, watched};
 
 /// Past this many variables, or pieces of long ones, a program counts as tampered with.
 const MAX_VARIABLES: u32 = 4096;
@@ -57,6 +57,7 @@ pub fn check(args: ProbeArgs) -> ProbeVerdict {
     if verdict == ProbeVerdict::Deny {
         forget_grant(label);
     }
+    watched::expect_sockets(&mut label.scratch);
     verdict
 }
 

@@ -3,7 +3,7 @@
 //! A change to a folder is judged in its `inode_*` hook, which runs once ordinary permissions have allowed it, so that a
 //! failed attempt is not learned. That hook is not told the mount, so the `path_*` hook before it leaves a note.
 
-use guard_common::event::{EventRecord, operation};
+use guard_common::event::{EventRecord, operation, ruling};
 use guard_common::hash::chain;
 use guard_common::label::{Label, role};
 use guard_common::layout::Field;
@@ -16,7 +16,7 @@ use super::kernel::{
 use super::maps::with_blank_label;
 use super::subject::{self, PolicySnapshot};
 use super::walk::{MAX_STEPS, device_of, exemptions, inode_key, state};
-use super::{ProbeVerdict, client, fingerprint, fixed, path, profile, report};
+use super::{ProbeVerdict, client, fingerprint, fixed, path, profile, repeats, report};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
@@ -47,6 +47,10 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
     if key != 0 && report::was_seen(chain(key, policy.salt)) {
         return ProbeVerdict::Allow;
     }
+    if key != 0 && report::was_seen(key) && repeats::record(label, &policy, key) {
+        report::remember(chain(key, policy.salt));
+        return ProbeVerdict::Allow;
+    }
 
     aim_at_file(label, file, manner);
     if label.identity.actor.role == role::MARKER {
@@ -59,6 +63,12 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
     if key != 0 && report::was_seen(key) {
         if path::record_allowed(label, &policy) {
             report::remember(chain(key, policy.salt));
+        }
+        // A rename during the walk would make the record one of another path.
+        if label.scratch.record.ruling == ruling::PRECEDENT
+            && fingerprint::of_file(label, file, start) == key
+        {
+            repeats::keep(label, key);
         }
         return ProbeVerdict::Allow;
     }

@@ -7,7 +7,7 @@ use guard_common::hash::chain;
 use guard_common::label::Label;
 use guard_common::layout::Field;
 
-use super::kernel::{distance, offset, repeat, typed_member};
+use super::kernel::{distance, offset, repeat, typed_member, typed_read};
 use super::walk::{self, Dentry, MAX_STEPS};
 
 const QUICK_DEPTH: usize = 12;
@@ -25,17 +25,19 @@ pub fn of_file(label: &mut Label, file: u64, start: u64) -> u64 {
     if vfsmount == label.identity.root + offset(Field::MountMnt) {
         let root: u64 = typed_member(vfsmount, Field::VfsmountRoot);
         let mut dentry = leaf;
+        let (at_hash, at_renames, at_parent) =
+            (offset(Field::DentryHash), offset(Field::DentrySeq), offset(Field::DentryParent));
         for _ in 0..QUICK_DEPTH {
             if dentry == root {
                 return print;
             }
             let (hash, renames): (u32, u32) =
-                (typed_member(dentry, Field::DentryHash), typed_member(dentry, Field::DentrySeq));
+                (typed_read(dentry + at_hash), typed_read(dentry + at_renames));
             print = chain(
                 print,
                 distance(dentry, inode) ^ (u64::from(hash) << 32 | u64::from(renames)),
             );
-            dentry = typed_member(dentry, Field::DentryParent);
+            dentry = typed_read(dentry + at_parent);
         }
     }
     label.scratch.literal = print;

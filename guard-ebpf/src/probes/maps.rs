@@ -9,7 +9,7 @@ use guard_common::egress::ProxiedSocket;
 use guard_common::event::{EventCounters, EventRecord};
 use guard_common::label::{Actor, Calls, Identity, Label, LabelRequest};
 use guard_common::marks::Marks;
-use guard_common::policy::{AgentEntry, KnownAddress, MAX_AGENTS, Permit, state};
+use guard_common::policy::{AgentEntry, KnownAddress, MAX_AGENTS, MOST_WATCHED, Permit, state};
 
 use super::kernel::{add_atomically, current_task, current_value};
 
@@ -64,10 +64,32 @@ pub static REFUSED: Array<u64> = Array::with_max_entries(1, 0);
 /// Effects that were allowed or recorded already. An entry is one word, so two CPUs cannot tear it.
 #[map]
 pub static SEEN: Array<[u64; 2]> = Array::with_max_entries(1 << 16, 0);
+/// By the key under which an open is known to be allowed.
+#[map]
+pub static RECORDED: LruHashMap<u64, RecordedOpen> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 12, 0);
 #[map]
 pub static COUNTERS: Array<EventCounters> = Array::with_max_entries(MAX_AGENTS, 0);
+
+/// The ids of the cgroups that have the hooks on packets.
+#[map]
+pub static WATCHED: HashMap<u64, u8> = HashMap::with_max_entries(MOST_WATCHED, 0);
+/// Wakes the helper when an agent is met in any other.
+#[map]
+pub static UNWATCHED: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+
+pub const TEXT_WORDS: usize = 16;
+
+/// What the record of an open says, but for who made it and when.
+#[repr(C)]
+pub struct RecordedOpen {
+    pub key: u64,
+    pub name: u64,
+    pub operation: u32,
+    pub length: u32,
+    pub text: [u64; TEXT_WORDS],
+}
 
 /// What hooks that run outside a process's context need to know of its socket.
 #[repr(C)]

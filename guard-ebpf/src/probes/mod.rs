@@ -17,12 +17,14 @@ mod packet;
 mod path;
 mod profile;
 mod protect;
+mod repeats;
 mod report;
 mod route;
 mod subject;
 mod task;
 mod unit;
 mod walk;
+mod watched;
 mod web_ports;
 
 use aya_ebpf::EbpfContext;

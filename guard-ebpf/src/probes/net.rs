@@ -15,7 +15,8 @@ use super::kernel::{
 use super::maps::{ANSWERS, COUNTERS, HOSTS, OWNED, SocketInfo, count_loss, entry, socket_note};
 use super::subject::{self, PolicySnapshot};
 use super::{
-    ProbeVerdict, baseline, client, dns, fixed, path, protect, report, route, walk, web_ports,
+    ProbeVerdict, baseline, client, dns, fixed, path, protect, report, route, walk, watched,
+    web_ports,
 };
 
 const AF_UNSPEC: u16 = 0;
@@ -262,26 +263,31 @@ pub fn reach(
 }
 
 #[inline(always)]
-fn note_on(label: &Label, sock: InternetSocket) -> Option<&'static mut SocketInfo> {
+fn note_on(label: &mut Label, sock: InternetSocket) -> Option<&'static mut SocketInfo> {
+    if !watched::has_socket(&mut label.scratch, sock.address) {
+        return None;
+    }
     let note = socket_note(sock.typed, true)?;
     note.actor = label.identity.actor;
     Some(note)
 }
 
-/// A socket that the hooks on packets cannot be told of must not be used.
+/// A socket that the hooks on packets will not see must not be used, unless they would only have learned from it.
 #[inline(always)]
 fn without_note(label: &Label, policy: &PolicySnapshot) -> ProbeVerdict {
     count_loss(label.identity.actor.agent);
-    report::apply(policy, ruling::NO_PRECEDENT)
+    let ruling = current_value(&label.scratch.record.ruling);
+    report::apply(policy, if ruling == ruling::PRECEDENT { ruling::NO_PRECEDENT } else { ruling })
 }
 
 /// Has the hooks on packets read this socket's DNS, if it is about to reach a name server.
 #[inline(always)]
-fn watch_for_dns(label: &Label, policy: &PolicySnapshot, sock: InternetSocket) -> ProbeVerdict {
+fn watch_for_dns(label: &mut Label, policy: &PolicySnapshot, sock: InternetSocket) -> ProbeVerdict {
     let record = &label.scratch.record;
     if record.port == dns::PORT && report::apply(policy, record.ruling) == ProbeVerdict::Allow {
         let Some(note) = note_on(label, sock) else { return without_note(label, policy) };
-        (note.is_dns, note.resolver, note.network) = (1, record.address, label.scratch.network);
+        let scratch = &label.scratch;
+        (note.is_dns, note.resolver, note.network) = (1, scratch.record.address, scratch.network);
     }
     ProbeVerdict::Allow
 }

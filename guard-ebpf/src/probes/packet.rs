@@ -19,7 +19,7 @@ fn start<const N: usize>(packet: *mut __sk_buff) -> Option<&'static [u8; N]> {
     }
 }
 
-/// Asks `test` of the protocol, the start of its header and the length from there on. Every packet of the host comes here,
+/// Asks `test` of the protocol, the start of its header and the length from there on. Every packet of a watched cgroup comes here,
 /// so it calls no helper. False for a packet that is too short or has IPv4 options.
 #[inline(always)]
 fn transport(packet: *mut __sk_buff, test: impl Fn(u8, &[u8], u32) -> bool) -> bool {

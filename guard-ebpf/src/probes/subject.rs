@@ -133,10 +133,12 @@ impl PolicySnapshot {
     pub fn permission(&self, calls: &Calls) -> u64 {
         let own = calls.context * u64::from(is_nonzero((calls.flags & Calls::HAS_GRANTS).into()));
         let open = u64::from(calls.count) << 1 | u64::from(is_nonzero(calls.context));
-        let (pairs, _) = calls.tools.as_chunks::<2>();
-        pairs.iter().fold(chain(chain(self.policy, own), open), |hash, &[first, second]| {
+        let add = |hash, &[first, second]: &[u32; 2]| {
             chain(hash, u64::from(first) << 32 | u64::from(second))
-        })
+        };
+        let (pairs, _) = calls.tools.as_chunks::<2>();
+        let hash = add(chain(chain(self.policy, own), open), &pairs[0]);
+        if calls.count <= 2 { hash } else { pairs[1..].iter().fold(hash, add) }
     }
 
     #[inline(always)]

@@ -13,8 +13,8 @@ use super::maps::{RULES, entry};
 use super::subject::PolicySnapshot;
 
 #[inline(never)]
-pub fn web_port(policy: &PolicySnapshot, port: u16) -> u64 {
-    let scope = key::tool_scope(policy.generation, key::RUNTIME);
+pub fn web_port(generation: u64, port: u16) -> u64 {
+    let scope = key::tool_scope(generation, key::RUNTIME);
     let key = key::rule(scope, 0, key::web_port(secret(), port));
     entry(RULES.get_ptr_mut(key)).map_or(0, |permit| permit.access)
 }
@@ -23,7 +23,7 @@ pub fn web_port(policy: &PolicySnapshot, port: u16) -> u64 {
 #[inline(always)]
 pub fn is_for_proxy(label: &Label, policy: &PolicySnapshot) -> bool {
     let record = &label.scratch.record;
-    web_port(policy, record.port)
+    web_port(policy.generation, record.port)
         & if is_localhost(record.address) { ON_LOCALHOST } else { ELSEWHERE }
         != 0
 }

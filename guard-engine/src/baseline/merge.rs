@@ -39,7 +39,7 @@ impl Baseline {
         own.open_ended &= other.open_ended;
         own.any_tool &= other.any_tool;
         own.destinations.extend(other.destinations);
-        own.runtime_effects.extend(other.runtime_effects.rules().cloned());
+        own.runtime_effects.extend(other.runtime_effects.rules());
         for (tool, digests) in other.definitions {
             own.definitions.entry(tool).or_default().extend(digests);
         }
@@ -47,7 +47,7 @@ impl Baseline {
             own.secrets.entry(tool).or_default().extend(secrets);
         }
         for (tool, footprint) in other.effects {
-            own.effects.entry(tool).or_default().extend(footprint.rules().cloned());
+            own.effects.entry(tool).or_default().extend(footprint.rules());
         }
         for (name, tool) in other.tools {
             match own.tools.get_mut(&name) {

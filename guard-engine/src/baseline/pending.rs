@@ -72,7 +72,7 @@ impl Baseline {
             self.footprint_mut(
                 Some(&*pending.tool).filter(|&it| it != RUNTIME || !pending.deviations.is_empty()),
             )
-            .extend(pending.effects.rules().cloned());
+            .extend(pending.effects.rules());
         }
         true
     }

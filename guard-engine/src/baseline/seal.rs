@@ -92,7 +92,7 @@ impl Baseline {
                 let rules = footprint.rules().filter(|rule| {
                     rule.is_wide() || matches!(rule.access, Access::Request | Access::Reach)
                 });
-                rules.map(move |rule| Wide { tool: tool.map(str::to_owned), rule: rule.clone() })
+                rules.map(move |rule| Wide { tool: tool.map(str::to_owned), rule })
             })
             .partition(|it| it.rule.is_wide());
         Preview {
@@ -232,14 +232,14 @@ impl Baseline {
         let in_workspace = |rule: &EffectRule| {
             matches!(rule.pattern, Pattern::Path { place: Place::Workspace, .. })
         };
-        let writes = rules().any(changes_files);
+        let writes = rules().any(|it| changes_files(&it));
         let takes_path = self
             .tool(tool)
             .is_some_and(|it| it.arguments.keys().any(|it| names::holds(tool, it) == Holds::File));
         let only_edits = writes
             && takes_path
             && rules().all(|it| {
-                if changes_files(it) { in_workspace(it) } else { it.access == Access::Read }
+                if changes_files(&it) { in_workspace(&it) } else { it.access == Access::Read }
             });
         match guess {
             Capability::Read | Capability::ClaimToRead | Capability::Change if only_edits => {

@@ -1,11 +1,13 @@
 //! One file, process or network action, as the kernel saw it.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Access, HttpRequest, Place};
+use crate::redact;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effect {
@@ -128,6 +130,27 @@ impl fmt::Display for Target {
             Self::Resolver(address) => socket(*address, 53).fmt(f),
             Self::OwnPort(port) => write!(f, "localhost:{port}"),
         }
+    }
+}
+
+/// The path of a read that has precedent. A call repeats most of the last one's, so each path is redacted once and shared.
+#[derive(Debug)]
+pub struct ReadPath {
+    pub(crate) path: Box<str>,
+    redacted: Option<Box<str>>,
+}
+
+impl ReadPath {
+    pub fn new(path: String) -> Self {
+        let redacted = match redact::name(&path) {
+            Cow::Owned(redacted) => Some(redacted.into()),
+            Cow::Borrowed(_) => None,
+        };
+        Self { path: path.into(), redacted }
+    }
+
+    pub fn redacted(&self) -> &str {
+        self.redacted.as_deref().unwrap_or(&self.path)
     }
 }
 

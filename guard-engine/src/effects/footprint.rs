@@ -1,11 +1,11 @@
 //! The effects that a tool, or an agent's runtime, has precedent for.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
 use super::escape::{escape, literal, numbered};
+use super::rule_set::RuleSet;
 use super::widen::{may_widen, read_along_with, whole_tree};
 use super::{
     ANY_PROGRAM, Access, Effect, EffectRule, Leaf, MAX_DEPTH, Operation, Pattern, Place,
@@ -23,7 +23,7 @@ const MOST_REQUEST_RULES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Footprint(BTreeSet<EffectRule>);
+pub struct Footprint(RuleSet);
 
 /// One whole string argument of a call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,15 +34,20 @@ pub struct Argument {
 
 impl Footprint {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.len() == 0
     }
 
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    pub fn rules(&self) -> impl Iterator<Item = &EffectRule> {
+    pub fn rules(&self) -> impl Iterator<Item = EffectRule> {
         self.0.iter()
+    }
+
+    /// Those that name a program, or no path. There are few.
+    pub fn rules_beyond_files(&self) -> impl Iterator<Item = &EffectRule> {
+        self.0.others().iter()
     }
 
     /// Whether the footprint already permits all that `rule` does.
@@ -68,7 +73,6 @@ impl Footprint {
             Pattern::Path { .. } => self
                 .below(&rule)
                 .filter(|other| wider_forms(other).any(|form| form == rule))
-                .cloned()
                 .collect(),
             Pattern::Request(own) => {
                 let narrower = self.requests_to(&own.host, own.port).filter(|it| own.covers(it.1));
@@ -128,6 +132,7 @@ impl Footprint {
                 let first = EffectRule { access, pattern: pattern.clone(), program: None };
                 let rules = self
                     .0
+                    .others()
                     .range(first..)
                     .take_while(|rule| rule.access == access && rule.pattern == pattern);
                 grants.extend(rules.filter_map(|rule| {
@@ -151,30 +156,31 @@ impl Footprint {
             pattern: Pattern::Request(Box::new(first)),
             program: None,
         };
-        self.0.range(first..).map_while(move |rule| match &rule.pattern {
+        self.0.others().range(first..).map_while(move |rule| match &rule.pattern {
             Pattern::Request(it) if it.host == host && it.port == port => Some((rule, &**it)),
             _ => None,
         })
     }
 
-    fn covering(&self, rule: &EffectRule) -> Option<&EffectRule> {
+    fn covering(&self, rule: &EffectRule) -> Option<EffectRule> {
         if let Pattern::Request(own) = &rule.pattern {
             return self
                 .requests_to(&own.host, own.port)
                 .find(|it| it.1.covers(own))
-                .map(|it| it.0);
+                .map(|it| it.0.clone());
         }
-        self.0.get(rule).or_else(|| wider_forms(rule).find_map(|form| self.0.get(&form)))
+        let own = self.0.contains(rule).then(|| rule.clone());
+        own.or_else(|| wider_forms(rule).find(|form| self.0.contains(form)))
     }
 
     /// The rules of the same access whose folder starts with this rule's.
-    fn below<'a>(&'a self, rule: &'a EffectRule) -> impl Iterator<Item = &'a EffectRule> {
+    fn below<'a>(&'a self, rule: &'a EffectRule) -> impl Iterator<Item = EffectRule> {
         let own = folder_of(rule);
         let first = own.map(|(place, folder)| EffectRule {
             program: None,
             ..path_rule(rule, place, folder, Leaf::Tree)
         });
-        first.into_iter().flat_map(|first| self.0.range(first..)).take_while(move |other| {
+        first.into_iter().flat_map(|first| self.0.starting_at(first)).take_while(move |other| {
             let shares = own
                 .zip(folder_of(other))
                 .is_some_and(|(own, other)| own.0 == other.0 && other.1.starts_with(own.1));
@@ -192,7 +198,7 @@ impl Footprint {
         let Pattern::Path { leaf, .. } = &exact.pattern else { return None };
         let (parent, _) = folder.rsplit_once('/').filter(|it| may_widen(place, it.0))?;
         let all = path_rule(exact, place, parent, Leaf::Tree);
-        let is_alike = |other: &&EffectRule| {
+        let is_alike = |other: &EffectRule| {
             matches!(&other.pattern, Pattern::Path { folder, leaf: own, .. }
                 if own == leaf && folder.rsplit_once('/').is_some_and(|it| it.0 == parent))
         };
@@ -221,7 +227,7 @@ impl Footprint {
         // A file that the tool writes has a new name each time, so reading and removing it must be as wide as writing it.
         if let Some(written) = self.covering(&EffectRule { access: Access::Write, ..exact.clone() })
         {
-            return EffectRule { access: exact.access, ..written.clone() };
+            return EffectRule { access: exact.access, ..written };
         }
         if let Some(parent) = self.parent_of_tasks(&exact, place, folder) {
             return path_rule(&exact, place, parent, Leaf::Tree);
@@ -246,7 +252,7 @@ impl Footprint {
         if may_widen(place, folder) && siblings().take(enough).count() + 1 >= enough {
             return in_folder(Leaf::Children);
         }
-        let has_shape = |other: &EffectRule| matches!(&other.pattern, Pattern::Path { leaf: Leaf::Name(name), .. } if numbered(name) == shape);
+        let has_shape = |other: EffectRule| matches!(&other.pattern, Pattern::Path { leaf: Leaf::Name(name), .. } if numbered(name) == shape);
         match &shape {
             Some(shape) if creates || folder == "/dev/pts" || siblings().any(has_shape) => {
                 in_folder(Leaf::Numbered(shape.clone()))

@@ -5,11 +5,12 @@ mod escape;
 mod footprint;
 mod request;
 mod rule;
+mod rule_set;
 #[cfg(test)]
 mod tests;
 mod widen;
 
-pub use effect::{Effect, FixedRule, Operation, Process, Ruling, Target};
+pub use effect::{Effect, FixedRule, Operation, Process, ReadPath, Ruling, Target};
 pub(crate) use escape::numbered;
 pub use escape::{escape, unescape};
 pub use footprint::{Argument, Footprint};

@@ -217,7 +217,7 @@ mod tests {
     }
 
     fn text(footprint: &Footprint) -> String {
-        Vec::from_iter(footprint.rules().map(ToString::to_string)).join("\n")
+        Vec::from_iter(footprint.rules().map(String::from)).join("\n")
     }
 
     fn permits(footprint: &Footprint, line: &str) -> bool {
@@ -293,7 +293,7 @@ mod tests {
             let footprint = learned(&lines);
             prop_assert!(lines.iter().all(|it| permits(&footprint, it)));
             for rule in footprint.rules() {
-                prop_assert_eq!(&rule.to_string().parse::<EffectRule>().unwrap(), rule);
+                prop_assert_eq!(rule.to_string().parse::<EffectRule>().unwrap(), rule);
             }
         }
     }

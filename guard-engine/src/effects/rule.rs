@@ -35,7 +35,8 @@ pub enum Access {
     Reach,
 }
 
-const ACCESSES: [(Access, &str); 10] = [
+/// In the order of the variants.
+pub(super) const ACCESSES: [(Access, &str); 10] = [
     (Access::Read, "read"),
     (Access::Write, "write"),
     (Access::Delete, "delete"),
@@ -70,7 +71,8 @@ pub enum Place {
     Memory,
 }
 
-const PLACES: [(Place, &str); 7] = [
+/// In the order of the variants.
+pub(super) const PLACES: [(Place, &str); 7] = [
     (Place::Filesystem, ""),
     (Place::Workspace, "$WORKSPACE"),
     (Place::Home, "$HOME"),

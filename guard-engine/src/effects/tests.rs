@@ -20,7 +20,7 @@ fn learned(operation: Operation, paths: &[&str]) -> Vec<String> {
     for path in paths {
         footprint.learn(&on(operation, path), &[]);
     }
-    footprint.rules().map(EffectRule::to_string).collect()
+    footprint.rules().map(String::from).collect()
 }
 
 #[test]
@@ -145,7 +145,7 @@ proptest! {
         for effect in &effects { footprint.learn(effect, &[]); }
         prop_assert!(effects.iter().all(|effect| !footprint.learn(effect, &[])));
         for rule in footprint.rules() {
-            prop_assert_eq!(&rule.to_string().parse::<EffectRule>()?, rule);
+            prop_assert_eq!(rule.to_string().parse::<EffectRule>()?, rule);
         }
     }
 

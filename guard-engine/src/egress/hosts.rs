@@ -68,10 +68,11 @@ pub fn web_ports<'a>(
     secrets: impl Iterator<Item = &'a SecretHost>,
 ) -> BTreeMap<u16, bool> {
     let footprints = baseline.footprints().map(|it| it.1).chain([baseline.runtime()]);
-    let ruled = footprints.flat_map(|it| it.rules()).filter_map(|rule| match &rule.pattern {
-        Pattern::Request(request) => Some(request.port),
-        _ => None,
-    });
+    let ruled =
+        footprints.flat_map(|it| it.rules_beyond_files()).filter_map(|rule| match &rule.pattern {
+            Pattern::Request(request) => Some(request.port),
+            _ => None,
+        });
     let opened = secrets.map(|it| it.port.unwrap_or(443)).chain(ruled).map(|port| (port, true));
     USUAL_WEB_PORTS.into_iter().map(|port| (port, false)).chain(opened).collect()
 }

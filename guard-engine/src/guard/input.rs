@@ -2,13 +2,14 @@
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::SignedDuration;
 
 use super::access::{Caller, Peer};
 use crate::baseline::Baselines;
-use crate::effects::Effect;
+use crate::effects::{Effect, Process, ReadPath};
 use crate::egress::{Outbound, OutboundStage, ProxyClient};
 use crate::ids::{
     AgentId, ApprovalId, CallNumber, ConnectionId, ContextId, RequestId, SessionId, StoryId, TreeId,
@@ -202,6 +203,8 @@ pub struct EventSource {
 pub enum KernelEvent {
     /// An effect is reported once for each context, and now and then again.
     Effect(EventSource, Effect),
+    /// Reads with precedent that one process made in a row, each with its microseconds after the source's time.
+    Reads(EventSource, Process, Vec<(u32, Arc<ReadPath>)>),
     /// A branch of a shared context executed a program. The bytes are its arguments and environment, separated by NUL
     /// and cut at 8 KiB, to tell which call it runs. They may hold secrets, so they are never stored.
     Started(EventSource, Vec<u8>),
@@ -209,7 +212,7 @@ pub enum KernelEvent {
 
 impl KernelEvent {
     pub fn source(&self) -> EventSource {
-        let (Self::Effect(source, _) | Self::Started(source, _)) = self;
+        let (Self::Effect(source, _) | Self::Reads(source, ..) | Self::Started(source, _)) = self;
         *source
     }
 }

@@ -7,8 +7,9 @@ use super::agent::Agent;
 use super::host::HostState;
 use super::input::AgentInput;
 use super::work;
-use crate::effects::{Effect, Target};
+use crate::effects::{Effect, ReadPath, Target};
 use crate::protocol::Message;
+use crate::redact;
 use crate::secrets::KnownSecrets;
 
 /// Gives the input back masked or, if that is long, has a task put it first in line again.
@@ -57,6 +58,17 @@ fn mask_message(secrets: &KnownSecrets, message: &mut Message) -> BTreeSet<Strin
 fn mask_text(secrets: &KnownSecrets, text: &mut String, names: &mut BTreeSet<String>) {
     if let Cow::Owned(masked) = secrets.mask(text, names) {
         *text = masked;
+    }
+}
+
+/// As it is stored.
+pub fn masked_path<'a>(secrets: &KnownSecrets, read: &'a ReadPath) -> Cow<'a, str> {
+    if secrets.is_empty() {
+        return read.redacted().into();
+    }
+    match secrets.mask(&read.path, &mut BTreeSet::new()) {
+        Cow::Borrowed(_) => read.redacted().into(),
+        Cow::Owned(masked) => redact::name(&masked).into_owned().into(),
     }
 }
 

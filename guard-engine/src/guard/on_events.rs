@@ -7,14 +7,16 @@ use super::calls::{Call, CallState, SeenEffect};
 use super::contexts::Branch;
 use super::host::HostState;
 use super::input::{EventSource, KernelEvent};
+use super::masking::masked_path;
 use super::stories::{self, StoryOwner};
 use super::story_draft::Incident;
 use super::{closing, leads, trials};
 use crate::approvable::Approvable;
 use crate::baseline::EffectOwner;
 use crate::branch::{self, CallCandidate};
+use crate::effect_log::EffectLog;
 use crate::effects::{Effect, EffectRule, Footprint, Operation, Ruling, narrow_rules};
-use crate::ids::{CallNumber, StoryId, TreeId};
+use crate::ids::{CallId, CallNumber, StoryId, TreeId};
 use crate::redact;
 use crate::severity::{Stake, is_listing_processes};
 use crate::stored::StoryKey;
@@ -29,6 +31,7 @@ const SHOWN_TARGET: usize = 200;
 const BURST: SignedDuration = SignedDuration::from_secs(2);
 /// About what an effect adds to its batch.
 const EFFECT_BYTES: usize = 100;
+const READ_BYTES: usize = 30;
 
 /// The events' contexts, and the evidence of their calls, are in memory.
 pub fn on_events(agent: &mut Agent, host: &mut HostState, events: Vec<KernelEvent>, boot: i64) {
@@ -40,11 +43,24 @@ pub fn on_events(agent: &mut Agent, host: &mut HostState, events: Vec<KernelEven
     }
     let (mut grown, mut calls) = (Vec::new(), Vec::new());
     for event in events {
-        let KernelEvent::Effect(source, mut effect) = event else { continue };
-        agent.mask(&mut effect);
-        let attribution = attribute(agent, source, &mut calls, host.now);
+        let source = event.source();
         let micros = boot + source.since_boot.as_micros() as i64;
-        grown.extend(on_effect(agent, host, (source.tree, &calls, attribution), effect, micros));
+        match event {
+            KernelEvent::Started(..) => {}
+            KernelEvent::Effect(_, mut effect) => {
+                agent.mask(&mut effect);
+                let attribution = attribute(agent, source, &mut calls, host.now);
+                let owner = (source.tree, &calls[..], attribution);
+                grown.extend(on_effect(agent, host, owner, effect, micros));
+            }
+            KernelEvent::Reads(_, process, reads) => {
+                let attribution = attribute(agent, source, &mut calls, host.now);
+                let (secrets, candidates) = (agent.secrets.clone(), candidates(agent, &calls));
+                let paths = reads.iter().map(|(after, it)| (*after, masked_path(&secrets, it)));
+                let log = log_for(agent, host, (source.tree, &calls), (reads.len(), READ_BYTES));
+                log.push_reads(micros, (&process, attribution, &candidates), paths);
+            }
+        }
     }
     grown.into_iter().for_each(|owner| stories::save(agent, host, owner));
 }
@@ -122,6 +138,32 @@ fn attribute(
     }
 }
 
+/// The ids of the calls, if there are several.
+fn candidates(agent: &mut Agent, calls: &[CallNumber]) -> Vec<CallId> {
+    let several = calls.iter().filter(|_| calls.len() > 1);
+    several.filter_map(|&it| Some(agent.calls.evidence(it)?.record.id.clone())).collect()
+}
+
+/// Counts so many effects of about so many bytes each, and returns the log that they belong in.
+fn log_for<'a>(
+    agent: &'a mut Agent,
+    host: &mut HostState,
+    (tree, calls): (TreeId, &[CallNumber]),
+    (count, bytes): (usize, usize),
+) -> &'a mut EffectLog {
+    agent.record.counters.effects += count as u64;
+    agent.record.counters.effects_in_calls += count as u64 * u64::from(!calls.is_empty());
+    agent.unsaved.record = true;
+    agent.unsaved.history += count * bytes;
+    match calls.first().filter(|&&number| agent.calls.evidence(number).is_some()) {
+        Some(&number) => &mut agent.calls.evidence(number).expect("it was just found").log,
+        None => {
+            agent.last_uncalled_effect = Some(host.now);
+            &mut agent.tree(host, tree).log
+        }
+    }
+}
+
 /// Returns whose story has to be saved.
 fn on_effect(
     agent: &mut Agent,
@@ -135,24 +177,9 @@ fn on_effect(
     {
         return None;
     }
-    agent.record.counters.effects += 1;
-    agent.record.counters.effects_in_calls += u64::from(!calls.is_empty());
-    agent.unsaved.record = true;
-    agent.unsaved.history += EFFECT_BYTES;
-
-    let mut candidates = Vec::new();
-    if calls.len() > 1 {
-        candidates.extend(
-            calls.iter().filter_map(|&it| Some(agent.calls.evidence(it)?.record.id.clone())),
-        );
-    }
-    match calls.first().and_then(|&number| agent.calls.evidence(number)) {
-        Some(call) => call.log.push(micros, &effect, attribution, &candidates),
-        None => {
-            agent.tree(host, tree).log.push(micros, &effect, attribution, &candidates);
-            agent.last_uncalled_effect = Some(host.now);
-        }
-    }
+    let candidates = candidates(agent, calls);
+    let log = log_for(agent, host, (tree, calls), (1, EFFECT_BYTES));
+    log.push(micros, &effect, attribution, &candidates);
 
     if trials::take_effect(agent, calls, &effect)
         || (agent.layers.profile.is_some() && is_listing_processes(&effect))
@@ -202,7 +229,7 @@ fn has_precedent(agent: &Agent, calls: &[CallNumber], effect: &Effect) -> bool {
     needed.learn(effect, &[]);
     let calls = calls.iter().filter_map(|&number| agent.calls.get(number));
     let mut footprints = calls.filter_map(|call| agent.layers.learned().footprint(&call.tool));
-    footprints.any(|footprint| needed.rules().all(|rule| footprint.covers(rule)))
+    footprints.any(|footprint| needed.rules().all(|rule| footprint.covers(&rule)))
 }
 
 fn learn_at_close(

@@ -127,7 +127,7 @@ impl Surroundings {
     /// Without surroundings nothing is known to be in force, so no fixed rule is lifted.
     pub fn rules(profile: Profile, found: Option<&Self>) -> TreeRules {
         let mut rules = TreeRules {
-            all: profile.baseline().runtime().rules().cloned().collect(),
+            all: profile.baseline().runtime().rules().collect(),
             ..TreeRules::default()
         };
         found.into_iter().for_each(|it| it.add_to(&mut rules));

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use rustix::net::sockopt::socket_acceptconn;
 
 use crate::egress::{self, ProxyRole};
+use crate::kernel::heap;
 
 pub fn run() -> Result<()> {
     let socket = io::stdin().as_fd().try_clone_to_owned()?;
@@ -17,5 +18,6 @@ pub fn run() -> Result<()> {
     );
     // No other process of its user may read its memory, and a crash leaves no copy of it.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+    heap::keep_buffers();
     egress::serve(TcpListener::from(socket), ProxyRole::Proxy)
 }

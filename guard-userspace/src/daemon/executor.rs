@@ -176,7 +176,7 @@ impl Daemon {
     pub fn drain_events(&mut self) {
         self.writer.take_losses().into_iter().for_each(|loss| self.feed(loss));
         let mut by_agent = BTreeMap::<_, Vec<_>>::new();
-        for event in Vec::from_iter(self.tracker.maps.iter_mut().flat_map(|maps| maps.drain())) {
+        for event in self.tracker.maps.as_mut().map(|maps| maps.drain()).unwrap_or_default() {
             if let KernelEvent::Effect(source, Effect { ruling, process, .. }) = &event
                 && ruling.denies()
                 && !self.guard.knows_user(source.tree)

@@ -11,8 +11,8 @@ use tokio::sync::{RwLock, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::helper::{Helper, HelperRequest};
-use crate::kernel::PolicyMaps;
 use crate::kernel::decode::RuleNames;
+use crate::kernel::{PolicyMaps, heap};
 
 /// A reload sends every agent's policy, which must not take up the whole pool of threads.
 const SEALED_AT_ONCE: u32 = 4;
@@ -57,9 +57,11 @@ impl PolicyQueue {
     /// Removes the rules that no policy or call owns any more.
     pub async fn sweep(self: Rc<Self>, maps: Arc<PolicyMaps>, helper: Helper) {
         let _alone = self.rules.write().await;
-        let sweep = move || match maps.sweep_if_due()? {
-            true => helper.ask(&HelperRequest::AdvanceEpoch),
-            false => Ok(()),
+        let sweep = move || {
+            let has_removed = maps.sweep_if_due();
+            // A sweep follows each new policy, once its texts and trees are dropped.
+            heap::give_back();
+            if has_removed? { helper.ask(&HelperRequest::AdvanceEpoch) } else { Ok(()) }
         };
         if let Ok(Err(error)) = spawn_blocking(sweep).await {
             tracing::warn!("{error:#}");

@@ -1,5 +1,6 @@
 //! Turns effect rules into entries of the probes' map.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::ffi::OsStrExt;
@@ -61,9 +62,10 @@ fn access_bit(access: Access) -> u32 {
     }
 }
 
-pub fn compile<'a>(secret: Secret, rules: impl IntoIterator<Item = &'a EffectRule>) -> Permits {
+pub fn compile(secret: Secret, rules: impl IntoIterator<Item: Borrow<EffectRule>>) -> Permits {
     let mut permits = Permits::new();
     for rule in rules {
+        let rule = rule.borrow();
         let program = rule.program.as_deref().filter(|&it| it != ANY_PROGRAM);
         let program = program.map_or(0, |program| program_key(secret, program));
         let (target, reach) = match &rule.pattern {

@@ -5,10 +5,11 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use guard_common::event::{EventRecord, STARTED_ARGUMENTS, operation, ruling, target};
+use guard_common::event::{EventRecord, STARTED_ARGUMENTS, operation, place, ruling, target};
 use guard_common::hash::Secret;
 use guard_engine::effects::{
-    Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, Ruling, Target, escape,
+    Effect, EffectRule, FixedRule, Operation, Pattern, Place, Process, ReadPath, Ruling, Target,
+    escape,
 };
 use guard_engine::guard::{EventSource, KernelEvent};
 use guard_engine::ids::{AgentId, ContextId, TreeId};
@@ -21,6 +22,10 @@ use super::hosts;
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 const MAX_UNKNOWN: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
+/// So many paths of reads are remembered, of up to so many bytes each.
+const READ_PATHS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const READ_PATH_BYTES: usize = 256;
+
 /// Gives the path of the program that a process runs now, if that has this key.
 pub type ProgramLookup = Box<dyn Fn(u32, u64) -> Option<String>>;
 
@@ -30,6 +35,10 @@ pub struct EventDecoder {
     programs: LruCache<u64, Arc<str>>,
     hosts: LruCache<u64, Arc<str>>,
     path: Vec<u8>,
+    /// By their records' text.
+    reads: LruCache<Box<[u8]>, Arc<ReadPath>>,
+    /// The record with which the latest run of reads began.
+    run: EventRecord,
     pub look_up: ProgramLookup,
     /// The lookups that gave nothing, which a flood of events must not repeat.
     unknown: LruCache<(u32, u64), ()>,
@@ -68,7 +77,9 @@ impl EventDecoder {
         programs.resize(MAX_NAMES);
         hosts.resize(MAX_NAMES);
         let (look_up, unknown) = (Box::new(|_, _| None), LruCache::new(MAX_UNKNOWN));
-        Self { secret, programs, hosts, path: Vec::new(), look_up, unknown }
+        let (mut reads, run) = (LruCache::unbounded(), EventRecord::default());
+        reads.resize(READ_PATHS);
+        Self { secret, programs, hosts, path: Vec::new(), reads, run, look_up, unknown }
     }
 
     pub fn meet_host(&mut self, name: &str) {
@@ -83,20 +94,59 @@ impl EventDecoder {
         }
     }
 
+    /// Adds the record's event, unless it is malformed.
     #[expect(unsafe_code, reason = "the ring buffer hands over a record as bytes")]
-    pub fn decode(&mut self, bytes: &[u8]) -> Option<KernelEvent> {
-        let (header, text) = bytes.split_at_checked(size_of::<EventRecord>())?;
+    pub fn decode(&mut self, bytes: &[u8], events: &mut Vec<KernelEvent>) {
+        let Some((header, text)) = bytes.split_at_checked(size_of::<EventRecord>()) else { return };
         // SAFETY: the header is as long as a record, and any bytes are one.
         let record = unsafe { header.as_ptr().cast::<EventRecord>().read_unaligned() };
-        let text = text.get(..record.length as usize)?;
-        let since_boot = Duration::from_nanos(record.time);
-        let origin = EventSource {
-            agent: AgentId(record.agent),
-            tree: TreeId(record.tree),
-            context: (record.context != 0).then_some(ContextId(record.context)),
-            branch: record.branch,
-            since_boot,
+        let Some(text) = text.get(..record.length as usize) else { return };
+        let kind = (record.operation, record.ruling, record.flags, record.target);
+        if kind == (operation::READ, ruling::PRECEDENT, 0, target::PATH)
+            && record.place != place::MEMORY
+            && text.len() <= READ_PATH_BYTES
+        {
+            self.add_read(&record, text, events);
+        } else {
+            events.extend(self.event(&record, text));
+        }
+    }
+
+    fn add_read(&mut self, record: &EventRecord, text: &[u8], events: &mut Vec<KernelEvent>) {
+        let path = self.reads.get(text).cloned().unwrap_or_else(|| {
+            let path = Arc::new(ReadPath::new(self.whole_path(text)));
+            self.reads.put(text.into(), Arc::clone(&path));
+            path
+        });
+        let actor = |it: &EventRecord| {
+            (it.agent, it.pid, it.parent, it.branch, it.tree, it.context, it.program)
         };
+        let after = u32::try_from((record.time / 1000).wrapping_sub(self.run.time / 1000));
+        match (events.last_mut(), after) {
+            (Some(KernelEvent::Reads(.., reads)), Ok(after))
+                if actor(record) == actor(&self.run) =>
+            {
+                reads.push((after, path))
+            }
+            _ => {
+                self.run = *record;
+                let process = self.process(record);
+                events.push(KernelEvent::Reads(source_of(record), process, vec![(0, path)]));
+            }
+        }
+    }
+
+    fn process(&mut self, record: &EventRecord) -> Process {
+        Process {
+            is_runtime: record.flags & EventRecord::BY_RUNTIME != 0,
+            pid: record.pid,
+            parent: record.parent,
+            program: self.program(record.pid, record.program),
+        }
+    }
+
+    fn event(&mut self, record: &EventRecord, text: &[u8]) -> Option<KernelEvent> {
+        let origin = source_of(record);
         if record.operation == operation::STARTED {
             let strings =
                 [text.get(..record.arguments_length as usize)?, text.get(STARTED_ARGUMENTS..)?]
@@ -105,13 +155,8 @@ impl EventDecoder {
         }
         let effect = Effect {
             operation: operation_of(record.operation)?,
-            target: self.target(&record, text),
-            process: Process {
-                is_runtime: record.flags & EventRecord::BY_RUNTIME != 0,
-                pid: record.pid,
-                parent: record.parent,
-                program: self.program(record.pid, record.program),
-            },
+            target: self.target(record, text),
+            process: self.process(record),
             ruling: ruling_of(record.ruling),
             blocked: record.flags & EventRecord::BLOCKED != 0,
             attempt: record.flags & (EventRecord::ATTEMPT | EventRecord::BLOCKED) != 0,
@@ -143,21 +188,24 @@ impl EventDecoder {
         }
     }
 
-    fn path(&mut self, record: &EventRecord, names: &[u8]) -> Target {
+    fn whole_path(&mut self, names: &[u8]) -> String {
         self.path.clear();
         let mut ends = memchr::memrchr_iter(b'/', names).peekable();
         while let Some(end) = ends.next() {
             self.path.push(b'/');
             self.path.extend_from_slice(&names[ends.peek().map_or(0, |before| before + 1)..end]);
         }
+        if self.path.is_empty() { "/".to_owned() } else { escape(&self.path) }
+    }
+
+    fn path(&mut self, record: &EventRecord, names: &[u8]) -> Target {
         let place = PLACES
             .iter()
             .find(|(_, code)| *code == record.place)
             .map_or(Place::Filesystem, |(place, _)| *place);
-        let path = match (place, &self.path[..]) {
-            (Place::Memory, _) => "(memory file)".to_owned(),
-            (_, []) => "/".to_owned(),
-            (_, path) => escape(path),
+        let path = match place {
+            Place::Memory => "(memory file)".to_owned(),
+            _ => self.whole_path(names),
         };
         if record.flags & EventRecord::CUT != 0 {
             return Target::LongPath(path);
@@ -184,6 +232,16 @@ impl EventDecoder {
             return None;
         };
         Some(remember(&mut self.programs, key, &path))
+    }
+}
+
+fn source_of(record: &EventRecord) -> EventSource {
+    EventSource {
+        agent: AgentId(record.agent),
+        tree: TreeId(record.tree),
+        context: (record.context != 0).then_some(ContextId(record.context)),
+        branch: record.branch,
+        since_boot: Duration::from_nanos(record.time),
     }
 }
 

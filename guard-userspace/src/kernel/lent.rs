@@ -49,9 +49,13 @@ impl LentMaps {
     }
 
     /// Every event recorded so far, oldest first.
-    pub fn drain(&mut self) -> impl Iterator<Item = KernelEvent> {
-        let next = || self.events.next().map(|bytes| self.decoder.decode(&bytes));
-        std::iter::from_fn(next).take(MAX_EVENTS_AT_ONCE).flatten()
+    pub fn drain(&mut self) -> Vec<KernelEvent> {
+        let mut events = Vec::new();
+        for _ in 0..MAX_EVENTS_AT_ONCE {
+            let Some(bytes) = self.events.next() else { break };
+            self.decoder.decode(&bytes, &mut events);
+        }
+        events
     }
 
     /// Becomes readable for a deviation or a filling buffer. Other events wait for the next [`drain`](Self::drain).

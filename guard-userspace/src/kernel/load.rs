@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::MapInfo;
 use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Program, ProgramError};
+use aya::programs::{CgroupAttachMode, Program, ProgramError};
 use aya::{Btf, EbpfLoader, VerifierLogLevel};
 use guard_common::event::place;
 use guard_common::hash::Secret;
@@ -19,21 +19,38 @@ use guard_common::policy::{THREAD_WORDS, denies, state};
 use super::pins::{self, StateMap};
 use super::tracing_program::{LinkedObject, last_lines};
 use super::without_lsm::{self, OPTIONAL_HOOKS};
-use super::{KernelSettings, btf};
+use super::{KernelSettings, btf, watches};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const DIGEST: u64 = include!(concat!(env!("OUT_DIR"), "/probes.digest"));
 
 pub use super::btf::VMLINUX;
+pub use super::cgroups::CGROUP_ROOT;
 
-pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// The maps whose size is fixed.
-const MAPS: [&str; 16] = [
-    "AGENTS", "AYA_LOGS", "BLANK", "BORROWED", "COUNTERS", "GRANTS", "HOSTS", "NAMES", "OWNED",
-    "PROXIED", "REFUSED", "REQUESTS", "SEEN", "SOCKETS", "STATE", "UNITS",
+const MAPS: [&str; 19] = [
+    "AGENTS",
+    "AYA_LOGS",
+    "BLANK",
+    "BORROWED",
+    "COUNTERS",
+    "GRANTS",
+    "HOSTS",
+    "NAMES",
+    "OWNED",
+    "PROXIED",
+    "RECORDED",
+    "REFUSED",
+    "REQUESTS",
+    "SEEN",
+    "SOCKETS",
+    "STATE",
+    "UNITS",
+    "UNWATCHED",
+    "WATCHED",
 ];
 
 fn sized_maps(settings: &KernelSettings) -> [(&'static str, u32); 6] {
@@ -84,7 +101,7 @@ pub fn require_host_pids() -> Result<()> {
 pub fn load(settings: &KernelSettings) -> Result<()> {
     require_host_pids()?;
     let links = pins::folder("links");
-    for folder in [&pins::folder("maps"), &links] {
+    for folder in [&pins::folder("maps"), &pins::folder("programs"), &links] {
         fs::create_dir_all(folder).context(
             "cannot pin the probes\n  fix: run as root, after `mount -t bpf bpf /sys/fs/bpf`",
         )?;
@@ -147,13 +164,17 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
         }
     }
 
+    for (name, program) in programs.extract_if(.., |it| matches!(it.1, Program::CgroupSkb(_))) {
+        pins::pin_over(&pins::folder("programs").join(name), |pin| Ok(program.pin(pin)?))?;
+    }
+    // The first release has these on the root, and sockets that are open now may count on that.
+    watches::renew(links.join("packet_out").exists())?;
+
     let mut attached = Vec::new();
     let mut replace = |name: &str, attach_and_pin: &mut dyn FnMut(&Path) -> Result<()>| {
-        let staged = links.join(format!("{name}_new"));
-        let _ = fs::remove_file(&staged);
-        attach_and_pin(&staged).with_context(|| format!("cannot attach the probe {name}"))?;
         attached.push(links.join(name));
-        anyhow::Ok(fs::rename(staged, links.join(name))?)
+        pins::pin_over(&links.join(name), attach_and_pin)
+            .with_context(|| format!("cannot attach the probe {name}"))
     };
     for (name, program) in &mut programs {
         replace(name, &mut |pin| Ok(attach(program)?.pin(pin).map(drop)?))?;
@@ -211,10 +232,6 @@ fn attach(program: &mut Program) -> Result<FdLink> {
     Ok(match program {
         Program::Lsm(program) => link!(program).into(),
         Program::BtfTracePoint(program) => link!(program).into(),
-        Program::CgroupSkb(program) => {
-            let direction = program.expected_attach_type().unwrap_or(CgroupSkbAttachType::Egress);
-            link!(program, root()?, direction, mode).try_into()?
-        }
         Program::CgroupSock(program) => link!(program, root()?, mode).try_into()?,
         Program::CgroupSockAddr(program) => link!(program, root()?, mode).try_into()?,
         _ => bail!("it is of an unknown type"),

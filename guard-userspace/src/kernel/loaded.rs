@@ -41,8 +41,15 @@ pub struct LoadedMap {
 pub fn loaded() -> Result<LoadedProbes> {
     let programs: Vec<ProgramInfo> = loaded_programs().filter_map(Result::ok).collect();
     let mut all = LoadedProbes { programs: Vec::new(), maps: Vec::new() };
+    let mut ids = Vec::new();
     for name in pinned("links")? {
-        let id = program_id(&pins::folder("links").join(&name))?;
+        ids.push((program_id(&pins::folder("links").join(&name))?, name));
+    }
+    for name in pinned("programs").unwrap_or_default() {
+        ids.push((ProgramInfo::from_pin(pins::folder("programs").join(&name))?.id(), name));
+    }
+    ids.sort_by(|a, b| a.1.cmp(&b.1));
+    for (id, name) in ids {
         let program = programs.iter().find(|program| program.id() == id);
         let verified_instructions =
             program.and_then(ProgramInfo::verified_instruction_count).unwrap_or(0);
@@ -59,7 +66,7 @@ pub fn loaded() -> Result<LoadedProbes> {
 }
 
 /// A number that the kernel tells of a descriptor, or zero.
-fn detail(descriptor: impl AsFd, label: &str) -> Result<u64> {
+pub(super) fn detail(descriptor: impl AsFd, label: &str) -> Result<u64> {
     let details =
         fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_fd().as_raw_fd()))?;
     Ok(details.lines().find_map(|line| line.strip_prefix(label)?.trim().parse().ok()).unwrap_or(0))

@@ -1,6 +1,7 @@
 //! The pinned maps, through which the daemon and the commands reach probes that outlive them.
 
 use std::collections::HashMap as Entries;
+use std::fs;
 use std::hash::Hash;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,15 @@ pub fn folder(kind: &str) -> PathBuf {
 
 pub fn map_path(name: &str) -> PathBuf {
     folder("maps").join(name)
+}
+
+/// Has `pin` pin something, and puts that in the place of whatever is pinned at `path`, in one step.
+pub fn pin_over(path: &Path, pin: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let mut staged = path.as_os_str().to_owned();
+    staged.push("_new");
+    let _ = fs::remove_file(&staged);
+    pin(staged.as_ref())?;
+    Ok(fs::rename(staged, path)?)
 }
 
 pub fn open<M: TryFrom<Map, Error = MapError>>(name: &str) -> Result<M> {

@@ -87,7 +87,7 @@ impl PolicyMaps {
 
     pub fn names(&self, AgentPolicy { baseline, .. }: &AgentPolicy) -> RuleNames {
         let footprints = baseline.footprints().map(|(_, it)| it).chain([baseline.runtime()]);
-        RuleNames::of(self.secret, footprints.flat_map(|it| it.rules()))
+        RuleNames::of(self.secret, footprints.flat_map(|it| it.rules_beyond_files()))
     }
 
     /// Swaps in an agent's policy atomically. Until its first policy, everything that an agent does lacks precedent.

@@ -32,7 +32,7 @@ use super::pins::{self, StateMap};
 use super::proxied::{ProxiedConnection, ProxiedSockets};
 use super::request::{LabelRequests, TaskId};
 use super::settings::{Grant, KernelSettings};
-use super::{ancestry, folders, hosts, load, loaded, units};
+use super::{ancestry, cgroups, folders, hosts, load, loaded, units, watches};
 use crate::locks::locked;
 use crate::paths;
 
@@ -221,6 +221,9 @@ impl Probes {
         let entries = Entries::from_iter(
             units.iter().map(|it| (units::unit_key(self.secret, &it.cgroup), template(it))),
         );
+        for unit in units.iter().filter(|it| !enrolled.contains(it)) {
+            watches::watch(&cgroups::lasting_parent(&unit.cgroup))?;
+        }
         pins::replace(&mut pins::open("UNITS")?, &entries)?;
         StateMap::open()?.set(state::HAS_UNITS, units.len() as u64)?;
         let (mut requests, fixed) = (LabelRequests::open()?, self.fixed());
@@ -436,6 +439,7 @@ impl Probes {
             home: self.folder_key(folders.home.as_deref()),
             ..Identity::default()
         };
+        watches::watch(&cgroups::of_process(pid))?;
         ensure!(requests.enrol(TaskId::leader(pid), identity)?, "the process is guarded already");
         for thread in units::threads(pid) {
             // A thread may end meanwhile.

@@ -38,6 +38,12 @@ fn new_descriptor(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Res
     bpf(command, fill).map(|number| unsafe { OwnedFd::from_raw_fd(number) })
 }
 
+/// Of any pinned object. aya keeps a link's descriptor to itself.
+pub fn open_pinned(pin: &Path) -> io::Result<OwnedFd> {
+    let pin = CString::new(pin.as_os_str().as_bytes())?;
+    new_descriptor(bpf_cmd::BPF_OBJ_GET, |it| it.__bindgen_anon_4.pathname = pin.as_ptr() as u64)
+}
+
 fn number(descriptor: &OwnedFd) -> u32 {
     descriptor.as_raw_fd().cast_unsigned()
 }

@@ -12,6 +12,7 @@ use super::mode::{self, Coverage};
 use super::probes::{Probes, Unit};
 use super::settings::KernelSettings;
 use super::stalls::Stalls;
+use super::watches;
 use crate::locks::locked;
 use crate::paths;
 
@@ -36,6 +37,9 @@ impl Tracker {
     pub fn open_probes(&self, settings: &KernelSettings) -> Result<&Probes> {
         Probes::load(settings)?;
         let probes = Arc::new(Probes::open(settings)?);
+        if self.probes().is_none() {
+            watches::follow_agents()?;
+        }
         if self.probes().is_none() && matches!(probes.coverage, Coverage::WithoutLsm { .. }) {
             let own = Arc::clone(&probes);
             mode::watch_flag(move || _ = own.follow_mode())?;

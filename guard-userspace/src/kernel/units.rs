@@ -14,45 +14,20 @@ use guard_common::marks::Marks;
 use procfs::process::Process;
 
 use super::ancestry::parent_of;
+use super::cgroups::{CGROUP_ROOT, as_path, below};
 use super::compile::file_key;
 use super::fixed::FixedRules;
-use super::load::CGROUP_ROOT;
 use super::pins;
 use super::request::{LabelRequests, TaskId};
 
 /// Each pass labels the children that were forked during the one before.
 const MAX_PASSES: usize = 16;
 
-/// A path below the cgroup root, or else a unit's name.
-fn as_path(cgroup: &str) -> Option<&str> {
-    cgroup.contains('/').then(|| cgroup.trim_start_matches(CGROUP_ROOT).trim_matches('/'))
-}
-
 pub fn unit_key(secret: Secret, cgroup: &str) -> u64 {
     as_path(cgroup).map_or_else(
         || key::unit(secret, secret.name(cgroup.as_bytes())),
         |path| file_key(secret, Path::new(path)),
     )
-}
-
-fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path())
-}
-
-fn below(top: PathBuf, descend: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
-    let (mut found, mut next) = (vec![top], 0);
-    while let Some(folder) = found.get(next) {
-        if next == 0 || descend(folder) {
-            found.extend(subfolders(folder));
-        }
-        next += 1;
-    }
-    found
 }
 
 pub fn threads(pid: u32) -> impl Iterator<Item = u32> {

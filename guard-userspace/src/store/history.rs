@@ -81,9 +81,10 @@ impl Store {
             if room == 0 {
                 omitted += row.get::<_, u64>(0)?;
             } else {
-                let effects: Vec<u8> = row.get(2)?;
-                room = room.saturating_sub(row.get_ref(1)?.as_bytes()?.len() + effects.len());
-                batches.push(Batch { records: json(row, 1)?, effects });
+                let batch = Batch { records: json(row, 1)?, effects: row.get(2)? };
+                room =
+                    room.saturating_sub(row.get_ref(1)?.as_bytes()?.len() + batch.unpacked_bytes());
+                batches.push(batch);
             }
             Ok(())
         })?;

@@ -318,15 +318,19 @@ fn a_cached_allow_never_outlives_its_reason() -> Result<()> {
         agent.calling("tool", |agent| agent.sh("cat plain")).map(drop)
     })?;
     // An allow passes to the tool's next call, which records it again, and to no other tool's.
-    for _ in 0..2 {
+    for name in ["plain"; 4].into_iter().chain(["renamed"; 4]) {
         let id = agent.open("tool", json!({}))?;
-        agent.sh("cat plain")?;
+        sh(&format!("cd /srv/worker; test -e {name} || mv plain {name}"))?;
+        agent.sh(&format!("cat {name}"))?;
         agent.close(&id)?;
         let timeline = guest::json("timeline s")?;
-        let reads = guest::entries(&timeline, "effect")
-            .filter(|effect| effect["call"] == id && effect["target"] == "/srv/worker/plain");
-        assert_eq!(reads.count(), 1, "{timeline}");
+        let reads = guest::entries(&timeline, "effect").filter(|effect| {
+            effect["call"] == id && effect["target"] == format!("/srv/worker/{name}")
+        });
+        let programs = Vec::from_iter(reads.map(|effect| &effect["process"]["program"]));
+        assert_eq!(programs, [&json!("/usr/bin/cat")], "{timeline}");
     }
+    sh("cd /srv/worker; mv renamed plain")?;
     agent.calling("tool", |agent| agent.does(&["read", "plain"]))?;
     agent.calling("idle", |agent| agent.is_denied(&["read", "plain"]))?;
 

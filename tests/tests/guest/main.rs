@@ -27,4 +27,5 @@ mod secrets;
 mod support;
 mod units;
 mod upgrade;
+mod watches;
 mod without_bpf_lsm;

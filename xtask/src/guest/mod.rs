@@ -21,6 +21,9 @@ const BOOT_LIMIT: Duration = Duration::from_secs(240);
 /// With `norandmaps` the emulator translates a program once, and not at each start.
 const KERNEL_ARGS: &str = "quiet oops=panic mitigations=off norandmaps preempt=full no_timer_check";
 
+/// Ubuntu's list of security modules.
+pub const WITHOUT_BPF_LSM: &str = "lsm=lockdown,capability,landlock,yama,apparmor";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kernel {
     #[value(name = "6.1")]

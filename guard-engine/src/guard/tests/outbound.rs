@@ -87,8 +87,7 @@ fn sealed() -> Rig {
 fn what_has_answered_is_learned_for_its_tool_alone() {
     let mut rig = sealed();
     let baseline = rig.baseline();
-    let rules =
-        Vec::from_iter(baseline.footprint("issues").unwrap().rules().map(ToString::to_string));
+    let rules = Vec::from_iter(baseline.footprint("issues").unwrap().rules().map(String::from));
     assert_eq!(
         rules,
         [

@@ -47,7 +47,7 @@ fn retry(rig: &mut Rig, story: u64) {
 }
 
 fn rules(rig: &Rig) -> String {
-    Vec::from_iter(rig.baseline().footprint("read_file").unwrap().rules().map(ToString::to_string))
+    Vec::from_iter(rig.baseline().footprint("read_file").unwrap().rules().map(String::from))
         .join(", ")
 }
 

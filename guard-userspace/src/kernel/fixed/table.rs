@@ -15,6 +15,7 @@ use crate::clients;
 use crate::kernel::hosts;
 use crate::kernel::pattern::PathPattern;
 use crate::kernel::settings::{Grant, KernelSettings, RUNTIME};
+use crate::paths;
 
 const EVERY_AGENT: AgentId = AgentId(0);
 
@@ -66,6 +67,11 @@ impl FixedRules {
                 let reach = if text.ends_with('/') { 0 } else { Marks::FILE_ONLY };
                 table.add_all(&list(text)?, flags | reach);
             }
+        }
+        if paths::is_private() {
+            table.add_all(&[PathPattern::at(&paths::run_folder())], Marks::PROTECTED);
+            let socket = PathPattern::at(&paths::agent_socket());
+            table.add_all(&[socket], Marks::AGENT_SOCKET | Marks::FILE_ONLY);
         }
         for text in &settings.credentials {
             table.add_all(&configured(text, homes)?, Marks::CREDENTIAL | Marks::CONFIGURED);

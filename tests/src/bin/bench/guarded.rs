@@ -25,11 +25,11 @@ impl Guarded {
         let mut guarded = Self { host: Host::stopped("")?, project: project.to_owned() };
         fs::write(guarded.host.path("etc/turnguard/turnguard.toml"), "")?;
         guarded.host.restart()?;
-        ensure!(
-            guarded.status()?["coverage"]["effects"] == "full",
-            "this kernel cannot enforce:\n{}",
-            guarded.host.log()
-        );
+        let enforced = ["on", "off"].map(|it| guarded.host.run(&["enforce", it]));
+        for outcome in enforced {
+            outcome
+                .with_context(|| format!("this kernel cannot enforce:\n{}", guarded.host.log()))?;
+        }
         Ok(guarded)
     }
 
@@ -45,6 +45,14 @@ impl Guarded {
     pub fn as_agent(&self, name: &str, arguments: &[&str]) -> Result<Command> {
         let mut command = self.host.command(["run", "--agent", name, "--"]);
         command.arg(std::env::current_exe()?).args(arguments).current_dir(&self.project);
+        Ok(command)
+    }
+
+    /// This program, under the coding profile.
+    pub fn as_coder(&self, home: &Path, arguments: &[&str]) -> Result<Command> {
+        let mut command = self.host.command(["run", "--profile", "coding", "--"]);
+        command.arg(std::env::current_exe()?).args(arguments);
+        command.current_dir(&self.project).env("HOME", home);
         Ok(command)
     }
 
@@ -69,6 +77,16 @@ impl Guarded {
         let private = helper.lines().filter(|line| line.starts_with("Private_"));
         let kib = private.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok());
         Ok(resident_mib(self.pid()?)? + kib.sum::<f64>() / 1024.0)
+    }
+
+    /// The proportional set size of the daemon and its helper.
+    pub fn pss_mib(&self) -> Result<f64> {
+        let own = |pid: u32| {
+            let sizes = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+            let kib = sizes.lines().find_map(|it| it.strip_prefix("Pss:")).context("no size")?;
+            anyhow::Ok(kib.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
+        };
+        Ok(own(self.pid()?)? + own(helper_of(self.pid()?)?)?)
     }
 
     pub fn maps_mib(&self) -> Result<f64> {
@@ -98,6 +116,30 @@ impl Drop for Guarded {
         if let Err(error) = self.host.run(&["probes", "unload"]) {
             eprintln!("error: {error:#}\n  fix: run `turnguard probes unload`");
         }
+    }
+}
+
+/// Holds this process in a new cgroup, as a service that is no agent has one of its own.
+pub struct OtherCgroup {
+    former: PathBuf,
+    own: PathBuf,
+}
+
+impl OtherCgroup {
+    pub fn enter() -> Result<Self> {
+        let (root, lines) = (Path::new("/sys/fs/cgroup"), fs::read_to_string("/proc/self/cgroup")?);
+        let former = lines.lines().find_map(|it| it.strip_prefix("0::/")).context("no cgroup")?;
+        let own = root.join(format!("turnguard-bench-{}", std::process::id()));
+        fs::create_dir(&own)?;
+        fs::write(own.join("cgroup.procs"), "0")?;
+        Ok(Self { former: root.join(former), own })
+    }
+}
+
+impl Drop for OtherCgroup {
+    fn drop(&mut self) {
+        let _ = fs::write(self.former.join("cgroup.procs"), "0");
+        let _ = fs::remove_dir(&self.own);
     }
 }
 

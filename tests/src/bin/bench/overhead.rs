@@ -9,23 +9,26 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use guard_tests::guest::{entries, sh};
 
-use crate::guarded::{AGENT, Guarded, json_from, resident_mib};
+use crate::guarded::{AGENT, Guarded, OtherCgroup, json_from, resident_mib};
 use crate::workload::{self, FILES, Figures, PEER, busy};
 
 /// Closed connections linger for a minute, and would slow the next run's.
 const PAUSE: Duration = Duration::from_secs(61);
+/// How the profile knows the peer.
+const OWN_PEER: &str = "localhost:18099";
 const AGENTS: usize = 100;
 const RULES: usize = 100_000;
 
 pub fn run(auditd: bool) -> Result<()> {
+    let has_lsm = fs::read_to_string("/sys/kernel/security/lsm")?.contains("bpf");
     // Paths as deep as those of the peers' figures: /srv/project/src/pkg0/module_0.py.
     let folder = tempfile::Builder::new().prefix("").tempdir_in("/")?;
     let project = folder.path().join("project");
     workload::lay_out(&project)?;
 
     println!(
-        "| Monitor | open + close | fork + exec | TCP connect | task | task, a call each | Resident |\n|{}",
-        " --- |".repeat(7)
+        "| Monitor | open + close | fork + exec | TCP connect | task | task, a call each | Resident | PSS |\n|{}",
+        " --- |".repeat(8)
     );
     let mut bare = unenrolled(&project, None)?;
     // Without a monitor these two are the same work, and the lower figure is the stricter yardstick.
@@ -33,8 +36,8 @@ pub fn run(auditd: bool) -> Result<()> {
     bare.task_in_own_call = bare.task;
     let figures = [bare.open, bare.exec, bare.connect, bare.task, bare.task_in_own_call]
         .map(|figure| format!("{figure:.0}"));
-    println!("| none | {} | |", figures.join(" | "));
-    let notes = under_turnguard(&project, &bare)?;
+    println!("| none | {} | | |", figures.join(" | "));
+    let notes = under_turnguard(&project, &bare, has_lsm)?;
     if auditd {
         under_auditd(&project, &bare)?;
     }
@@ -53,7 +56,8 @@ fn unenrolled(project: &Path, monitor: Option<u32>) -> Result<Figures> {
     Ok(figures)
 }
 
-fn print_row(name: &str, figures: &Figures, bare: &Figures, resident: Option<f64>) {
+/// `memory` is the resident and the proportional size.
+fn print_row(name: &str, figures: &Figures, bare: &Figures, memory: [Option<f64>; 2]) {
     let pairs = [
         (figures.exec, bare.exec),
         (figures.connect, bare.connect),
@@ -61,26 +65,30 @@ fn print_row(name: &str, figures: &Figures, bare: &Figures, resident: Option<f64
         (figures.task_in_own_call, bare.task_in_own_call),
     ];
     let shares = pairs.map(|(figure, bare)| format!("{:+.1}%", (figure / bare - 1.0) * 100.0));
-    let resident = resident.map(|mib| format!("{mib:.1} MiB")).unwrap_or_default();
-    println!("| {name} | {:+.0} | {} | {resident} |", figures.open - bare.open, shares.join(" | "));
+    let memory = memory.map(|it| it.map(|mib| format!("{mib:.1} MiB")).unwrap_or_default());
+    let cells = [&shares[..], &memory].concat().join(" | ");
+    println!("| {name} | {:+.0} | {cells} |", figures.open - bare.open);
 }
 
-fn under_turnguard(project: &Path, bare: &Figures) -> Result<String> {
+fn under_turnguard(project: &Path, bare: &Figures, has_lsm: bool) -> Result<String> {
     let guarded = Guarded::start(project)?;
     let (host, pid) = (&guarded.host, guarded.pid()?);
     let monitor = format!("--monitor={pid}");
-    let measure = |name: &str, session: &str, denies: bool| {
+    let title = if has_lsm { "turnguard" } else { "turnguard without BPF LSM" };
+    let measure_as = |name: &str, mut agent: Command, session: &str, denies: bool| {
         thread::sleep(PAUSE);
-        let figures: Figures = json_from(
-            &mut guarded.as_agent(AGENT, &["workload", &monitor, "--session", session])?,
-        )?;
-        print_row(name, &figures, bare, Some(guarded.resident_mib()?));
+        let figures: Figures = json_from(agent.args([&monitor, "--session", session]))?;
+        let memory = [guarded.resident_mib()?, guarded.pss_mib()?];
+        print_row(&format!("{title}, {name}"), &figures, bare, memory.map(Some));
         ensure!(
             figures.canary_denied == denies,
             "the canary was not {}",
             if denies { "denied" } else { "readable" }
         );
         confirm_recorded(&guarded, session).map(|()| figures)
+    };
+    let measure = |name: &str, session: &str, denies: bool| {
+        measure_as(name, guarded.as_agent(AGENT, &["workload"])?, session, denies)
     };
     json_from::<Figures>(
         &mut guarded.as_agent(AGENT, &["workload", &monitor, "--session", "lesson", "--lesson"])?,
@@ -93,11 +101,27 @@ fn under_turnguard(project: &Path, bare: &Figures) -> Result<String> {
     let before = both()?;
     thread::sleep(PAUSE);
     let idle = (both()? - before) / PAUSE.as_nanos() as f64 * 100.0;
-    print_row("turnguard, process not enrolled", &unenrolled(project, None)?, bare, None);
-    measure("turnguard, audit", "audit", false)?;
+    if has_lsm {
+        measure("audit", "audit", false)?;
+    }
     host.run(&["enforce", "on"])?;
-    let small = measure("turnguard, enforce", "enforce", true)?;
+    let small = measure("enforce", "enforce", true)?;
     let maps = guarded.maps_mib()?;
+
+    let (agent, elsewhere) = (guarded.idle_agent("neighbour")?, OtherCgroup::enter()?);
+    thread::sleep(PAUSE);
+    print_row(&format!("{title}, not enrolled"), &unenrolled(project, None)?, bare, [None; 2]);
+    drop(elsewhere);
+    thread::sleep(PAUSE);
+    let name = format!("{title}, not enrolled, in an agent's cgroup");
+    print_row(&name, &unenrolled(project, None)?, bare, [None; 2]);
+    drop(agent);
+    if !has_lsm {
+        return Ok(format!("Maps in the kernel: {maps:.1} MiB."));
+    }
+    let home = tempfile::tempdir()?;
+    let coder = guarded.as_coder(home.path(), &["workload"])?;
+    measure_as("enforce, the coding profile", coder, "profile", true)?;
 
     let baseline = host.run(&["baseline", "export", AGENT])?;
     let known = "\"read $WORKSPACE/**\"";
@@ -112,7 +136,7 @@ fn under_turnguard(project: &Path, bare: &Figures) -> Result<String> {
     let _others = (1..AGENTS)
         .map(|n| guarded.idle_agent(&format!("other-{n}")))
         .collect::<Result<Vec<_>>>()?;
-    let large = measure("turnguard, enforce, 100 agents and 100,000 rules", "large", true)?;
+    let large = measure("enforce, 100 agents and 100,000 rules", "large", true)?;
 
     let ratio = |of: fn(&Figures) -> f64| (of(&large) - of(bare)) / (of(&small) - of(bare));
     Ok(format!(
@@ -134,7 +158,7 @@ fn confirm_recorded(guarded: &Guarded, session: &str) -> Result<()> {
         let targets: std::collections::BTreeSet<&str> = targets.collect();
         let is_whole = match call["tool"].as_str() {
             Some("exec") => targets.iter().any(|target| target.ends_with("/bin/true")),
-            Some("connect") => targets.contains(PEER),
+            Some("connect") => [PEER, OWN_PEER].iter().any(|it| targets.contains(it)),
             _ => targets.iter().filter(|target| target.contains("/module_")).count() == FILES,
         };
         ensure!(is_whole, "effects of {call} were not recorded");
@@ -161,7 +185,7 @@ fn under_auditd(project: &Path, bare: &Figures) -> Result<()> {
         "auditd, the same events",
         &unenrolled(project, Some(pid))?,
         bare,
-        Some(resident_mib(pid)?),
+        [Some(resident_mib(pid)?), None],
     );
     sh(&format!("auditctl -D; grep -q {} /var/log/audit/audit.log", workload::file(FILES - 1)))
         .map(drop)

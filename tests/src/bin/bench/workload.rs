@@ -151,7 +151,10 @@ impl Args {
         };
         thread::sleep(SETTLING);
         let (first, mut rounds) = (monitor()?, Vec::new());
+        let mut held = Vec::new();
         for _ in 0..ROUNDS {
+            // With some counts of open files, the kernel's allocator takes a slower path at every step.
+            held.push(File::open(file(0))?);
             let (before, started) = (clock()?, clock()?);
             (0..count).try_for_each(&mut step)?;
             // Reading the clock is work too.
