@@ -143,10 +143,13 @@ pub fn connect_to(
     if web_ports::is_led(label, sock.address) {
         return ProbeVerdict::Allow;
     }
+    let is_stray = is_datagram && label.scratch.record.ruling >= ruling::NO_PRECEDENT;
+    // A datagram socket is denied only when it sends, if that will be seen: the C library connects some just to sort addresses.
+    let is_judged_later =
+        is_datagram && (!is_stray || watched::has_socket(&mut label.scratch, sock.address));
     let record = &mut label.scratch.record;
 
-    // A datagram socket is denied only when it sends: the C library connects some just to sort addresses.
-    if is_datagram && record.ruling >= ruling::NO_PRECEDENT {
+    if is_stray {
         let Some(note) = note_on(label, sock) else { return without_note(label, &policy) };
         note.record = label.scratch.record;
         note.stray = if note.stray == 0 || note.stray == target { target } else { u64::MAX };
@@ -161,7 +164,7 @@ pub fn connect_to(
     if watch_for_dns(label, &policy, sock) == ProbeVerdict::Deny {
         return ProbeVerdict::Deny;
     }
-    if is_datagram {
+    if is_judged_later {
         return ProbeVerdict::Allow;
     }
     if report::record(label, &policy, target) && head as u16 == AF_INET && is_repeatable(label) {
@@ -259,30 +262,47 @@ pub fn reach(
 ) -> u64 {
     report::begin(&mut label.scratch.record, operation, target::HOST);
     read_destination(&mut label.scratch.record, sock.family, sock.address, address);
-    rule_on_destination(label, policy)
+    let target = rule_on_destination(label, policy);
+    require_watch(label, sock.address);
+    target
+}
+
+/// Only the hooks on packets judge a query, so a socket out of their sight may not reach a name server. Nor would they see
+/// what a learning agent's socket teaches.
+#[inline(never)]
+fn require_watch(label: &mut Label, socket: u64) {
+    let EventRecord { port, ruling, .. } = label.scratch.record;
+    if (port != dns::PORT && ruling != ruling::LEARNING)
+        || watched::has_socket(&mut label.scratch, socket)
+    {
+        return;
+    }
+    match ruling {
+        ruling::LEARNING => count_loss(label.identity.actor.agent),
+        ruling::PRECEDENT | ruling::NO_PRECEDENT => {
+            label.scratch.record.ruling = ruling::SELF_PROTECTION
+        }
+        _ => {}
+    }
 }
 
 #[inline(always)]
-fn note_on(label: &mut Label, sock: InternetSocket) -> Option<&'static mut SocketInfo> {
-    if !watched::has_socket(&mut label.scratch, sock.address) {
-        return None;
-    }
+fn note_on(label: &Label, sock: InternetSocket) -> Option<&'static mut SocketInfo> {
     let note = socket_note(sock.typed, true)?;
     note.actor = label.identity.actor;
     Some(note)
 }
 
-/// A socket that the hooks on packets will not see must not be used, unless they would only have learned from it.
+/// A socket that the hooks on packets cannot be told of must not be used.
 #[inline(always)]
 fn without_note(label: &Label, policy: &PolicySnapshot) -> ProbeVerdict {
     count_loss(label.identity.actor.agent);
-    let ruling = current_value(&label.scratch.record.ruling);
-    report::apply(policy, if ruling == ruling::PRECEDENT { ruling::NO_PRECEDENT } else { ruling })
+    report::apply(policy, ruling::NO_PRECEDENT)
 }
 
 /// Has the hooks on packets read this socket's DNS, if it is about to reach a name server.
 #[inline(always)]
-fn watch_for_dns(label: &mut Label, policy: &PolicySnapshot, sock: InternetSocket) -> ProbeVerdict {
+fn watch_for_dns(label: &Label, policy: &PolicySnapshot, sock: InternetSocket) -> ProbeVerdict {
     let record = &label.scratch.record;
     if record.port == dns::PORT && report::apply(policy, record.ruling) == ProbeVerdict::Allow {
         let Some(note) = note_on(label, sock) else { return without_note(label, policy) };

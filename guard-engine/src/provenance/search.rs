@@ -252,7 +252,8 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
             texts.push(None);
             return Ok(());
         };
-        let mut steps = 0;
+        // Past so many, reading the whole block once is cheaper.
+        let (mut steps, most) = (0, 16 * segment.block_length(block));
         for (needle, blocks) in self.needles.iter().zip(places) {
             if blocks & 1 << (block % SHELF) == 0
                 || self.sought[needle.sought].wants() == Need::Nothing
@@ -261,14 +262,16 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
             }
             steps += segment.block_length(block) / 4;
             for candidate in segment.candidates(block, &needle.prints) {
-                steps += MATCH_STEPS + candidate.parts[1].len();
+                steps += MATCH_STEPS + candidate.parts[1].len() + needle.text.len();
+                if steps > most {
+                    break;
+                }
                 if self.may_count(needle, segment.texts.get(candidate.text).0, &candidate) {
                     texts.push(Some(candidate.text));
                 }
             }
-            // Past this, reading the whole block once is cheaper.
-            if steps > 16 * segment.block_length(block) {
-                *texts = vec![None];
+            if steps > most {
+                (*texts, steps) = (vec![None], most);
                 break;
             }
         }
@@ -280,8 +283,9 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
     /// False only if [`try_group`](Self::try_group) would make nothing of the needle there.
     fn may_count(&self, needle: &Needle, owner: &TextOwner, candidate: &Candidate) -> bool {
         let is_echo = || {
-            let echoes = owner.call().is_some_and(|call| call.echoes(&needle.text));
-            echoes && self.mask.is_none() && !needle.is_long
+            self.mask.is_none()
+                && !needle.is_long
+                && owner.call().is_some_and(|call| call.echoes(&needle.text))
         };
         let may_ask = || needle.is_long || (owner.is_prose() && self.action.may_ask(candidate));
         match self.sought[needle.sought].wants() {

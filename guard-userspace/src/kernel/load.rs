@@ -74,7 +74,9 @@ pub fn modules_without_bpf() -> Option<String> {
 pub fn is_current() -> Result<bool> {
     let Some(state) = StateMap::if_pinned()? else { return Ok(false) };
     let links = fs::read_dir(pins::folder("links")).map_or(0, Iterator::count);
-    Ok(state.get(state::OBJECT)? == DIGEST && state.get(state::LINKS)? == links as u64)
+    Ok(watches::has_programs()
+        && state.get(state::OBJECT)? == DIGEST
+        && state.get(state::LINKS)? == links as u64)
 }
 
 /// The pinned maps whose size is not the configured one. A map that holds labels cannot be replaced without a gap.

@@ -28,6 +28,10 @@ const PROGRAMS: [(&str, CgroupSkbAttachType); 2] =
 /// Held while the watches change.
 static CHANGING: Mutex<()> = Mutex::new(());
 
+pub fn has_programs() -> bool {
+    PROGRAMS.iter().all(|(name, _)| pins::folder("programs").join(name).exists())
+}
+
 fn folder_of(id: u64) -> PathBuf {
     pins::folder("watches").join(id.to_string())
 }

@@ -37,7 +37,7 @@ fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> R
         mkdir -p /sys/fs/cgroup/others")?;
     guest::reset("")?;
     let mut first = agent_in("first")?;
-    first.calling("sync", |agent| agent.does(&["resolve", "known.test"]))?;
+    first.does(&["resolve", "known.test"])?;
     assert_eq!([hooks_on("first")?, hooks_on("others")?], [2, 0]);
     guest::seal(AGENT)?;
     guest::enforce()?;
@@ -50,7 +50,6 @@ fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> R
         let agent = agent_in(&format!("later-{turn}"))?;
         Ok((fs::read_dir(WATCHES)?.count() == turn).then_some(agent))
     })?;
-    agent.open("sync", serde_json::json!({}))?;
     agent.does(&["resolve", "known.test"])?;
     assert!(agent.tries(&["resolve", "first.test"])?.is_err() && !server.was_asked("first.test"));
     denial_of(AGENT, "first.test")?;
@@ -59,13 +58,13 @@ fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> R
     let pid = agent.does(&["pid"])?;
     sh(&format!("systemctl stop turnguard; echo {pid} >/sys/fs/cgroup/others/cgroup.procs"))?;
     assert!(agent.tries(&["resolve", "second.test"])?.is_err() && !server.was_asked("second.test"));
-    assert_eq!(hooks_on("others")?, 0);
+    assert!(agent.tries(&["resolve", "known.test"])?.is_err() && hooks_on("others")? == 0);
     Puppet::unguarded()?.does(&["resolve", "second.test"])?;
     assert!(server.was_asked("second.test"));
 
     guest::systemctl("start turnguard")?;
+    assert_eq!(denial_of(AGENT, "127.0.0.70:53")?["rule"], "self_protection");
     eventually("the whole host is watched", || Ok((hooks_on("")? == 2).then_some(())))?;
-    agent.open("sync", serde_json::json!({}))?;
     eventually("it resolves again", || Ok(agent.tries(&["resolve", "known.test"])?.ok()))?;
     assert!(agent.tries(&["resolve", "third.test"])?.is_err() && !server.was_asked("third.test"));
     denial_of(AGENT, "third.test")?;
