@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use serde::ser::SerializeSeq;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::rule::{ACCESSES, PLACES};
@@ -114,7 +115,10 @@ impl fmt::Debug for RuleSet {
 
 impl Serialize for RuleSet {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.iter())
+        // TOML lays a list out by its length, so that must be known.
+        let mut rules = serializer.serialize_seq(Some(self.len()))?;
+        self.iter().try_for_each(|rule| rules.serialize_element(&rule))?;
+        rules.end()
     }
 }
 

@@ -32,9 +32,13 @@ fn a_large_message_is_handed_to_a_task_and_the_agents_later_ones_wait_in_order()
 fn a_small_call_becomes_a_task_only_when_its_search_is_long() {
     let mut rig = Rig::sealed(Policy::Balanced);
     rig.ticket(&"late and late ".repeat(40_000));
-    for (title, is_task) in [("early", false), ("late and and", true)] {
+    // With many values, no filter spares any text.
+    for (count, is_task) in [(1, false), (100, true)] {
+        let (id, title) =
+            (count.to_string(), Vec::from_iter((0..count).map(|it| format!("early{it}"))));
         rig.slow = Some(Default::default());
-        let call = json!({"type": "call", "id": title, "tool": "create_task", "arguments": {"title": title}});
+        let call =
+            json!({"type": "call", "id": id, "tool": "create_task", "arguments": {"title": title}});
         let request = rig.post(rig.input(call));
         assert_eq!(rig.answers.contains_key(&request), !is_task);
         rig.release();

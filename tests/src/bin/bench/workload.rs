@@ -154,7 +154,7 @@ impl Args {
         let mut held = Vec::new();
         for _ in 0..ROUNDS {
             // With some counts of open files, the kernel's allocator takes a slower path at every step.
-            held.push(File::open(file(0))?);
+            held.push(File::open("/proc/schedstat")?);
             let (before, started) = (clock()?, clock()?);
             (0..count).try_for_each(&mut step)?;
             // Reading the clock is work too.
