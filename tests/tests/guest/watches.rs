@@ -34,16 +34,16 @@ fn agent_in(cgroup: &str) -> Result<Puppet> {
 fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> Result<()> {
     let server = NameServer::start("127.0.0.70", zone)?;
     sh("rm -f /etc/resolv.conf; printf 'nameserver 127.0.0.70\\noptions timeout:1 attempts:1\\n' >/etc/resolv.conf
-        mkdir -p /sys/fs/cgroup/others")?;
+        mkdir -p /sys/fs/cgroup/unwatched")?;
     guest::reset("")?;
-    let mut first = agent_in("first")?;
+    let mut first = agent_in("watched")?;
     first.does(&["resolve", "known.test"])?;
-    assert_eq!([hooks_on("first")?, hooks_on("others")?], [2, 0]);
+    assert_eq!([hooks_on("watched")?, hooks_on("unwatched")?], [2, 0]);
     guest::seal(AGENT)?;
     guest::enforce()?;
 
     drop(first);
-    eventually("the cgroup is removed", || Ok(fs::remove_dir("/sys/fs/cgroup/first").ok()))?;
+    eventually("the cgroup is removed", || Ok(fs::remove_dir("/sys/fs/cgroup/watched").ok()))?;
     let mut turn = 0;
     let mut agent = eventually("its watch is dropped", || {
         turn += 1;
@@ -56,9 +56,9 @@ fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> R
 
     // With no helper to follow it, it can look nothing up.
     let pid = agent.does(&["pid"])?;
-    sh(&format!("systemctl stop turnguard; echo {pid} >/sys/fs/cgroup/others/cgroup.procs"))?;
+    sh(&format!("systemctl stop turnguard; echo {pid} >/sys/fs/cgroup/unwatched/cgroup.procs"))?;
     assert!(agent.tries(&["resolve", "second.test"])?.is_err() && !server.was_asked("second.test"));
-    assert!(agent.tries(&["resolve", "known.test"])?.is_err() && hooks_on("others")? == 0);
+    assert!(agent.tries(&["resolve", "known.test"])?.is_err() && hooks_on("unwatched")? == 0);
     Puppet::unguarded()?.does(&["resolve", "second.test"])?;
     assert!(server.was_asked("second.test"));
 
