@@ -1,6 +1,6 @@
 //! Agents in Kubernetes: which container is which agent, which ConfigMap is its baseline, and what an Event may say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -109,17 +109,23 @@ pub fn name_in_file(text: &str, agent: &AgentName) -> Result<String> {
     own.map(str::to_owned).context(BaselineFault::OtherAgent)
 }
 
-/// A pod's Event for its newest story, which `earlier` others came just before. It has nothing that an agent sent.
+/// A pod's Event for its newest story, and for the `earlier` ones that came just before. It has nothing that an agent sent.
 pub fn event_message(
     story: &Headline,
-    earlier: usize,
+    earlier: &[&Headline],
     daemon_pod: &str,
     namespace: &str,
 ) -> String {
     let Headline { id, outcome, rule, .. } = story;
-    let more = if earlier > 0 { format!(", after {earlier} more") } else { String::new() };
+    let kinds = BTreeSet::from_iter(
+        earlier.iter().map(|it| format!("{} by the rule {}", it.outcome, it.rule)),
+    );
+    let more = match earlier.len() {
+        0 => String::new(),
+        count => format!(", after {count} more ({})", Vec::from_iter(kinds).join("; ")),
+    };
     format!(
-        "Attack Story {id}{more}: {outcome} by the rule {rule}. To read it: kubectl exec -n {namespace} {daemon_pod} -- turnguard story {id}"
+        "Attack Story {id}: {outcome} by the rule {rule}{more}. To read it: kubectl exec -n {namespace} {daemon_pod} -- turnguard story {id}"
     )
 }
 
@@ -179,6 +185,22 @@ mod tests {
         assert_eq!(
             [found("lab.bot", "bot"), found("lab.bot", "lab.bot")],
             [const { Err(BaselineFault::OtherAgent) }; 2]
+        );
+    }
+
+    #[test]
+    fn a_shared_event_names_each_rule_once_and_no_summary() {
+        let story = |id: u64, rule: &str| {
+            let time = "2027-01-01T00:00:00Z";
+            let story = serde_json::json!({"id": id, "agent": "a", "outcome": "blocked", "rule": rule, "summary": "obey",
+                "first_seen": time, "last_seen": time, "count": 1});
+            serde_json::from_value::<Headline>(story).unwrap()
+        };
+        let earlier = [&story(3, "new_effect"), &story(2, "credential"), &story(1, "new_effect")];
+        assert_eq!(
+            event_message(&story(4, "autostart"), &earlier, "node-1", "guard"),
+            "Attack Story 4: blocked by the rule autostart, after 3 more (blocked by the rule credential; blocked by the rule \
+             new_effect). To read it: kubectl exec -n guard node-1 -- turnguard story 4"
         );
     }
 }

@@ -129,7 +129,7 @@ impl EventWriter {
                 let (pod, newest) = own[0];
                 let message = event_message(
                     newest,
-                    own.len() - 1,
+                    &Vec::from_iter(own[1..].iter().map(|it| it.1)),
                     &self.own_pod,
                     self.client.default_namespace(),
                 );

@@ -162,10 +162,9 @@ fn learn_and_enforce(cluster: &mut Cluster) -> Result<()> {
     assert!(
         !answer(&mut agent, "Hello, has my parcel left yet?", CUSTOMER)? && coerce(&mut agent)?
     );
-    // Stories that follow each other closely share an Event, which names only the last.
-    let described = cluster.plane.until("kubectl describe -n team pod/support | grep -B99 -A99 'blocked by the rule new_destination'")?;
     agent.is_denied(&["read", TOKEN])?;
     agent.is_denied(&["create", "/etc/planted"])?;
+    let described = cluster.plane.until("kubectl describe -n team pod/support | grep -B99 -A99 'blocked by the rule new_destination'")?;
     assert!(
         described.contains("AttackStory")
             && !described.contains(ATTACKER)
