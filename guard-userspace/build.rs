@@ -7,7 +7,6 @@ use std::{env, fs};
 
 /// A packager can name an object that was built already.
 const PREBUILT: &str = "TURNGUARD_PROBES";
-const SET_UP: &str = "or run `cargo xtask setup` in a checkout of turnguard";
 
 fn main() -> ExitCode {
     match embed() {
@@ -40,19 +39,17 @@ fn embed() -> Result<(), Box<dyn std::error::Error>> {
 fn build(out: &Path) -> Result<PathBuf, Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../guard-ebpf");
     println!("cargo::rerun-if-changed=../guard-common");
+    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
+    let set_up = format!("`(cd '{}' && cargo xtask setup)`", checkout.display());
     let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
-    if !Path::new(String::from_utf8(sysroot)?.trim()).join("lib/rustlib/src/rust/library").is_dir()
-    {
-        return Err(format!(
-            "Rust's own source is missing\n  fix: `rustup component add rust-src`, {SET_UP}"
-        )
-        .into());
-    }
-    if Command::new("bpf-linker").arg("--version").output().is_err() {
-        return Err(format!(
-            "bpf-linker is not on PATH\n  fix: `cargo install bpf-linker`, {SET_UP}"
-        )
-        .into());
+    let source = Path::new(String::from_utf8(sysroot)?.trim()).join("lib/rustlib/src/rust/library");
+    let has_linker = Command::new("bpf-linker").arg("--version").output().is_ok();
+    let tools = [("rust-src", source.is_dir()), ("bpf-linker", has_linker)];
+    let missing = Vec::from_iter(tools.into_iter().filter(|it| !it.1).map(|it| it.0));
+    if !missing.is_empty() {
+        return Err(
+            format!("this machine lacks {}\n  fix: run {set_up}", missing.join(" and ")).into()
+        );
     }
 
     // Cargo locks the folder that it builds in, so the inner build needs its own.
@@ -78,7 +75,7 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn std::error::Error>> {
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {
-        return Err(format!("the compiler failed\n  fix: bpf-linker's LLVM must be the major version that `rustc -vV` prints; reinstall it, {SET_UP}").into());
+        return Err(format!("the compiler failed\n  fix: bpf-linker's LLVM must be the major version that `rustc -vV` prints; remove it, and run {set_up}").into());
     }
     Ok(target.join("bpfel-unknown-none/probes/guard-ebpf"))
 }
