@@ -52,7 +52,7 @@ impl Footprint {
 
     /// Whether the footprint already permits all that `rule` does.
     pub fn covers(&self, rule: &EffectRule) -> bool {
-        self.covering(rule).is_some()
+        self.0.contains(rule) || self.covering(rule).is_some()
     }
 
     pub fn permits(&self, effect: &Effect) -> bool {

@@ -92,3 +92,21 @@ fn a_search_for_a_rare_value_reads_few_blocks_of_a_long_session() {
     assert_eq!(call.values[0].sightings.len(), 1);
     assert!(budget.steps() < session.bytes() as u64 / 8, "{}", budget.steps());
 }
+
+#[test]
+fn a_few_values_that_start_at_every_word_of_a_session_fit_the_budget() {
+    let mut session = SessionMemory::default();
+    for number in 0..300 {
+        read(&mut session, &json!({"body": format!("{}{number}", "late ".repeat(20 + number))}));
+    }
+    let values = (1..=60).map(|it| (format!("name{it}"), json!("late ".repeat(it).trim_end())));
+    let arguments = Json::from(serde_json::Value::Object(values.collect()));
+    let budget = Budget::for_message(arguments.root().size()).and_searching(session.bytes());
+    let (call, _) = session.call(
+        &DESK,
+        (&"1".into(), "delete_draft", &arguments),
+        (Tracing::NewValues, None),
+        &budget,
+    );
+    assert!(!budget.is_spent() && call.values.iter().any(|it| !it.sightings.is_empty()));
+}
