@@ -49,6 +49,15 @@ impl Calls {
     pub const TRIAL: u32 = 1 << 6;
 }
 
+/// How many holders' contexts are posted at once.
+pub const POSTED_CONTEXTS: u32 = 256;
+
+/// The slot and the word that say that this context is open on this holder or, for zero, that none is.
+#[inline(always)]
+pub fn posting(holder: u64, context: u64) -> (u32, u64) {
+    (holder as u32 % POSTED_CONTEXTS, holder ^ context)
+}
+
 /// All that judging and recording an effect needs to know of a process.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

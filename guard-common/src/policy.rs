@@ -22,6 +22,8 @@ pub mod state {
     pub const LINKS: u32 = 9;
     /// Whether a lookup that cannot reach systemd-resolved's socket goes on to a name server.
     pub const FALLS_BACK_TO_DNS: u32 = 10;
+    /// Whether the probes that lead connections to the egress proxy are attached.
+    pub const LEADS: u32 = 11;
     pub const COUNT: u32 = 16;
 }
 

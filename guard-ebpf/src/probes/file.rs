@@ -10,7 +10,7 @@ use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
 use super::kernel::{
-    ProbeArgs, current_task, current_value, file_type, member, offset, opaque, type_of,
+    ProbeArgs, current_task, current_value, file_type, member, offset, opaque, secret, type_of,
     typed_member,
 };
 use super::maps::with_blank_label;
@@ -38,17 +38,20 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
     let manner = mode & (FMODE_READ | FMODE_WRITE)
         | flags & (FMODE_EXEC | O_TRUNC | O_TMPFILE)
         | identity.actor.flags << 24;
-    let start = chain(
-        policy.permission(&identity.actor.calls),
-        u64::from(manner) << 32 | u64::from(identity.marks.grantee),
-    );
-    // Under this key the open is known to be allowed, and under its chain with the salt to be recorded as well.
-    let key = fingerprint::of_file(label, file, start);
-    if key != 0 && report::was_seen(chain(key, policy.salt)) {
+    let start = chain(secret().0[1], u64::from(manner) << 32 | u64::from(identity.marks.grantee));
+    let print = fingerprint::of_file(label, file, start);
+    // Under this key the open is known to be allowed and recorded.
+    let recorded = chain(print, policy.salt);
+    if print != 0 && report::was_seen(recorded) {
         return ProbeVerdict::Allow;
     }
-    if key != 0 && report::was_seen(key) && repeats::record(label, &policy, key) {
-        report::remember(chain(key, policy.salt));
+    // Under this one it is known to be allowed, in any call that permits the same.
+    let allowed = chain(print, policy.permission(&label.identity.actor.calls));
+    let is_allowed = print != 0 && report::was_seen(allowed);
+    if is_allowed && repeats::load(label, allowed) {
+        if report::record(label, &policy, label.scratch.record.name) {
+            report::remember(recorded);
+        }
         return ProbeVerdict::Allow;
     }
 
@@ -60,27 +63,27 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
     if label.identity.actor.role == role::UNSEEN_CANARY {
         return ProbeVerdict::Allow;
     }
-    if key != 0 && report::was_seen(key) {
+    if is_allowed {
         if path::record_allowed(label, &policy) {
-            report::remember(chain(key, policy.salt));
+            report::remember(recorded);
         }
         // A rename during the walk would make the record one of another path.
         if label.scratch.record.ruling == ruling::PRECEDENT
-            && fingerprint::of_file(label, file, start) == key
+            && fingerprint::of_file(label, file, start) == print
         {
-            repeats::keep(label, key);
+            repeats::keep(label, allowed);
         }
         return ProbeVerdict::Allow;
     }
     let verdict = path::judge(label, &policy);
     // A rename during the walk would make the verdict one on another path.
     if label.scratch.state & state::CACHEABLE != 0
-        && fingerprint::of_file(label, file, start) == key
+        && fingerprint::of_file(label, file, start) == print
     {
-        report::remember(chain(key, policy.salt));
+        report::remember(recorded);
         // Learning needs the path's place, which only judging finds.
         if !policy.is_learning() {
-            report::remember(key);
+            report::remember(allowed);
         }
     }
     verdict

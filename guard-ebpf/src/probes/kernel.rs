@@ -214,6 +214,14 @@ pub fn mount_namespace(task: u64) -> u64 {
     member(member(task, Field::TaskNsproxy), Field::NsproxyMnt)
 }
 
+/// How far up from a cgroup its ancestors are followed.
+pub const MAX_NESTING: u32 = 256;
+
+#[inline(always)]
+pub fn cgroup_of(task: u64) -> u64 {
+    member(member(task, Field::TaskCgroups), Field::CssSetCgroup)
+}
+
 #[inline(always)]
 pub fn since_boot() -> u64 {
     // SAFETY: the helper takes no arguments.

@@ -7,7 +7,7 @@ use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
 use guard_common::egress::ProxiedSocket;
 use guard_common::event::{EventCounters, EventRecord};
-use guard_common::label::{Actor, Calls, Identity, Label, LabelRequest};
+use guard_common::label::{Actor, Calls, Identity, Label, LabelRequest, POSTED_CONTEXTS};
 use guard_common::marks::Marks;
 use guard_common::policy::{AgentEntry, KnownAddress, MAX_AGENTS, MOST_WATCHED, Permit, state};
 
@@ -27,6 +27,9 @@ pub static REQUESTS: HashMap<u32, LabelRequest> = HashMap::with_max_entries(64, 
 /// By holder.
 #[map]
 pub static OPEN_CALLS: HashMap<u64, Calls> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+/// Spares a process whose calls are up to date the lookup above. Holders share the slots, and the last writer has one.
+#[map]
+pub static POSTED: Array<u64> = Array::with_max_entries(POSTED_CONTEXTS, 0);
 #[map]
 pub static UNITS: HashMap<u64, Identity> = HashMap::with_max_entries(MAX_AGENTS, BPF_F_NO_PREALLOC);
 

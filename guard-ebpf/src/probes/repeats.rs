@@ -6,7 +6,6 @@ use guard_common::label::Label;
 use super::kernel::current_value;
 use super::maps::{RECORDED, RecordedOpen, TEXT_WORDS, entry};
 use super::report;
-use super::subject::PolicySnapshot;
 
 /// Word by word, since the compiler's own copy goes byte by byte.
 #[inline(always)]
@@ -36,9 +35,9 @@ pub fn keep(label: &Label, key: u64) {
     let _ = RECORDED.insert(key, open, 0);
 }
 
-/// Returns whether the daemon will know of it.
+/// Puts the record that was kept into the scratch space, and says whether there was one.
 #[inline(never)]
-pub fn record(label: &mut Label, policy: &PolicySnapshot, key: u64) -> bool {
+pub fn load(label: &mut Label, key: u64) -> bool {
     let Some(open) = entry(RECORDED.get_ptr_mut(key)) else { return false };
     let scratch = &mut label.scratch;
     report::begin(&mut scratch.record, current_value(&open.operation) as u8, target::PATH);
@@ -47,5 +46,5 @@ pub fn record(label: &mut Label, policy: &PolicySnapshot, key: u64) -> bool {
         (current_value(&open.name), current_value(&open.length));
     copy_text(scratch.text.as_mut_ptr().cast(), open.text.as_ptr());
     // The entry's memory may have gone to another open in mid-copy.
-    current_value(&open.key) == key && report::record(label, policy, label.scratch.record.name)
+    current_value(&open.key) == key
 }

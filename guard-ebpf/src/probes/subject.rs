@@ -3,11 +3,11 @@
 use guard_common::event::ruling;
 use guard_common::hash::chain;
 use guard_common::key;
-use guard_common::label::{Actor, Calls, Label, role};
+use guard_common::label::{Actor, Calls, Label, posting, role};
 use guard_common::policy::{AgentEntry, state};
 
 use super::kernel::{current_pid, current_task, current_value, opaque, secret, since_boot};
-use super::maps::{AGENTS, OPEN_CALLS, RULES, TASKS, entry, state};
+use super::maps::{AGENTS, OPEN_CALLS, POSTED, RULES, TASKS, entry, state};
 
 #[inline(always)]
 pub fn label_of(task: u64) -> Option<&'static mut Label> {
@@ -40,6 +40,10 @@ pub fn refresh(label: &mut Label) {
     }
     // A forked runtime may go on to open calls of its own. A proxy's calls are for the server below it.
     if (inherited && actor.role != role::RUNTIME) || actor.role == role::CHANNEL {
+        return;
+    }
+    let (slot, word) = posting(holder, actor.calls.context);
+    if POSTED.get(slot).is_some_and(|posted| current_value(posted) == word) {
         return;
     }
     match entry(OPEN_CALLS.get_ptr_mut(holder)) {

@@ -7,21 +7,22 @@ use guard_common::label::{Label, PARTS};
 use guard_common::layout::Field;
 use guard_common::marks::Marks;
 
-use super::kernel::{copy_string, current_task, file_type, is_root_owned, member, repeat, secret};
+use super::kernel::{
+    MAX_NESTING, cgroup_of, copy_string, current_task, file_type, is_root_owned, member,
+    mount_namespace, repeat, secret,
+};
 use super::maps::{TASKS, UNITS, count_loss, entry};
 use super::subject::PolicySnapshot;
 use super::walk::{self, MAX_STEPS};
 use super::{ProbeVerdict, path, task};
 
 const SLICE: u64 = word(b"ecils.");
-const MAX_NESTING: u32 = 256;
 
 /// Labels the current task from `blank`, if its cgroup is an agent's. Denies only when there is no room for the label.
 #[inline(never)]
 pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     let task = current_task();
-    let node: u64 =
-        member(member(member(task, Field::TaskCgroups), Field::CssSetCgroup), Field::CgroupKn);
+    let node: u64 = member(cgroup_of(task), Field::CgroupKn);
     read_cgroup(blank, node);
     find_agent(blank);
     if blank.identity.actor.agent == 0 {
@@ -37,7 +38,8 @@ pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     );
     path::gather_marks(blank, MAX_STEPS);
     // In a container's own mounts, root owns whatever its image has.
-    let is_outside = || mounts(task) == mounts(member(task, Field::TaskRealParent));
+    let is_outside =
+        || mount_namespace(task) == mount_namespace(member(task, Field::TaskRealParent));
     if blank.scratch.marks.flags & Marks::STARTER != 0 && is_root_owned(file) && is_outside() {
         return ProbeVerdict::Allow;
     }
@@ -58,11 +60,6 @@ pub fn enrol(blank: &mut Label, file: u64) -> ProbeVerdict {
     } else {
         ProbeVerdict::Allow
     }
-}
-
-#[inline(always)]
-fn mounts(task: u64) -> u64 {
-    member(member(task, Field::TaskNsproxy), Field::NsproxyMnt)
 }
 
 /// Fills the ring of parts with the hash of each cgroup's name, and the ring beside it with that name's extension.

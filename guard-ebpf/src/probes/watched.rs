@@ -3,10 +3,9 @@
 use guard_common::label::Scratch;
 use guard_common::layout::Field;
 
-use super::kernel::{current_task, current_value, member, repeat};
+use super::kernel::{MAX_NESTING, cgroup_of, current_task, current_value, member, repeat};
 use super::maps::{UNWATCHED, WATCHED};
 
-const MAX_NESTING: u32 = 256;
 /// Equals no node's address.
 const FOUND: u64 = 1;
 
@@ -19,7 +18,7 @@ pub fn has_socket(scratch: &mut Scratch, socket: u64) -> bool {
 /// A process that moves usually starts a program next, so the helper hears of it before the first lookup.
 #[inline(always)]
 pub fn expect_sockets(scratch: &mut Scratch) {
-    has_cgroup(scratch, member(member(current_task(), Field::TaskCgroups), Field::CssSetCgroup));
+    has_cgroup(scratch, cgroup_of(current_task()));
 }
 
 #[inline(never)]

@@ -6,10 +6,11 @@ use guard_common::hash::is_localhost;
 use guard_common::key;
 use guard_common::label::Label;
 use guard_common::layout::Field;
+use guard_common::policy::state;
 
 use super::dns;
 use super::kernel::{current_value, member, secret};
-use super::maps::{RULES, entry};
+use super::maps::{RULES, entry, state};
 use super::subject::PolicySnapshot;
 
 #[inline(never)]
@@ -32,5 +33,6 @@ pub fn is_for_proxy(label: &Label, policy: &PolicySnapshot) -> bool {
 #[inline(always)]
 pub fn is_led(label: &Label, socket: u64) -> bool {
     current_value(&label.scratch.record.ruling) == ruling::PAST_PROXY
+        && state(state::LEADS) != 0
         && member::<u16>(socket, Field::SockProtocol) == dns::TCP.into()
 }

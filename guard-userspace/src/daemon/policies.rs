@@ -12,7 +12,7 @@ use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::helper::{Helper, HelperRequest};
 use crate::kernel::decode::RuleNames;
-use crate::kernel::{PolicyMaps, heap};
+use crate::kernel::{PolicyMaps, code_pages, heap};
 
 /// A reload sends every agent's policy, which must not take up the whole pool of threads.
 const SEALED_AT_ONCE: u32 = 4;
@@ -61,6 +61,7 @@ impl PolicyQueue {
             let has_removed = maps.sweep_if_due();
             // A sweep follows each new policy, once its texts and trees are dropped.
             heap::give_back();
+            code_pages::give_back();
             if has_removed? { helper.ask(&HelperRequest::AdvanceEpoch) } else { Ok(()) }
         };
         if let Ok(Err(error)) = spawn_blocking(sweep).await {

@@ -29,7 +29,7 @@ use super::request::{
 use super::visitors::Visitors;
 use super::{egress_files, loopback};
 use crate::config::Config;
-use crate::kernel::{self, LentMaps, Probes, ProxiedConnection, Tracker, Unit};
+use crate::kernel::{self, LentMaps, Probes, ProxiedConnection, Tracker, Unit, code_pages, leads};
 use crate::locks::locked;
 use crate::{containers, last_valid, paths, users};
 
@@ -136,6 +136,7 @@ impl Service {
                 self.has_configured.store(true, Relaxed);
                 last_valid::keep(&text);
                 *locked(&self.in_force) = Some((config, text));
+                code_pages::give_back();
                 reply(host_names)
             }
             HelperRequest::ReadContainers => {
@@ -259,9 +260,11 @@ impl Service {
         egress.faults.extend(egress_files::tell_systemd(config).err().map(|it| format!("{it:#}")));
         egress.faults.iter().for_each(|fault| tracing::error!("{fault}"));
         drop(egress);
-        self.tracker.probes().map_or(Ok(Vec::new()), |probes| {
-            probes.configure((&config.kernel, &config.grants), &units, &agents)
-        })
+        let Some(probes) = self.tracker.probes() else { return Ok(Vec::new()) };
+        if !config.proxied().is_empty() {
+            leads::require()?;
+        }
+        probes.configure((&config.kernel, &config.grants), &units, &agents)
     }
 
     /// Takes in a secret whose file has changed, and returns the faults. A reload that is under way is not waited for.

@@ -5,10 +5,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use aya::maps::{HashMap, MapData};
+use aya::maps::{Array, HashMap, MapData};
 use guard_common::hash::Secret;
 use guard_common::key;
-use guard_common::label::{Calls, MAX_TOOLS};
+use guard_common::label::{Calls, MAX_TOOLS, POSTED_CONTEXTS, posting};
 use guard_engine::guard::{CallGrants, MAX_OPEN_TOOLS, OpenCalls};
 use guard_engine::ids::{AgentId, ContextId, HolderId};
 
@@ -24,17 +24,26 @@ pub struct CallMaps {
     policies: Arc<PolicyMaps>,
     rules: RuleMap,
     open_calls: HashMap<MapData, u64, Calls>,
+    posted: Array<MapData, u64>,
     /// The keys of the grants in each context that has any.
     call_grants: Entries<ContextId, Vec<u64>>,
 }
 
 impl CallMaps {
-    pub fn adopt(policies: Arc<PolicyMaps>, open_calls: OwnedFd) -> Result<Self> {
-        let mut open_calls = pins::adopt(open_calls)?;
+    pub fn adopt(policies: Arc<PolicyMaps>, open_calls: OwnedFd, posted: OwnedFd) -> Result<Self> {
+        let (mut open_calls, mut posted): (_, Array<_, u64>) =
+            (pins::adopt(open_calls)?, pins::adopt(posted)?);
         // No result can close the calls that an earlier daemon left open.
+        (0..POSTED_CONTEXTS).try_for_each(|slot| posted.set(slot, 0, 0))?;
         pins::remove_where(&mut open_calls, |_| true)?;
         let (secret, rules) = (policies.secret, policies.rules()?);
-        Ok(Self { secret, policies, rules, open_calls, call_grants: Entries::new() })
+        Ok(Self { secret, policies, rules, open_calls, posted, call_grants: Entries::new() })
+    }
+
+    /// It comes before the change that it tells of, so that no process keeps its old calls if the daemon dies between the two.
+    fn post(&mut self, holder: u64, context: u64) -> Result<()> {
+        let (slot, word) = posting(holder, context);
+        Ok(self.posted.set(slot, word, 0)?)
     }
 
     /// If that fails, no call is open on the holder.
@@ -59,6 +68,7 @@ impl CallMaps {
             })?
             .copy_from_slice(&tools);
             self.set_grants(open.agent, open.context, &open.grants)?;
+            self.post(holder, context)?;
             let fix = "fix: raise `max_open_calls` under [kernel]";
             self.open_calls
                 .insert(holder, calls, 0)
@@ -68,6 +78,7 @@ impl CallMaps {
     }
 
     pub fn close_calls(&mut self, holder: HolderId) {
+        let _ = self.post(holder.0, 0);
         let _ = self.open_calls.remove(&holder.0);
     }
 

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use procfs::process::Process;
+
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
 /// A path below the cgroup root, or else a unit's name.
@@ -38,8 +40,9 @@ fn folder(path: &str) -> PathBuf {
 
 /// The process's own cgroup, or the root if that cannot be told.
 pub fn of_process(pid: u32) -> PathBuf {
-    let lines = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-    folder(lines.lines().find_map(|it| it.strip_prefix("0::/")).unwrap_or_default())
+    let all = Process::new(pid.cast_signed()).and_then(|it| it.cgroups());
+    let unified = all.into_iter().flatten().find(|it| it.hierarchy == 0);
+    folder(unified.as_ref().and_then(|it| it.pathname.strip_prefix('/')).unwrap_or_default())
 }
 
 /// The nearest cgroup that will hold this enrolled one, though that is made anew at each start. A name can turn up in any slice.

@@ -17,7 +17,7 @@ use super::decode::EventDecoder;
 use super::pins;
 use super::policy::PolicyMaps;
 
-const LENT: [&str; 5] = ["EVENTS", "COUNTERS", "AGENTS", "RULES", "OPEN_CALLS"];
+const LENT: [&str; 6] = ["EVENTS", "COUNTERS", "AGENTS", "RULES", "OPEN_CALLS", "POSTED"];
 /// A flood must not keep the daemon from its sockets. This is more than the ring buffer holds by default.
 const MAX_EVENTS_AT_ONCE: usize = 1 << 16;
 
@@ -36,11 +36,11 @@ impl LentMaps {
     }
 
     pub fn adopt(secret: Secret, descriptors: Vec<OwnedFd>) -> Result<Self> {
-        let [events, counters, agents, rules, open_calls] =
+        let [events, counters, agents, rules, open_calls, posted] =
             descriptors.try_into().map_err(|_| anyhow!("some of the probes' maps are missing"))?;
         let policies = Arc::new(PolicyMaps::adopt(secret, agents, rules)?);
         Ok(Self {
-            calls: CallMaps::adopt(Arc::clone(&policies), open_calls)?,
+            calls: CallMaps::adopt(Arc::clone(&policies), open_calls, posted)?,
             policies,
             decoder: EventDecoder::new(secret),
             events: pins::adopt(events)?,

@@ -19,7 +19,7 @@ use guard_common::policy::{THREAD_WORDS, denies, state};
 use super::pins::{self, StateMap};
 use super::tracing_program::{LinkedObject, last_lines};
 use super::without_lsm::{self, OPTIONAL_HOOKS};
-use super::{KernelSettings, btf, watches};
+use super::{KernelSettings, btf, leads, watches};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const DIGEST: u64 = include!(concat!(env!("OUT_DIR"), "/probes.digest"));
@@ -31,7 +31,7 @@ const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// The maps whose size is fixed.
-const MAPS: [&str; 19] = [
+const MAPS: [&str; 20] = [
     "AGENTS",
     "AYA_LOGS",
     "BLANK",
@@ -41,6 +41,7 @@ const MAPS: [&str; 19] = [
     "HOSTS",
     "NAMES",
     "OWNED",
+    "POSTED",
     "PROXIED",
     "RECORDED",
     "REFUSED",
@@ -70,11 +71,16 @@ pub fn modules_without_bpf() -> Option<String> {
     modules.trim().split(',').all(|module| module != "bpf").then(|| modules.trim().to_owned())
 }
 
+/// The programs that are pinned as such, for the helper to attach where they are needed.
+fn on_demand() -> impl Iterator<Item = &'static str> {
+    watches::PROGRAMS.map(|it| it.0).into_iter().chain(leads::PROGRAMS.map(|it| it.0))
+}
+
 /// Whether this very build's probes are attached, all of them.
 pub fn is_current() -> Result<bool> {
     let Some(state) = StateMap::if_pinned()? else { return Ok(false) };
     let links = fs::read_dir(pins::folder("links")).map_or(0, Iterator::count);
-    Ok(watches::has_programs()
+    Ok(on_demand().all(|name| pins::folder("programs").join(name).exists())
         && state.get(state::OBJECT)? == DIGEST
         && state.get(state::LINKS)? == links as u64)
 }
@@ -166,11 +172,12 @@ pub fn load(settings: &KernelSettings) -> Result<()> {
         }
     }
 
-    for (name, program) in programs.extract_if(.., |it| matches!(it.1, Program::CgroupSkb(_))) {
+    for (name, program) in programs.extract_if(.., |it| on_demand().any(|name| name == it.0)) {
         pins::pin_over(&pins::folder("programs").join(name), |pin| Ok(program.pin(pin)?))?;
     }
     // The first release has these on the root, and sockets that are open now may count on that.
     watches::renew(links.join("packet_out").exists())?;
+    leads::renew()?;
 
     let mut attached = Vec::new();
     let mut replace = |name: &str, attach_and_pin: &mut dyn FnMut(&Path) -> Result<()>| {

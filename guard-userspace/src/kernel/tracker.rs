@@ -39,10 +39,10 @@ impl Tracker {
         let probes = Arc::new(Probes::open(settings)?);
         if self.probes().is_none() {
             watches::follow_agents()?;
-        }
-        if self.probes().is_none() && matches!(probes.coverage, Coverage::WithoutLsm { .. }) {
-            let own = Arc::clone(&probes);
-            mode::watch_flag(move || _ = own.follow_mode())?;
+            if matches!(probes.coverage, Coverage::WithoutLsm { .. }) {
+                let own = Arc::clone(&probes);
+                mode::watch_flag(move || _ = own.follow_mode())?;
+            }
         }
         Ok(self.probes.get_or_init(|| probes))
     }

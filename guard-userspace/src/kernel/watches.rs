@@ -22,15 +22,11 @@ use super::tracing_program::open_pinned;
 use super::{loaded, pins};
 use crate::locks::locked;
 
-const PROGRAMS: [(&str, CgroupSkbAttachType); 2] =
+pub const PROGRAMS: [(&str, CgroupSkbAttachType); 2] =
     [("packet_in", CgroupSkbAttachType::Ingress), ("packet_out", CgroupSkbAttachType::Egress)];
 
 /// Held while the watches change.
 static CHANGING: Mutex<()> = Mutex::new(());
-
-pub fn has_programs() -> bool {
-    PROGRAMS.iter().all(|(name, _)| pins::folder("programs").join(name).exists())
-}
 
 fn folder_of(id: u64) -> PathBuf {
     pins::folder("watches").join(id.to_string())
@@ -102,10 +98,10 @@ pub fn watch(cgroup: &Path) -> Result<()> {
         return Ok(());
     }
     let narrowly = || {
-        publish()?;
+        attach(cgroup).and_then(|()| publish())?;
         // One entry stays free for the root.
         ensure!(pinned().len() + 1 < MOST_WATCHED as usize, "too many cgroups are watched");
-        attach(cgroup).and_then(|()| publish())
+        Ok(())
     };
     if cgroup == Path::new(CGROUP_ROOT) {
         attach_at_root()

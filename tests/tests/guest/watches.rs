@@ -39,6 +39,8 @@ fn packets_are_read_only_where_agents_are_and_a_moved_agent_gains_nothing() -> R
     let mut first = agent_in("watched")?;
     first.does(&["resolve", "known.test"])?;
     assert_eq!([hooks_on("watched")?, hooks_on("unwatched")?], [2, 0]);
+    // No agent has the egress proxy, so no connect of the host passes its probes.
+    assert!(!sh("bpftool cgroup show /sys/fs/cgroup")?.contains("egress_connect"));
     guest::seal(AGENT)?;
     guest::enforce()?;
 

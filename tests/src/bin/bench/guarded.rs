@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use guard_tests::host::{Host, helper_of, status_field};
+use procfs::process::Process;
 use serde_json::Value;
 
 pub const AGENT: &str = "bench";
@@ -127,12 +128,12 @@ pub struct OtherCgroup {
 
 impl OtherCgroup {
     pub fn enter() -> Result<Self> {
-        let (root, lines) = (Path::new("/sys/fs/cgroup"), fs::read_to_string("/proc/self/cgroup")?);
-        let former = lines.lines().find_map(|it| it.strip_prefix("0::/")).context("no cgroup")?;
+        let (root, all) = (Path::new("/sys/fs/cgroup"), Process::myself()?.cgroups()?);
+        let former = all.into_iter().find(|it| it.hierarchy == 0).context("no cgroup")?.pathname;
         let own = root.join(format!("turnguard-bench-{}", std::process::id()));
         fs::create_dir(&own)?;
         fs::write(own.join("cgroup.procs"), "0")?;
-        Ok(Self { former: root.join(former), own })
+        Ok(Self { former: root.join(former.trim_start_matches('/')), own })
     }
 }
 
