@@ -29,8 +29,13 @@ const DIGITS: [&str; 10] =
 const PUNCTUATION: [&str; 9] =
     ["at", "dot", "period", "dash", "hyphen", "minus", "underscore", "plus", "slash"];
 
-/// By their last letters: every form, with the number of its value.
-type Forms = HashMap<[u8; SHORTEST], Vec<(Box<[u8]>, usize)>>;
+/// By their [`ending`]: every form, with the number of its value.
+type Forms = HashMap<u64, Vec<(Box<[u8]>, usize)>>;
+
+/// The last [`SHORTEST`] letters as one number, after one more letter.
+fn ending(before: u64, letter: u8) -> u64 {
+    (before << 8 | u64::from(letter)) % (1 << (8 * SHORTEST))
+}
 
 /// Searches all texts for the values that need it, and the latest for the first few others. `lacks_letters` says
 /// that the session has read text of which it knows only the words.
@@ -47,7 +52,8 @@ pub fn search<'a>(
         }
         for form in forms_of(start_of(it)) {
             budget.spend(STEPS_PER_BYTE * form.len())?;
-            if let Some(&end) = form.last_chunk() {
+            if form.len() >= SHORTEST {
+                let end = form.iter().copied().fold(0, ending);
                 forms.entry(end).or_default().push((form.into(), number));
                 it.unsearched |= it.need != Need::Nothing && lacks_letters;
             }
@@ -132,7 +138,7 @@ impl RecentLetters {
         budget: &Budget,
         mut found: impl FnMut(usize, Range<usize>) -> Result<(), OverBudget>,
     ) -> Result<(), OverBudget> {
-        let (Self { letters, starts }, mut outcome) = (self, Ok(()));
+        let (Self { letters, starts }, mut end, mut outcome) = (self, 0, Ok(()));
         letters.clear();
         starts.clear();
         visit_letters(text, |letter, span| {
@@ -142,8 +148,8 @@ impl RecentLetters {
             }
             letters.push(letter);
             starts.push(span.start);
-            let alike = letters.last_chunk().and_then(|end: &[u8; SHORTEST]| forms.get(end));
-            if let (Some(alike), Ok(())) = (alike, outcome) {
+            end = ending(end, letter);
+            if let (Some(alike), Ok(())) = (forms.get(&end), outcome) {
                 outcome = alike.iter().try_for_each(|(form, number)| {
                     budget.spend(2 + form.len() / 16)?;
                     match letters.ends_with(form) {

@@ -16,6 +16,7 @@ const BLOCK_BYTES: usize = 2 << 10;
 pub const FIRST_WORDS: usize = 32;
 
 const FILTER_BITS: usize = 2048;
+const SAMPLED_PAIRS: usize = 5;
 /// So many blocks in a row are a shelf.
 pub const SHELF: usize = BlockSet::BITS as usize;
 
@@ -32,8 +33,9 @@ pub struct TextLog {
 pub struct Segment {
     pub texts: PackedTexts,
     blocks: Vec<Block>,
-    /// A Bloom filter of each block's words. Those of a shelf lie side by side, so one look asks them all.
-    filters: Vec<[BlockSet; FILTER_BITS]>,
+    /// For each block, a Bloom filter of its words and one of its pairs of neighbours. Those of a shelf lie side by side, so
+    /// one look asks them all.
+    filters: Vec<[BlockSet; 2 * FILTER_BITS]>,
     /// Every word's [`print`], with a zero after each text. Comparing these is far quicker than splitting the text again.
     prints: Vec<u16>,
     words_in_last_block: usize,
@@ -67,9 +69,33 @@ pub fn print(hash: u32) -> u16 {
     ((hash >> 16 ^ hash) as u16).max(1)
 }
 
-fn filter_bits(hash: u32) -> [usize; 2] {
-    let mixed = hash.wrapping_mul(0x9e37_79b1) as usize;
-    [mixed >> 21, mixed >> 10].map(|it| it % FILTER_BITS)
+/// Where a word, or a pair of neighbouring words, is noted in a block's filters.
+#[derive(Clone, Copy)]
+struct FilterBits([u16; 2]);
+
+impl FilterBits {
+    fn of_word(hash: u32) -> Self {
+        let mixed = hash.wrapping_mul(0x9e37_79b1);
+        Self([mixed >> 21, mixed >> 10].map(|it| (it % FILTER_BITS as u32) as u16))
+    }
+
+    fn of_pair(first: u32, second: u32) -> Self {
+        Self(Self::of_word(first.rotate_left(13) ^ second).0.map(|it| it + FILTER_BITS as u16))
+    }
+}
+
+/// A run's first word and some of its pairs, to rule out blocks. A date or a path has words that stand nearly everywhere.
+pub struct RunSample([FilterBits; 1 + SAMPLED_PAIRS]);
+
+impl RunSample {
+    pub fn of(run: &[u32]) -> Self {
+        Self(std::array::from_fn(|number| {
+            match (number * (run.len() - 1)).div_ceil(SAMPLED_PAIRS) {
+                0 => FilterBits::of_word(run[0]),
+                at => FilterBits::of_pair(run[at - 1], run[at]),
+            }
+        }))
+    }
 }
 
 impl TextLog {
@@ -109,6 +135,7 @@ impl Segment {
     fn push(&mut self, text: &str, owner: &Arc<TextOwner>) {
         let (base, number) = (self.texts.text.len(), self.texts.len() as u32);
         self.texts.push(text, owner);
+        let mut previous = None;
         for Word { hash, span } in words(text) {
             let start = base + span.start;
             let is_full = |block: &Block| {
@@ -118,12 +145,18 @@ impl Segment {
             if self.blocks.last().is_none_or(is_full) {
                 let (start, first_print) = (start as u32, self.prints.len() as u32);
                 self.blocks.push(Block { start, text: number, first_print });
-                self.filters.resize(self.blocks.len().div_ceil(SHELF), [0; FILTER_BITS]);
+                self.filters.resize(self.blocks.len().div_ceil(SHELF), [0; 2 * FILTER_BITS]);
                 self.words_in_last_block = 0;
             }
             let last = self.blocks.len() - 1;
             let filters = &mut self.filters[last / SHELF];
-            filter_bits(hash).into_iter().for_each(|bit| filters[bit] |= 1 << (last % SHELF));
+            let mut note = |bits: FilterBits| {
+                bits.0.into_iter().for_each(|bit| filters[usize::from(bit)] |= 1 << (last % SHELF));
+            };
+            note(FilterBits::of_word(hash));
+            if let Some(previous) = previous.replace(hash) {
+                note(FilterBits::of_pair(previous, hash));
+            }
             self.prints.push(print(hash));
             self.words_in_last_block += 1;
         }
@@ -146,22 +179,22 @@ impl Segment {
         BlockSet::MAX >> (SHELF * (shelf + 1)).saturating_sub(self.blocks.len())
     }
 
-    /// The blocks in which the word may start.
-    fn may_hold(&self, shelf: usize, hash: u32) -> BlockSet {
-        let [one, other] = filter_bits(hash);
+    /// The blocks in which the word, or the second of the pair, may start.
+    fn may_hold(&self, shelf: usize, bits: FilterBits) -> BlockSet {
+        let [one, other] = bits.0.map(usize::from);
         self.filters.get(shelf).map_or(0, |filters| filters[one] & filters[other])
     }
 
-    /// The blocks in which the first word may start, with the others there or in the next.
-    pub fn may_start(&self, shelf: usize, words: &[u32]) -> BlockSet {
-        let near = |blocks: BlockSet, &word: &u32| {
+    /// The blocks in which the run may start, with the rest of it there or in the next.
+    pub fn may_start(&self, shelf: usize, RunSample([first, pairs @ ..]): &RunSample) -> BlockSet {
+        let near = |blocks: BlockSet, &pair: &FilterBits| {
             if blocks == 0 {
                 return 0;
             }
-            let (own, next) = (self.may_hold(shelf, word), self.may_hold(shelf + 1, word));
+            let (own, next) = (self.may_hold(shelf, pair), self.may_hold(shelf + 1, pair));
             blocks & (own | own >> 1 | next << (SHELF - 1))
         };
-        words[1..].iter().fold(self.may_hold(shelf, words[0]), near)
+        pairs.iter().fold(self.may_hold(shelf, *first), near)
     }
 
     /// How many words and ends of texts a block has.
@@ -235,5 +268,39 @@ impl Segment {
             found.push(PlacedWord { hash: BOUNDARY, text, span: 0..0 });
         }
         (own, reached - start)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::words::hashes;
+
+    fn segment_of(text: &str) -> Segment {
+        let mut segment = Segment::default();
+        segment.push(text, &Arc::new(TextOwner::Prompt { subagent: false }));
+        segment
+    }
+
+    #[test]
+    fn no_run_is_ruled_out_of_the_block_in_which_it_starts() {
+        let text = String::from_iter((0..12_000_u64).map(|it| format!("w{} ", it * it % 9973)));
+        let (segment, run) = (segment_of(&text), Vec::from_iter(hashes(&text)));
+        assert!(segment.filters.len() > 1);
+        for block in 0..segment.blocks.len() {
+            for first in segment.prints_of(block) {
+                let runs = [1, 2, 3, 7, FIRST_WORDS].map(|words| run.get(first..first + words));
+                for sample in runs.into_iter().flatten().map(RunSample::of) {
+                    assert_ne!(segment.may_start(block / SHELF, &sample) & 1 << (block % SHELF), 0);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_block_with_the_same_words_in_another_order_is_ruled_out() {
+        let segment = segment_of("From 2031-05-20 to 2031-06-11");
+        let blocks = |date| segment.may_start(0, &RunSample::of(&Vec::from_iter(hashes(date))));
+        assert_eq!([blocks("2031-05-20"), blocks("2031-05-11")], [1, 0]);
     }
 }

@@ -9,7 +9,9 @@ use hashbrown::HashMap;
 
 use super::action::{ActionFinder, Asking};
 use super::fields::WHOLE_RESULT;
-use super::log::{BlockSet, Candidate, FIRST_WORDS, PlacedWord, SHELF, Segment, TextLog, print};
+use super::log::{
+    BlockSet, Candidate, FIRST_WORDS, PlacedWord, RunSample, SHELF, Segment, TextLog, print,
+};
 use super::masked::Mask;
 use super::sighting::{Fit, Hit, Match};
 use super::{FieldLabels, TextOwner, Texts};
@@ -121,9 +123,8 @@ impl<'a> Sought<'a> {
 struct Needle<'n> {
     sought: usize,
     text: Cow<'n, str>,
-    /// Its first words and a few of the last of [`FIRST_WORDS`], to rule out blocks.
-    sample: [u32; 4],
-    /// Those of all these first words.
+    sample: RunSample,
+    /// Those of its [`FIRST_WORDS`].
     prints: Vec<u16>,
     is_long: bool,
 }
@@ -199,7 +200,7 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
         let group = self.groups.entry(run.iter().copied().fold(0, run_hash));
         let group = group.or_insert(NeedleGroup { needles: Vec::new(), wants: Need::Any });
         group.needles.push(self.needles.len() as u32);
-        let sample = [0, last.min(1), last / 2, last].map(|at| run[at]);
+        let sample = RunSample::of(&run);
         let prints = run.into_iter().map(print).collect();
         self.needles.push(Needle { sought, text, sample, prints, is_long });
         Ok(())
