@@ -40,13 +40,13 @@ pub fn open(args: ProbeArgs) -> ProbeVerdict {
         | identity.actor.flags << 24;
     let start = chain(secret().0[1], u64::from(manner) << 32 | u64::from(identity.marks.grantee));
     let print = fingerprint::of_file(label, file, start);
-    // Under this key the open is known to be allowed and recorded.
-    let recorded = chain(print, policy.salt);
+    // Under this key the open is known to be allowed and recorded. Both are hashes already, and the first is secret.
+    let recorded = print ^ policy.salt;
     if print != 0 && report::was_seen(recorded) {
         return ProbeVerdict::Allow;
     }
     // Under this one it is known to be allowed, in any call that permits the same.
-    let allowed = chain(print, policy.permission(&label.identity.actor.calls));
+    let allowed = chain(print, policy.permission(&label.identity.actor));
     let is_allowed = print != 0 && report::was_seen(allowed);
     if is_allowed && repeats::load(label, allowed) {
         if report::record(label, &policy, label.scratch.record.name) {

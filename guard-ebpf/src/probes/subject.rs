@@ -83,7 +83,7 @@ pub fn holds_runtimes_grants(actor: &Actor) -> bool {
 /// The policy, read once for one decision.
 pub struct PolicySnapshot {
     pub generation: u64,
-    /// Differs whenever the same action could be judged differently under the same tools.
+    /// Differs with each change to the rules.
     policy: u64,
     /// Differs whenever the same action could be judged or attributed differently.
     pub salt: u64,
@@ -124,19 +124,24 @@ impl PolicySnapshot {
 
         let by_branch =
             is_nonzero((actor.calls.flags & (Calls::SHARED | Calls::OVERLAPPING)).into());
-        let manner =
-            actor.role | actor.calls.flags << 4 | self.learning << 12 | self.enforcing << 13;
-        let policy = chain(self.generation ^ actor.tree, state(state::EPOCH) | agent.epoch << 32);
-        self.policy = chain(policy, manner.into());
-        self.salt =
-            chain(chain(self.policy, actor.calls.context), (actor.branch * by_branch).into());
+        self.policy = chain(self.generation ^ actor.tree, state(state::EPOCH) | agent.epoch << 32);
+        let manner = self.manner(actor) | u64::from(actor.branch * by_branch);
+        self.salt = chain(chain(self.policy, actor.calls.context), manner);
+    }
+
+    /// In the upper half of a word: all else, besides its tools, that bears on how a process is judged.
+    #[inline(always)]
+    fn manner(&self, actor: &Actor) -> u64 {
+        let mode = self.learning << 12 | self.enforcing << 13;
+        u64::from(actor.role | actor.calls.flags << 4 | mode) << 32
     }
 
     /// The same for all calls that permit the same. A call with grants of its own is like no other.
     #[inline(never)]
-    pub fn permission(&self, calls: &Calls) -> u64 {
+    pub fn permission(&self, actor: &Actor) -> u64 {
+        let calls = &actor.calls;
         let own = calls.context * u64::from(is_nonzero((calls.flags & Calls::HAS_GRANTS).into()));
-        let open = u64::from(calls.count) << 1 | u64::from(is_nonzero(calls.context));
+        let open = self.manner(actor) | u64::from(calls.count << 1 | is_nonzero(calls.context));
         let add = |hash, &[first, second]: &[u32; 2]| {
             chain(hash, u64::from(first) << 32 | u64::from(second))
         };
