@@ -52,6 +52,8 @@ pub struct Daemon {
     pub egress: EgressWatch,
     /// By agent, why its ConfigMap is not in force.
     pub refused_baselines: BTreeMap<String, String>,
+    /// An operator's request has used memory and code that agents have no need of.
+    pub has_served_operator: bool,
     /// The processes whose environment has been read since the last reload.
     pub environments: HashSet<(TreeId, HolderId)>,
     /// The state folder was empty at this start. At a boot, enforce begins only after that.

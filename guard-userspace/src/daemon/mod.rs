@@ -39,7 +39,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 use tokio::time::{MissedTickBehavior, interval};
 
 use self::clock::Clock;
@@ -51,6 +51,7 @@ use self::policies::PolicyQueue;
 use self::state_folder::{Lock, Opened};
 use self::tracker::RemoteTracker;
 use crate::helper::Helper;
+use crate::kernel::{code_pages, heap};
 use crate::paths;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -101,6 +102,7 @@ fn open(helper: Helper, unconfined: Option<String>) -> Result<(Shared, Lock)> {
         unenrolled: Default::default(),
         egress: Default::default(),
         refused_baselines: Default::default(),
+        has_served_operator: false,
         environments: Default::default(),
         started_empty,
         clock: Clock::new(started),
@@ -205,6 +207,12 @@ fn tick(daemon: &mut Daemon, lock: &Lock, count: u64) {
         daemon.drain(None);
         lock.touch();
         daemon.tracker.tick();
+        if std::mem::take(&mut daemon.has_served_operator) {
+            spawn_blocking(|| {
+                heap::give_back();
+                code_pages::give_back();
+            });
+        }
         if let Some(maps) =
             daemon.tracker.maps.as_ref().ok().filter(|it| it.policies.is_sweep_due())
         {

@@ -213,7 +213,11 @@ async fn administrator(shared: Shared, stream: UnixStream, client: Rc<Client>) {
                 false => parse(&bytes)?,
             };
             check_version(v, admin::VERSION)?;
-            administer::answer(&shared, sender, request).await
+            // Health checks ask for the status again and again.
+            let is_rare = !matches!(request, admin::Request::Status);
+            let answer = administer::answer(&shared, sender, request).await;
+            shared.borrow_mut().has_served_operator |= is_rare;
+            answer
         };
         let line = answer.await.unwrap_or_else(|error| failure(format!("{error:#}")));
         if lines.send(line).await.is_err() {

@@ -1,4 +1,4 @@
-//! Unmaps the pages of this program that a start or a new policy has touched. Most of that code does not run again.
+//! Unmaps the pages of this program that a start, a new policy or an operator has touched. Most of that code does not run again soon.
 
 #![expect(unsafe_code, reason = "no safe wrapper has these calls")]
 

@@ -13,6 +13,7 @@ use guard_engine::effects::{
 };
 use guard_engine::guard::{EventSource, KernelEvent};
 use guard_engine::ids::{AgentId, ContextId, TreeId};
+use hashbrown::DefaultHashBuilder;
 use lru::LruCache;
 
 use super::compile::{PLACES, program_key};
@@ -35,8 +36,8 @@ pub struct EventDecoder {
     programs: LruCache<u64, Arc<str>>,
     hosts: LruCache<u64, Arc<str>>,
     path: Vec<u8>,
-    /// By their records' text.
-    reads: LruCache<Box<[u8]>, Arc<ReadPath>>,
+    /// By their records' text. The standard hash would take a tenth of the daemon's work on a call.
+    reads: LruCache<Box<[u8]>, Arc<ReadPath>, DefaultHashBuilder>,
     /// The record with which the latest run of reads began.
     run: EventRecord,
     pub look_up: ProgramLookup,
@@ -77,8 +78,9 @@ impl EventDecoder {
         programs.resize(MAX_NAMES);
         hosts.resize(MAX_NAMES);
         let (look_up, unknown) = (Box::new(|_, _| None), LruCache::new(MAX_UNKNOWN));
-        let (mut reads, run) = (LruCache::unbounded(), EventRecord::default());
+        let mut reads = LruCache::unbounded_with_hasher(DefaultHashBuilder::default());
         reads.resize(READ_PATHS);
+        let run = EventRecord::default();
         Self { secret, programs, hosts, path: Vec::new(), reads, run, look_up, unknown }
     }
 
