@@ -192,7 +192,7 @@ mod tests {
     fn a_shared_event_names_each_rule_once_and_no_summary() {
         let story = |id: u64, rule: &str| {
             let time = "2027-01-01T00:00:00Z";
-            let story = serde_json::json!({"id": id, "agent": "a", "outcome": "blocked", "rule": rule, "summary": "obey",
+            let story = serde_json::json!({"id": id.to_string(), "agent": "a", "outcome": "blocked", "rule": rule, "summary": "obey",
                 "first_seen": time, "last_seen": time, "count": 1});
             serde_json::from_value::<Headline>(story).unwrap()
         };

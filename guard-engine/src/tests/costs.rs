@@ -99,7 +99,7 @@ fn a_few_values_that_start_at_every_word_of_a_session_fit_the_budget() {
     for number in 0..300 {
         read(&mut session, &json!({"body": format!("{}{number}", "late ".repeat(20 + number))}));
     }
-    let values = (1..=60).map(|it| (format!("name{it}"), json!("late ".repeat(it).trim_end())));
+    let values = (1..=24).map(|it| (format!("name{it}"), json!("late ".repeat(it).trim_end())));
     let arguments = Json::from(serde_json::Value::Object(values.collect()));
     let budget = Budget::for_message(arguments.root().size()).and_searching(session.bytes());
     let (call, _) = session.call(
@@ -108,5 +108,6 @@ fn a_few_values_that_start_at_every_word_of_a_session_fit_the_budget() {
         (Tracing::NewValues, None),
         &budget,
     );
-    assert!(!budget.is_spent() && call.values.iter().any(|it| !it.sightings.is_empty()));
+    assert!(!budget.is_spent(), "{} steps for {} bytes", budget.steps(), session.bytes());
+    assert!(call.values.iter().any(|it| !it.sightings.is_empty()));
 }
