@@ -312,20 +312,19 @@ impl<'a, 's, L: FieldLabels> Search<'a, 's, L> {
             if lengths & 1 << at != 0 && self.groups.contains_key(&hash) {
                 let (owner, text) = segment.texts.get(word.text);
                 let span = words[0].span.start..word.span.end;
-                self.try_group(hash, &Match { owner, text, span })?;
+                self.try_group(hash, &Match { owner, text, span }, at + 1 == FIRST_WORDS)?;
             }
         }
         Ok(())
     }
 
-    fn try_group(&mut self, key: u64, found: &Match<'a>) -> Result<(), OverBudget> {
+    fn try_group(&mut self, key: u64, found: &Match<'a>, has_long: bool) -> Result<(), OverBudget> {
         let Some(group) = self.groups.get_mut(&key) else { return Ok(()) };
         if group.wants == Need::Nothing {
             return Ok(());
         }
         self.budget.spend(MATCH_STEPS)?;
         // A long value is asked for by what follows its end, which is not known yet.
-        let has_long = found.span.len() >= 2 * FIRST_WORDS - 1;
         let least = match found.owner.is_free_text(self.labels) {
             _ if found.owner.query().is_some() => Need::AskingText,
             false => Need::Any,
