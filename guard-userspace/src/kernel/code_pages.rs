@@ -17,7 +17,9 @@ unsafe extern "C" fn unmap(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_
         let object = &*object;
         (object.dlpi_addr, std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()))
     };
-    let page = rustix::param::page_size() as u64;
+    // Before Linux 6.4 rustix asks /proc for this, which the daemon cannot read.
+    // SAFETY: the call takes only a number.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
     for header in
         headers.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0)
     {
@@ -42,7 +44,7 @@ mod tests {
         static LARGE: [u8; 5 << 20] = [7; 5 << 20];
         let sevens = || std::hint::black_box(&LARGE).chunks(1024).filter(|it| it[0] == 7).count();
         let is_mapped = || {
-            let page = LARGE[LARGE.len() / 2..].as_ptr().addr() / rustix::param::page_size();
+            let page = LARGE[LARGE.len() / 2..].as_ptr().addr() / procfs::page_size() as usize;
             let info = Process::myself().unwrap().pagemap().unwrap().get_info(page).unwrap();
             matches!(info, PageInfo::MemoryPage(it) if it.contains(MemoryPageFlags::PRESENT))
         };
